@@ -1,0 +1,123 @@
+"""Error handling for a reconcile loop that the user wrote."""
+
+import logging
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+from kconflict import _checks, _telemetry
+from kconflict._guard.watchdog import Health, Watchdog
+from kconflict._log import LOGGER, log
+from kconflict._logs.chains import explain
+from kconflict._logs.judge import Decision
+from kconflict._retry import requeue_delay
+from kconflict._streaks import DEFAULT_ESCALATION, Escalation, Streaks, check_escalation
+
+
+@dataclass(slots=True)
+class ReconcileOutcome:
+    """Filled in when a `reconciling` block ends.
+
+    Attributes:
+        requeue_after: Seconds until the key should run again; None after a success.
+    """
+
+    requeue_after: float | None = None
+
+
+class ReconcileGuard:
+    """Logs a loop's errors, says when to requeue, and notices when the loop has stalled.
+
+    Use it as a context manager, from any number of threads and coroutines.
+
+    Args:
+        stall_after: Seconds without activity, or within one reconcile, that count as a stall.
+        logger: A stdlib or structlog logger. The default is `logging.getLogger("kconflict")`.
+        escalation: When a key that keeps conflicting logs an error. None means never.
+
+    Raises:
+        TypeError, ValueError: A bad option.
+    """
+
+    def __init__(
+        self,
+        stall_after: float = 600,
+        *,
+        logger: Any = None,
+        escalation: Escalation | None = DEFAULT_ESCALATION,
+    ) -> None:
+        _checks.seconds("stall_after", stall_after)
+        check_escalation(escalation)
+        if logger is not None and not hasattr(logger, "error"):
+            raise TypeError(
+                "logger must be a stdlib or structlog logger, not a name or a function."
+            )
+        self._logger = LOGGER if logger is None else logger
+        self._escalation = escalation
+        self._conflicts = Streaks()
+        self._failures = Streaks()
+        self._watchdog = Watchdog(stall_after, self._logger)
+
+    def __enter__(self) -> Self:
+        self._watchdog.open()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._watchdog.close()
+
+    @contextmanager
+    def reconciling(self, key: Hashable) -> Iterator[ReconcileOutcome]:
+        """Run one reconcile of `key`. An `Exception` is logged and sets `requeue_after`.
+
+        Cancellation, `KeyboardInterrupt` and `SystemExit` pass through.
+
+        Raises:
+            TypeError: `key` is not hashable, as a whole object is not.
+        """
+        try:
+            hash(key)
+        except TypeError:
+            raise TypeError('Pass a key such as "default/web", not the object itself.') from None
+        outcome = ReconcileOutcome()
+        subject = {"kconflict.key": str(key)}
+        with self._watchdog.running(key), _telemetry.operation("reconcile", subject) as operation:
+            try:
+                yield outcome
+            except Exception as error:
+                outcome.requeue_after = self._report(key, error, operation)
+            else:
+                self._conflicts.end(key)
+                self._failures.end(key)
+
+    def heartbeat(self) -> None:
+        """Report that the loop is alive, though it has nothing to reconcile."""
+        self._watchdog.beat()
+
+    def health(self) -> Health:
+        """Whether the loop is making progress. Cheap, and safe from any thread."""
+        return self._watchdog.check()
+
+    def _report(self, key: Hashable, error: Exception, operation: _telemetry.Operation) -> float:
+        fields: dict[str, object] = {}
+        downgrade = False
+        if conflicts := explain(error):
+            tally = self._conflicts.add(key, self._escalation)
+            decision = Decision(conflicts[0], tally).counted()
+            fields, downgrade = decision.fields, decision.downgrade
+            delay = requeue_delay(tally.length, first=0.05, cap=1)
+            operation.conflicted(decision.conflict.resource)
+            operation.ended("conflict")
+        else:
+            delay = requeue_delay(self._failures.add(key).length, first=1, cap=300)
+        if not downgrade:
+            operation.failed(error)
+        log(
+            logging.DEBUG if downgrade else logging.ERROR,
+            "Reconciler error",
+            to=self._logger,
+            exc_info=None if downgrade else error,
+            key=key,
+            **fields,
+        )
+        return delay

@@ -1,0 +1,1 @@
+"""Downgrade the log records that only report a harmless conflict."""

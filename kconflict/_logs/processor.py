@@ -1,0 +1,95 @@
+"""The structlog side: a processor."""
+
+import logging
+import sys
+import threading
+from typing import Any
+
+import structlog
+from structlog.typing import EventDict
+
+from kconflict._logs.judge import Decision, Judge
+from kconflict._logs.stdlib import record_entry, relabel
+from kconflict._logs.structlog_call import Call, call_site, event_entry, find_call
+from kconflict._streaks import DEFAULT_ESCALATION, Escalation
+
+_ERROR_METHODS = frozenset({"error", "exception", "err"})
+
+# Each handler's formatter runs foreign_pre_chain on its own copy of a record, one after another.
+_last_formatted = threading.local()
+
+
+class DowngradeConflicts:
+    """A structlog processor that turns harmless conflicts from errors into debug events.
+
+    Put it after `add_log_level` and before the renderer. In the configured chain it logs the
+    event again at the lower level, so the processors before it run twice. Anywhere else it can
+    only set `level`.
+
+    Args:
+        level: `"debug"`, `"info"` or `"warning"`.
+        match_text: Also recognise a conflict of which the event has only the text.
+        escalation: When endless conflicts stay errors. None means never.
+
+    Raises:
+        TypeError, ValueError: A bad option. Processing itself never raises.
+    """
+
+    def __init__(
+        self,
+        level: str | int = "debug",
+        match_text: bool = True,
+        escalation: Escalation | None = DEFAULT_ESCALATION,
+    ) -> None:
+        self._judge = Judge(level, match_text, escalation)
+
+    def __call__(self, logger: Any, method_name: str, event_dict: EventDict) -> EventDict:
+        if method_name not in _ERROR_METHODS:
+            return event_dict
+        try:
+            call = None if "_record" in event_dict else find_call(in_processor=True)
+            if call is not None and call.logger is not logger:
+                call = None
+            decision = self._decide(call, logger, event_dict)
+            if decision is None:
+                return event_dict
+            if call is None or not decision.downgrade or not call.uses_configured_chain:
+                event_dict.update(decision.fields)
+                if decision.downgrade:
+                    relabel(event_dict, self._judge)
+                return event_dict
+            # structlog has chosen the level filter and the logger's method by now, so only a
+            # new call can make this a real debug event.
+            if not isinstance(logger, logging.Logger) or logger.isEnabledFor(self._judge.level):
+                call.repeat(self._judge.level_name, decision.fields)
+        except Exception:  # Logging must not raise, and in doubt an event keeps its level.
+            return event_dict
+        raise structlog.DropEvent
+
+    def _decide(self, call: Call | None, logger: Any, event_dict: EventDict) -> Decision | None:
+        if call is not None:
+            if not call.judged:
+                call.settle(self._judge.decide(call.entry(event_dict), call.site))
+            return call.decision
+        record = event_dict.get("_record")
+        if isinstance(record, logging.LogRecord):
+            return self._decide_formatted(record, event_dict)
+        entry = event_entry(logger, event_dict.get("event"), event_dict)
+        return self._judge.decide(entry, lambda: call_site(sys._getframe()))
+
+    def _decide_formatted(
+        self, record: logging.LogRecord, event_dict: EventDict
+    ) -> Decision | None:
+        identity = (record.created, record.name, record.lineno, id(record.msg))
+        if getattr(_last_formatted, "identity", None) != identity:
+            entry = record_entry(record)
+            fields = {**event_dict, **entry.fields}
+            if record.exc_info:
+                fields.pop("exception", None)  # Only a rendering of exc_info.
+            elif "exc_info" in event_dict:
+                fields["exc_info"] = event_dict["exc_info"]
+            # The formatter has taken the record's % arguments, and put the text in the event.
+            entry = entry._replace(message=event_dict.get("event", entry.message), fields=fields)
+            decision = self._judge.decide(entry, lambda: (record.pathname, record.lineno))
+            vars(_last_formatted).update(identity=identity, decision=decision)
+        return _last_formatted.decision  # type: ignore[no-any-return]

@@ -1,0 +1,175 @@
+"""The stdlib side: a filter for one logger, and `install()` for all of them."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from kconflict._logs.judge import Decision, Judge
+from kconflict._logs.structlog_call import event_entry, find_call
+from kconflict._logs.verdict import Entry
+from kconflict._streaks import DEFAULT_ESCALATION, Escalation
+
+
+class ConflictFilter(logging.Filter):
+    """Downgrade the harmless conflicts that one stdlib logger reports at ERROR.
+
+    Add it to the logger that makes the records. A parent's filters never see them, and a
+    handler's come too late. `install()` covers every logger.
+
+    Args:
+        level: `"debug"`, `"info"` or `"warning"`.
+        match_text: Also recognise a conflict of which the record has only the text.
+        escalation: When endless conflicts stay errors. None means never.
+
+    Raises:
+        TypeError, ValueError: A bad option. Filtering itself never raises.
+    """
+
+    def __init__(
+        self,
+        level: str | int = "debug",
+        match_text: bool = True,
+        escalation: Escalation | None = DEFAULT_ESCALATION,
+    ) -> None:
+        super().__init__()
+        self._judge = Judge(level, match_text, escalation)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno != logging.ERROR:
+            return True
+        judge = self._judge
+        try:
+            decision = _decide(judge, record)
+        except Exception:  # Logging must not raise, and in doubt a record keeps its level.
+            return True
+        if decision is None:
+            return True
+        vars(record).update(decision.fields)
+        event = _wrapped_event(record)
+        if event is not None:
+            event.update(decision.fields)
+        if not decision.downgrade:
+            return True
+        record.levelno, record.levelname = judge.level, logging.getLevelName(judge.level)
+        if event is not None:
+            vars(record)["_name"] = judge.level_name
+            relabel(event, judge)
+        if hasattr(record, "k8s_ref"):
+            record.k8s_skip = True  # Or kopf posts the record as an Event.
+        # The logger let the record in as an error, and does not look again.
+        return logging.getLogger(record.name).isEnabledFor(judge.level)
+
+
+def relabel(event: Any, judge: Judge) -> None:
+    event["level"] = judge.level_name
+    if "level_number" in event:
+        event["level_number"] = judge.level
+
+
+def record_entry(record: logging.LogRecord) -> Entry:
+    if isinstance(record.msg, dict):
+        return event_entry(record, record.msg.get("event"), {**vars(record), **record.msg})
+    return Entry(record.name, record.getMessage(), vars(record))
+
+
+def _wrapped_event(record: logging.LogRecord) -> dict[str, Any] | None:
+    """The event that structlog's `wrap_for_formatter` put into the record."""
+    return record.msg if isinstance(record.msg, dict) and hasattr(record, "_name") else None
+
+
+def _decide(judge: Judge, record: logging.LogRecord) -> Decision | None:
+    call = find_call(in_processor=False)
+    if call is None or getattr(call.logger, "name", None) != record.name:
+        return judge.decide(record_entry(record), lambda: (record.pathname, record.lineno))
+    # structlog has rendered this record, perhaps into a string that hides its other errors.
+    if not call.judged:
+        call.settle(judge.decide(call.entry(_wrapped_event(record) or vars(record)), call.site))
+    return call.decision
+
+
+# The filter that kconflict attaches by itself. It has the options of install(), if called.
+_ambient = ConflictFilter()
+_DEFAULT_JUDGE = _ambient._judge
+_lock = threading.RLock()
+_pinned: set[logging.Logger] = set()
+
+
+def _attach(logger: logging.Logger) -> ConflictFilter:
+    """The filter in charge of `logger`: the user's own if it has one, else the ambient one."""
+    with _lock:
+        for existing in logger.filters:
+            if isinstance(existing, ConflictFilter) and existing is not _ambient:
+                logger.removeFilter(_ambient)
+                return existing
+        logger.addFilter(_ambient)
+        return _ambient
+
+
+def pin_filter(logger: logging.Logger) -> Escalation | None:
+    """Keep a filter on `logger` whether or not `install()` is undone. Returns its escalation."""
+    with _lock:
+        _pinned.add(logger)
+        return _attach(logger)._judge.escalation
+
+
+class _Installation:
+    """A record factory, as that is the one hook which runs before any logger's filters."""
+
+    def __init__(self) -> None:
+        self._previous = previous = logging.getLogRecordFactory()
+        self._loggers: set[logging.Logger] = set()
+
+        def factory(name: Any, level: Any, *args: Any, **kwargs: Any) -> logging.LogRecord:
+            if level == logging.ERROR:
+                self._cover(name)
+            return previous(name, level, *args, **kwargs)
+
+        self._factory = factory
+        logging.setLogRecordFactory(factory)
+
+    def _cover(self, name: object) -> None:
+        if isinstance(name, str):
+            logger = logging.getLogger(name)
+            with _lock:
+                if _installation is self:
+                    _attach(logger)
+                    self._loggers.add(logger)
+
+    def undo(self) -> None:
+        global _installation
+        with _lock:
+            if _installation is not self:
+                return
+            _installation = None
+            _ambient._judge = _DEFAULT_JUDGE
+            # A factory that was chained on later has to stay. Ours then only passes through.
+            if logging.getLogRecordFactory() is self._factory:
+                logging.setLogRecordFactory(self._previous)
+            for logger in self._loggers - _pinned:
+                logger.removeFilter(_ambient)
+
+
+_installation: _Installation | None = None
+
+
+def install(
+    level: str | int = "debug",
+    match_text: bool = True,
+    escalation: Escalation | None = DEFAULT_ESCALATION,
+) -> Callable[[], None]:
+    """Downgrade harmless conflicts on every stdlib logger, present and future, kopf's too.
+
+    The options are those of `ConflictFilter`. A second call only replaces them. Returns a
+    function that undoes the installation.
+
+    Raises:
+        TypeError, ValueError: A bad option.
+    """
+    global _installation
+    judge = Judge(level, match_text, escalation)
+    with _lock:
+        _ambient._judge = judge
+        if _installation is None:
+            _installation = _Installation()
+        return _installation.undo

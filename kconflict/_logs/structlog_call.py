@@ -1,0 +1,110 @@
+"""Find, on the stack, the structlog call that is being served.
+
+A processor is handed an event that earlier processors have changed: the exception may be a
+string by now, and the message renamed. A stdlib filter gets even less. The call itself still
+has the bound logger and the arguments as the user gave them, so it can be judged whole and
+repeated exactly.
+"""
+
+import sys
+from collections.abc import Mapping
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+import structlog
+
+from kconflict._logs.judge import Decision
+from kconflict._logs.verdict import Entry
+
+_CALL = structlog.BoundLoggerBase._proxy_to_logger.__code__
+_RUNNING_PROCESSORS = structlog.BoundLoggerBase._process_event.__code__
+_MAX_DEPTH = 12
+_DECISION = "kconflict.decision"
+# Where structlog starts to look for the caller's file and line.
+_calling_frame: ContextVar[FrameType] = getattr(
+    structlog.contextvars, "_ASYNC_CALLING_STACK", ContextVar("unused")
+)
+
+
+class Call:
+    def __init__(self, frame: FrameType) -> None:
+        arguments = frame.f_locals
+        self._frame = frame
+        self._bound = arguments["self"]
+        self._method = arguments["method_name"]
+        self._event = arguments["event"]
+        self._keywords: dict[str, Any] = arguments["event_kw"]
+        self.logger = self._bound._logger
+
+    def entry(self, processed: Mapping[str, Any]) -> Entry:
+        """The event as it was logged, plus whatever the processors so far have added."""
+        given = {**structlog.get_context(self._bound), **self._keywords}
+        if self._method == "exception":
+            given.setdefault("exc_info", True)
+        fields = {**processed, **given}
+        if "exception" not in given and "exc_info" in given:
+            fields.pop("exception", None)  # Only a rendering of exc_info.
+        return event_entry(self.logger, self._event, fields)
+
+    def site(self) -> tuple[str, int]:
+        return call_site(self._frame)
+
+    @property
+    def uses_configured_chain(self) -> bool:
+        return self._bound._processors is structlog.get_config()["processors"]
+
+    # The call's own keyword dict lives exactly as long as the event, and is not logged again.
+    # That makes it the place where the processor leaves its decision for the filter.
+    @property
+    def judged(self) -> bool:
+        return _DECISION in self._keywords
+
+    @property
+    def decision(self) -> Decision | None:
+        return self._keywords.get(_DECISION)
+
+    def settle(self, decision: Decision | None) -> None:
+        self._keywords[_DECISION] = decision
+
+    def repeat(self, method: str, extra: Mapping[str, object]) -> None:
+        keywords = {**self._keywords, **extra}
+        keywords.pop(_DECISION, None)
+        # Without this, the repeated event would name this file as its source.
+        token = _calling_frame.set(_calling_frame.get(self._frame))
+        try:
+            getattr(self._bound, method)(self._event, **keywords)
+        finally:
+            _calling_frame.reset(token)
+
+
+def find_call(*, in_processor: bool) -> Call | None:
+    """The nearest call, if it is the one that the calling processor or filter now serves."""
+    frame: FrameType | None = sys._getframe(1)
+    processing = False
+    for _ in range(_MAX_DEPTH):
+        if frame is None:
+            break
+        if frame.f_code is _CALL:
+            return Call(frame) if processing == in_processor else None
+        processing = processing or frame.f_code is _RUNNING_PROCESSORS
+        frame = frame.f_back
+    return None
+
+
+def event_entry(logger: object, event: Any, fields: Mapping[str, Any]) -> Entry:
+    if isinstance(event, str) and (arguments := fields.get("positional_args")):
+        by_name = len(arguments) == 1 and isinstance(arguments[0], dict)
+        try:
+            event %= arguments[0] if by_name else arguments
+        except (TypeError, ValueError):  # Formatted already, or never meant to be.
+            event = " ".join(map(str, (event, *arguments)))
+    name = getattr(logger, "name", None) or fields.get("logger")
+    return Entry(name if isinstance(name, str) else "", event, fields)
+
+
+def call_site(frame: FrameType) -> tuple[str, int]:
+    frame = _calling_frame.get(frame)
+    while frame.f_back and frame.f_globals.get("__package__") in ("structlog", __package__):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

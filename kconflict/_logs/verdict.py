@@ -1,0 +1,165 @@
+"""The one verdict behind the processor and the filter: do conflicts explain all of a record?"""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from kconflict._logs.chains import explain
+from kconflict._recognise.kinds import ConflictInfo, all_stale, from_status
+from kconflict._recognise.quotes import MAX_TEXT
+from kconflict._recognise.text import TRACEBACK, conflicts_in, is_calm
+
+_ERROR_FIELDS = frozenset({"error", "err", "exception", "exc", "errors", "exceptions"})
+_COLLECTIONS = (list, tuple, set, frozenset)
+# These log an exception only when it has escaped from the code that could have retried.
+_LAST_RESORT_LOGGERS = (
+    "aiohttp.server.",
+    "aiohttp.web.",
+    "apscheduler.",
+    "asyncio.",
+    "concurrent.futures.",
+    "django.request.",
+    "grpc.",
+    "gunicorn.",
+    "hypercorn.",
+    "sanic.",
+    "tornado.",
+    "uvicorn.",
+    "waitress.",
+    "werkzeug.",
+)
+
+
+class Entry(NamedTuple):
+    """An ERROR record or event, whichever library made it."""
+
+    logger: str
+    message: object
+    fields: Mapping[str, Any]  # With `exc_info` and the `%` arguments.
+
+
+def exception_in(exc_info: object) -> BaseException | None:
+    if isinstance(exc_info, tuple | list) and len(exc_info) == 3:
+        return exc_info[1] if isinstance(exc_info[1], BaseException) else None
+    if isinstance(exc_info, BaseException):
+        return exc_info
+    return sys.exception() if exc_info else None
+
+
+def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[ConflictInfo]:
+    """The stale conflicts that explain all of `entry`. Empty if it has to keep its level."""
+    if f"{entry.logger}.".startswith(_LAST_RESORT_LOGGERS):
+        return []
+    message = entry.message if isinstance(entry.message, str) else ""
+    errors: dict[int, BaseException] = {}
+    texts = []
+    found: list[ConflictInfo] = []
+    for item in _reported(entry):
+        if isinstance(item, BaseException):
+            errors[id(item)] = item
+        elif isinstance(item, str):
+            texts.append(item)
+        elif isinstance(item, Mapping) and (conflict := from_status(item)):
+            found.append(conflict)
+        else:
+            return []
+
+    active = sys.exception()
+    unlisted = active is not None and id(active) not in errors
+    if active is not None and unlisted and any(_quotes(t, active) for t in (message, *texts)):
+        errors[id(active)] = active
+    for error in errors.values():
+        conflicts = explain(error)
+        if not conflicts or _went_uncaught(error):
+            return []
+        found += conflicts
+    name = found[0].name if found else None
+
+    for text in texts:
+        if conflicts := conflicts_in(text):
+            found += conflicts if match_text or not all_stale(conflicts) else []
+        elif not any(_describes(text, error, name) for error in errors.values()):
+            return []
+    if match_text:
+        found += conflicts_in(message)
+    if not found or not all_stale(found):
+        return []
+    if not errors and active is not None and not explain(active):
+        return []  # Only text speaks for a conflict, and a real exception is being handled.
+    for error in errors.values():
+        message = _before_traceback(message, error)
+    return found if is_calm(message, found[0].name) else []
+
+
+def _reported(entry: Entry) -> Iterator[object]:
+    """Everything in the record, apart from its message, that claims to be an error."""
+    if isinstance(entry.message, BaseException):
+        yield entry.message
+    for key, value in entry.fields.items():
+        if key == "exc_info":
+            if (error := exception_in(value)) is not None:
+                yield error
+        elif key in _ERROR_FIELDS:
+            # A flag or a status code beside the error adds nothing to it.
+            if value not in (None, "", True, False, 409):
+                yield from _members(value) if isinstance(value, _COLLECTIONS) else (value,)
+        elif not isinstance(value, str | int):
+            yield from _exceptions_in(value, arguments=key in ("args", "positional_args"))
+
+
+def _members(collection: Any) -> Iterator[object]:
+    # asyncio.gather(return_exceptions=True) leaves None for each success.
+    return (member for member in collection if member is not None)
+
+
+def _exceptions_in(value: object, *, arguments: bool = False, depth: int = 3) -> Iterator[object]:
+    if isinstance(value, BaseException):
+        yield value
+    elif depth and isinstance(value, (dict, *_COLLECTIONS)):
+        members = list(value.values() if isinstance(value, dict) else value)
+        is_list = not arguments and not isinstance(value, dict)
+        is_error_list = is_list and any(isinstance(one, BaseException) for one in members)
+        for member in members:
+            if not isinstance(member, str):
+                yield from _exceptions_in(member, depth=depth - 1)
+            elif is_error_list:
+                yield member
+
+
+def _quotes(text: str, error: BaseException) -> bool:
+    if not text or len(text) > MAX_TEXT:
+        return False
+    if TRACEBACK in text:
+        return _before_traceback(text, error) != text
+    own = str(error).strip()
+    # A few words can turn up in an unrelated message by chance, unless they are all of its end.
+    exact = own and (own in text if len(own) > 40 else f": {text.strip()}".endswith(f": {own}"))
+    return bool(exact) or (type(error).__name__ + "(" in text and repr(error) in text)
+
+
+def _describes(text: str, error: BaseException, name: str | None) -> bool:
+    """Whether an error field only repeats `error`, in part or in full."""
+    if _quotes(text, error):
+        return is_calm(_before_traceback(text, error), name)
+    return len(text) <= MAX_TEXT and (text == type(error).__name__ or text in str(error))
+
+
+def _before_traceback(text: str, error: BaseException) -> str:
+    """Cut off a printed traceback of `error`, whose source lines could hold any word."""
+    head, _, printed = text.partition(TRACEBACK)
+    if not printed:
+        return text
+    own = str(error).strip()
+    last = f"{type(error).__name__}: {own}" if own else type(error).__name__
+    if isinstance(error, BaseExceptionGroup):
+        is_own = last in printed and printed.rstrip().endswith("---")
+    else:
+        is_own = printed.rstrip().endswith(last)
+    return head if is_own else text
+
+
+def _went_uncaught(error: BaseException) -> bool:
+    """Whether `error` ended the program or a thread, and this record comes from the hook."""
+    top = error.__traceback__
+    ended_thread = top is not None and top.tb_frame.f_code.co_name == "_bootstrap_inner"
+    return ended_thread or error is getattr(sys, "last_value", None)

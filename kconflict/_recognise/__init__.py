@@ -1,0 +1,1 @@
+"""Tell which 409 an error is, whichever client raised it."""

@@ -1,0 +1,58 @@
+"""The public questions: which 409 is it, and does reading again help?"""
+
+from collections.abc import Mapping
+
+from kconflict._checks import lineage
+from kconflict._recognise.answers import answer_of, batch_of
+from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer, from_status
+from kconflict._recognise.text import conflicts_in
+
+_FINAL = {("kconflict", "KConflictError"), ("tenacity", "RetryError"), ("kopf", "PermanentError")}
+
+
+def classify(error: object) -> ConflictInfo | None:
+    """Say which Kubernetes 409 `error` is, or None if it is none. Never raises.
+
+    `error` is a Kubernetes client's exception, a Status mapping, or an error's text.
+    `raise X from conflict` is followed, unless X is a `KConflictError`, a `tenacity.RetryError`
+    or a `kopf.PermanentError`.
+    """
+    try:
+        if isinstance(error, BaseException):
+            return _from_exception(error)
+        if isinstance(error, Mapping):
+            return from_status(error)
+        if isinstance(error, str):
+            return _worst(conflicts_in(error))
+    except Exception:
+        # This runs inside users' except blocks, where a second error would bury the first.
+        return None
+    return None
+
+
+def is_conflict(error: object) -> bool:
+    """Whether `error` is a stale write, which a fresh read and a retry can cure. Never raises."""
+    conflict = classify(error)
+    return conflict is not None and conflict.kind is ConflictKind.STALE
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether the class of `error` says that no retry is wanted, whatever caused it."""
+    return not isinstance(error, Exception) or not _FINAL.isdisjoint(lineage(error))
+
+
+def _from_exception(error: BaseException | None) -> ConflictInfo | None:
+    seen = set()
+    while error is not None and id(error) not in seen and not is_final(error):
+        seen.add(id(error))
+        if answer := answer_of(error):
+            return from_answer(answer)
+        if batch := batch_of(error):
+            conflicts = [conflict for member in batch if (conflict := classify(member))]
+            return _worst(conflicts) if len(conflicts) == len(batch) else None
+        error = error.__cause__
+    return None
+
+
+def _worst(conflicts: list[ConflictInfo]) -> ConflictInfo | None:
+    return min(conflicts, key=lambda conflict: conflict.kind is ConflictKind.STALE, default=None)

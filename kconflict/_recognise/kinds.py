@@ -1,0 +1,109 @@
+"""Sort a 409 by its Status. Most kinds share the reason "Conflict", so the message decides."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from kconflict._recognise.answers import Answer
+
+
+class ConflictKind(StrEnum):
+    """Why the server answered 409. Only `STALE` is cured by reading again."""
+
+    STALE = "stale"
+    ALREADY_EXISTS = "already_exists"
+    FIELD_MANAGER = "field_manager"
+    REPLACED = "replaced"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, slots=True)
+class ConflictInfo:
+    """One 409 from the API server.
+
+    Attributes:
+        kind: Why it was sent.
+        resource: As the server names it, such as `deployments.apps`; None if it does not.
+        name: The object's name; None if the server does not give it.
+        message: The server's message; empty if there was none.
+    """
+
+    kind: ConflictKind
+    resource: str | None
+    name: str | None
+    message: str
+
+
+_SUBJECT = re.compile(
+    r'(?:Operation cannot be fulfilled on |object is being deleted: )?([\w./-]++) \\*+"([^"\\]*+)'
+)
+# In order: a webhook can quote any of the later ones, and a field manager's name is free text.
+_WORDINGS = (
+    (ConflictKind.OTHER, ("denied the request", "denied request")),
+    (ConflictKind.FIELD_MANAGER, ("apply failed with",)),
+    (ConflictKind.ALREADY_EXISTS, ("already exists", "alreadyexists")),
+    (ConflictKind.REPLACED, ("uid in precondition", "match the uid in record", "uid mismatch")),
+    (
+        ConflictKind.STALE,
+        (
+            "object has been modified",
+            "object was modified",
+            "resourceversion in precondition",
+            "resourceversion in the precondition",
+        ),
+    ),
+)
+_SAYS_NOTHING = ("", "conflict", "409 conflict", "operation cannot be fulfilled")
+
+
+def _kind_in(message: str) -> ConflictKind | None:
+    lowered = message.lower()
+    for kind, wordings in _WORDINGS:
+        for wording in wordings:
+            if wording in lowered:
+                return kind
+    return None
+
+
+def from_message(message: str, kind: ConflictKind | None = None) -> ConflictInfo:
+    """A 409 of which only the message is known."""
+    subject = _SUBJECT.match(message)
+    resource, name = subject.groups() if subject else (None, None)
+    return ConflictInfo(kind or _kind_in(message) or ConflictKind.OTHER, resource, name, message)
+
+
+def from_answer(answer: Answer) -> ConflictInfo | None:
+    """The conflict in an answer that is known to come from Kubernetes."""
+    if answer.code != 409:
+        return None
+    message = str(answer.status.get("message") or "")
+    says_nothing = message.lower() in _SAYS_NOTHING
+    kind = _kind_in(answer.text if says_nothing else message)
+    if kind is not ConflictKind.OTHER and answer.status.get("reason") == "AlreadyExists":
+        kind = ConflictKind.ALREADY_EXISTS
+    elif any(cause.get("reason") == "FieldManagerConflict" for cause in answer.causes):
+        kind = ConflictKind.FIELD_MANAGER
+    elif kind is None:
+        # A real server always explains itself. A bare 409 is a test double, and means stale.
+        kind = ConflictKind.STALE if says_nothing else ConflictKind.OTHER
+    details = answer.details
+    if details.get("kind") and details.get("name"):
+        resource = f"{details['kind']}.{details.get('group') or ''}".rstrip(".")
+        return ConflictInfo(kind, resource, str(details["name"]), message)
+    return from_message(message, kind)
+
+
+def from_status(status: Mapping[str, Any], code: int | None = None) -> ConflictInfo | None:
+    """The conflict in a mapping of unknown origin, which has to look like a Status."""
+    is_status = (
+        status.get("kind") == "Status"
+        or status.get("reason") in ("Conflict", "AlreadyExists")
+        or _kind_in(str(status.get("message"))) is ConflictKind.STALE
+    )
+    return from_answer(Answer(code or status.get("code"), status)) if is_status else None
+
+
+def all_stale(conflicts: list[ConflictInfo]) -> bool:
+    return all(conflict.kind is ConflictKind.STALE for conflict in conflicts)

@@ -1,0 +1,64 @@
+"""Decide whether a text reports conflicts and nothing else."""
+
+import re
+
+from kconflict._recognise.kinds import ConflictInfo, all_stale
+from kconflict._recognise.quotes import MAX_TEXT, Quotes, find_quotes
+from kconflict._recognise.wording import adds_failure, vetoes
+
+TRACEBACK = "Traceback (most recent call last):"
+
+_FRAMES = re.compile(re.escape(TRACEBACK) + r"(?:\n  .*+)*+\n")
+_WILL_RETRY = re.compile(r"retry|requeu|try again", re.IGNORECASE)
+
+
+def conflicts_in(text: str) -> list[ConflictInfo]:
+    """The conflicts that are all of `text`: one, or a `[list]`, behind `context: ` prefixes."""
+    if len(text) <= MAX_TEXT and (frames := _FRAMES.match(text)):
+        text = text[frames.end() :]
+    quotes = find_quotes(text)
+    if quotes is None or not quotes.conflicts or _vetoed(quotes):
+        return []
+    first, *between, last = quotes.gaps
+    if _opens_list(first):
+        context, _, member = first.rpartition("[")
+        members = [member, *(gap.lstrip().removeprefix(",") for gap in between)]
+        # Within a list, a comma ends a member that was no conflict.
+        whole = last.strip() == "]" and all(_is_context(m) and "," not in m for m in members)
+    else:
+        context = first
+        whole = not between and last.strip() in ("", ".")
+    return quotes.conflicts if whole and _is_context(context) else []
+
+
+def is_calm(text: str, *names: str | None) -> bool:
+    """Whether free text that comes with a known conflict reports nothing worse."""
+    quotes = find_quotes(text)
+    if quotes is None or not all_stale(quotes.conflicts) or _vetoed(quotes, *names):
+        return False
+    if not quotes.conflicts or conflicts_in(text):
+        return True
+    first, *later = quotes.gaps
+    on_own_line = first.endswith("\n") and not first.rstrip().endswith(":")
+    return not (
+        on_own_line or _opens_list(first) or any(adds_failure(gap, *names) for gap in later)
+    )
+
+
+def _vetoed(quotes: Quotes, *names: str | None) -> bool:
+    # Each gap is checked with the name next to it: all names in all gaps would be quadratic.
+    own = [conflict.name for conflict in quotes.conflicts] + [None]
+    return any(vetoes(gap, name, *names) for gap, name in zip(quotes.gaps, own, strict=True))
+
+
+def _opens_list(text: str) -> bool:
+    return text.rfind("[") > text.rfind("]")
+
+
+def _is_context(text: str) -> bool:
+    text = text.strip()
+    # A line break or a semicolon joins separate errors, as in "disk full; sync: <conflict>".
+    _, joined, tail = text.rpartition(";")
+    if "\n" in text or (joined and not _WILL_RETRY.search(tail)):
+        return False
+    return not text or text.endswith(":")

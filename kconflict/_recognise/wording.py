@@ -1,0 +1,62 @@
+"""Words around a conflict which show that it is not the whole story.
+
+A false match leaves a record at ERROR, and a miss hides a failure, so the lists are generous.
+"""
+
+import re
+
+_TRIES = r"(?:retr(?:y|ies)|attempts?|tries|requeues?|conflicts|failures|times)"
+_ABANDONED = rf"""
+    g[ai]v(?:e|es|en|ing)\ ?up | exhaust\w* | abandon\w* | abort\w* | bail(?:ed|ing) | quitting
+    | drop(?:s|ped|ping)? | discard\w* | skip(?:ped|ping) | ignor(?:e|ed|ing) | forgetting
+    | permanent(?:ly)? | fatal | terminal(?:ly)? | (?:un|ir|non\ ?)recoverable | for\ good
+    | dead\ ?letter\w* | dlq | lost(?!\ (?:the\ |a\ )?race) | data\ loss | manual\ \w+
+    | (?:not|non|never|no|no\ longer|cannot|without|\w+n['\u2019]t|wont|stop\w*|done)
+      \ (?:be\ |being\ |going\ to\ |more\ |further\ )?
+      (?:retr[yi]\w*|re\ ?queu\w*|try\w*|tried|tries|attempts?)
+    | (?:out\ of|max|maximum|too\ many|after|all|last|final|exceeded)\ (?:\w+\ ){{0,2}}{_TRIES}
+    | {_TRIES}\ (?:limit|budget|exceeded|reached|used\ up|spent|ran\ out|error)
+    | (?:failed|tried)\ \d+\ times | (?:0|zero)\ {_TRIES}\ (?:left|remaining)
+    | (?:last|final)\ (?:try|failure) | (?:from|off|out\ of)\ the\ (?:work\ ?)?queue
+    | will\ (?:stop|exceed|time\ out) | timed\ out | deadline\ exceeded | timeout\ (?:error|after)
+    | stopping | exiting | shutting\ down | crash\w* | panic\w*
+"""
+_LAST_RESORT = r"""
+    never\ retrieved | un\ ?handled | uncaught | raised\ unexpected | exception\ ignored
+    | exception\ (?:in|calling)\ (?:callback|thread|[aw]sgi|application)
+    | exception\ on\ (?:get|post|put|patch|delete|head|options)
+    | internal\ server\ error | error\ (?:handling|on)\ request
+"""
+# The server wraps a webhook's or a validator's text, conflicts included, in words like these.
+_OTHER_FAILURE = r"""
+    denied | forbidden | unauthori[sz]ed | is\ invalid | invalid\ value | internal\ error
+    | calling\ webhook | not\ found | unreachable | connection\ (?:refused|reset)
+    | roll\ ?back\ failed | also\ failed | failed\ too
+"""
+_VETO = re.compile(rf"\b(?:{_ABANDONED}|{_LAST_RESORT}|{_OTHER_FAILURE})\b", re.VERBOSE)
+_FAILURE = re.compile(
+    r"\b(?:fail\w*|errors?|exception|cannot|could not|unable|also|too|and|but|full|timeout)\b"
+)
+_PATH = re.compile(r"(?<![\w./-])[\w.-]*+/[\w./-]*+")
+_WORD = re.compile(r"[A-Z]?[a-z'\u2019]++|[A-Z]++(?![a-z])|[A-Z]|\d++")
+
+
+def _words(text: str, names: tuple[str | None, ...]) -> str:
+    """Lower-case words, so that `gave_up` and `GaveUp` read alike, less any object's name."""
+    for name in names:
+        # A bare one-word name stays: "dropped" could as well be the verb.
+        if name:
+            text = text.replace(name if "-" in name else f'"{name}"', " ")
+    if "/" in text:
+        text = _PATH.sub(" ", text)
+    return " ".join(_WORD.findall(text)).lower()
+
+
+def vetoes(text: str, *names: str | None) -> bool:
+    """Whether `text` says that the work was abandoned, went unhandled, or failed otherwise."""
+    return _VETO.search(_words(text, names)) is not None
+
+
+def adds_failure(text: str, *names: str | None) -> bool:
+    """Whether `text`, which follows a conflict, reads as one more failure."""
+    return _FAILURE.search(_words(text, names)) is not None

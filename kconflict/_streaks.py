@@ -1,0 +1,128 @@
+"""Count conflicts in a row, to tell a stuck object from a busy one."""
+
+import math
+import os
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from kconflict import _checks
+
+MAX_STREAKS = 30_000
+
+# One lock for all tables. Re-entrant, because a signal handler or a finalizer may log.
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()  # The thread that held it at the fork does not exist here.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+@dataclass(frozen=True)
+class Escalation:
+    """When conflicts that do not stop become a real failure.
+
+    Conflicts on one object form a streak. Once it has `after` conflicts and has lasted `lasting`
+    seconds, one record per `lasting` seconds keeps its ERROR level. A streak ends with a
+    successful `ObjectRef` write, or after `forget_after` quiet seconds. Processors and filters
+    that share an `Escalation`, as they share the default one, share its streaks.
+
+    Raises:
+        TypeError, ValueError: `after` is not a positive whole number, or a duration is bad.
+    """
+
+    after: int = 10
+    lasting: float = 60
+    forget_after: float = 90
+
+    def __post_init__(self) -> None:
+        _checks.count("after", self.after)
+        _checks.seconds("lasting", self.lasting, zero=True)
+        _checks.seconds("forget_after", self.forget_after)
+
+    @cached_property
+    def _streaks(self) -> "Streaks":
+        streaks = Streaks(self.forget_after)
+        with _lock:
+            _object_streaks.add(streaks)
+        return streaks
+
+
+DEFAULT_ESCALATION = Escalation()
+
+
+def check_escalation(escalation: object) -> None:
+    if escalation is not None and not isinstance(escalation, Escalation):
+        raise TypeError("escalation must be a kconflict.Escalation(...), or None to turn it off.")
+
+
+class Tally(NamedTuple):
+    length: int
+    escalated: bool
+
+
+@dataclass(slots=True)
+class _Streak:
+    started: float
+    seen: float
+    reported: float = -math.inf
+    length: int = 0
+
+
+class Streaks:
+    """A bounded, thread-safe table of streaks. The longest unseen one makes room."""
+
+    def __init__(self, forget_after: float = math.inf) -> None:
+        self._forget_after = forget_after
+        # By the key's hash, so that an entry has a fixed size and keeps nothing alive.
+        self._table: OrderedDict[int, _Streak] = OrderedDict()
+
+    def add(self, key: Hashable, escalation: Escalation | None = None) -> Tally:
+        slot = hash(key)
+        with _lock:
+            now = time.monotonic()
+            streak = self._table.pop(slot, None)
+            if streak is None or now - streak.seen > self._forget_after:
+                streak = _Streak(started=now, seen=now)
+            self._table[slot] = streak
+            if len(self._table) > MAX_STREAKS:
+                self._table.popitem(last=False)
+            streak.seen = now
+            streak.length += 1
+            escalated = (
+                escalation is not None
+                and streak.length >= escalation.after
+                and now - max(streak.started, streak.reported) >= escalation.lasting
+            )
+            if escalated:
+                streak.reported = now
+            return Tally(streak.length, escalated)
+
+    def end(self, key: Hashable) -> None:
+        with _lock:
+            self._table.pop(hash(key), None)
+
+
+_object_streaks: weakref.WeakSet[Streaks] = weakref.WeakSet()
+
+
+def add_to_streak(escalation: Escalation, key: Hashable) -> Tally:
+    return escalation._streaks.add(key, escalation)
+
+
+def end_streaks(resource: str, namespace: str | None, name: str) -> None:
+    """The object was written, so whatever conflicted with it before was not stuck."""
+    with _lock:
+        for streaks in _object_streaks:
+            streaks.end((resource, namespace, name))
+            streaks.end((resource, None, name))  # A Status does not name the namespace.

@@ -1,0 +1,1 @@
+"""Guarded writes to one object, through whichever client the user has."""

@@ -1,0 +1,70 @@
+"""The generated `read_...` and `get_..._custom_object` methods, sync and async."""
+
+import copy
+import inspect
+from typing import Any, NoReturn
+
+from kconflict._writes.clients.openapi import OpenApiAdapter, package_of
+from kconflict._writes.target import Target
+
+
+class _Intercepted(Exception):
+    """Carries the path template, its values, and the model's name if the call gave one."""
+
+
+class _Interceptor:
+    """Takes the ApiClient's place, to learn where a read call would go without sending it."""
+
+    def __init__(self, api_client: object) -> None:
+        self._api_client = api_client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._api_client, name)
+
+    def param_serialize(self, *, resource_path: str, path_params: Any, **_: Any) -> NoReturn:
+        raise _Intercepted(resource_path, path_params, None)
+
+    def call_api(self, path: str, _method: str, values: Any, *_: Any, **options: Any) -> NoReturn:
+        model = options.get("response_type") or options.get("response_types_map", {}).get(200)
+        raise _Intercepted(path, values, model)
+
+
+def adapt(api: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # The generated class, not a user's subclass: an override must not run for a probe.
+    generated = [cls for cls in type(api).__mro__ if _is_generated(cls) and name in vars(cls)]
+    if not generated or not name.startswith(("read_", "get_")):
+        return None
+    package_of(api.api_client)
+    raw = kwargs.get("async_req") or not kwargs.get("_preload_content", True)
+    if raw or name.endswith(("_with_http_info", "_without_preload_content")):
+        raise TypeError("It has to return the object itself, not a response.")
+
+    method = getattr(generated[0], name)
+    template, values, model = _probe(method, api, args, kwargs)
+    target = Target.from_template(api.api_client.configuration.host, template, values)
+    if name.startswith("get_"):
+        model = None
+    elif model is None:
+        returns = method.__annotations__["return"]
+        model = getattr(returns, "__name__", returns)
+    return OpenApiAdapter(api.api_client, target, model, kwargs)
+
+
+def _is_generated(cls: type) -> bool:
+    return cls.__module__.startswith("kubernetes") and ".client.api." in cls.__module__
+
+
+def _probe(method: Any, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    stand_in = copy.copy(api)
+    stand_in.api_client = _Interceptor(api.api_client)
+    # The newer clients edit the headers that they are given.
+    kwargs = {key: copy.copy(value) for key, value in kwargs.items()}
+    try:
+        call = method(stand_in, *args, **kwargs)
+        if inspect.iscoroutine(call):
+            call.send(None)
+    except _Intercepted as intercepted:
+        return intercepted.args
+    except ValueError as error:  # What pydantic makes of a missing or mistyped argument.
+        raise TypeError(f"Its arguments do not fit: {error}") from None
+    raise TypeError("This version of the client is not understood.")

@@ -1,0 +1,86 @@
+"""Carry an edit made on a typed model over to the stored JSON, of which the model knows a part."""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from kconflict._writes.diff import same
+from kconflict._writes.encode import ModelJson
+
+# The fields by which Kubernetes' own lists identify their elements, the most telling first.
+_MERGE_KEYS = ("uid", "mountPath", "devicePath", "name", "containerPort", "port", "key", "type")
+
+
+def rebase(stored: Any, before: Any, after: Any) -> Any:
+    """`stored`, changed as `before` was changed into `after`."""
+    if all(isinstance(value, dict) for value in (stored, before, after)):
+        merged = {key: item for key, item in stored.items() if key in after or key not in before}
+        for key, item in after.items():
+            if key not in before:
+                merged[key] = item
+            elif key in stored:
+                merged[key] = rebase(stored[key], before[key], item)
+            elif not same(before[key], item):  # Else it is a default that the model supplied.
+                merged[key] = item
+        return merged
+    lists = all(isinstance(value, list) for value in (stored, before, after))
+    if lists and len(stored) == len(before):
+        sources = _sources(before, after)
+        return [
+            rebase(stored[sources[at]], before[sources[at]], item) if at in sources else item
+            for at, item in enumerate(after)
+        ]
+    # A model may print a value differently, such as a time, without it having been edited.
+    return stored if same(before, after) else after
+
+
+def _sources(before: list[Any], after: list[Any]) -> dict[int, int]:
+    """For each index of `after`, the index at which that element was in `before`."""
+    sources: dict[int, int] = {}
+    unclaimed = dict.fromkeys(range(len(before)))
+    clue: Callable[[Any], Hashable]
+    for clue in (_origin, _content, _merge_key):
+        if len(sources) == len(after) or not unclaimed:
+            return sources
+        candidates = defaultdict[Hashable, deque[int]](deque)
+        for index in unclaimed:
+            candidates[clue(before[index])].append(index)
+        candidates.pop(None, None)
+        for at, item in enumerate(after):
+            if at not in sources and (matches := candidates.get(clue(item))):
+                sources[at] = matches.popleft()
+                del unclaimed[sources[at]]
+    # What is left are edited copies of elements that have no merge key, or new elements.
+    unmatched = [at for at in range(len(after)) if at not in sources]
+    if len(unmatched) == len(unclaimed):
+        for at, index in zip(unmatched, unclaimed, strict=True):
+            if _resembles(before[index], after[at]):
+                sources[at] = index
+    return sources
+
+
+def _origin(item: Any) -> Hashable:
+    """The model that an element was: it is still the same one after an edit in place."""
+    return id(item.origin) if isinstance(item, ModelJson) else None
+
+
+def _content(item: Any) -> Hashable:
+    return json.dumps(item, sort_keys=True)
+
+
+def _merge_key(item: Any) -> Hashable:
+    if isinstance(item, dict):
+        for key in _MERGE_KEYS:
+            if key in item:
+                return key, _content(item[key])
+    return None
+
+
+def _resembles(old: Any, new: Any) -> bool:
+    if not (isinstance(old, dict) and isinstance(new, dict)) or _merge_key(old) != _merge_key(new):
+        return False
+    shared = old.keys() & new.keys()
+    # Half of the fields are untouched, or it is one and the same field that was edited.
+    untouched = sum(same(old[key], new[key]) for key in shared)
+    return 2 * untouched >= len(old) or len(old) == len(shared) == 1

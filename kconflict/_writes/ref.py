@@ -1,0 +1,241 @@
+"""The public refs. They only name the operations; `operations` has every decision."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+from kconflict._retry import Policy
+from kconflict._writes import operations
+from kconflict._writes.clients.choose import adapter_for
+from kconflict._writes.exchange import run_sync
+from kconflict._writes.result import WriteResult
+from kconflict._writes.session import run
+
+T = TypeVar("T")
+
+
+class ObjectRef(Generic[T]):
+    """One object, named by the call that you would use to read it, and the writes to it.
+
+        web = ObjectRef(apps.read_namespaced_deployment, "web", "default")
+
+    A ref holds no state and can be shared between threads. Every method takes these keywords:
+
+    - `timeout`, `attempts`, `max_wait`: as for `retry_on_conflict`. `timeout` also covers the
+      wait behind this process's other writes to the object, and bounds each request.
+    - `uid`: write only to the object with this uid. The default is the uid that is read first.
+
+    Raises:
+        TypeError: At construction: the read call is not understood, or is an async client's.
+        RetriesExhausted: The conflicts or the queue outlasted `timeout` or `attempts`.
+        ObjectReplaced: The object has another uid now.
+        OutcomeUnknown: A write got no usable answer.
+
+    Any other failure, a missing object included, is the client's own exception.
+    """
+
+    def __init__(self, read: Callable[..., T], /, *args: Any, **kwargs: Any) -> None:
+        self._adapter = adapter_for(read, args, kwargs, is_async=False)
+
+    def update(
+        self,
+        mutate: Callable[[T], object],
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """Read the object, run `mutate` on it, and patch the difference; again after a conflict.
+
+        `mutate` edits its argument in place, or returns a new version of it.
+
+        Raises:
+            ValueError: `mutate` renamed the object, or edited a status that has a subresource.
+            TypeError: `mutate` left something unserialisable, or returned an unrelated manifest.
+        """
+        attempt = operations.update(mutate)
+        policy = Policy(timeout, attempts, max_wait)
+        return run_sync(run(self._adapter, "update", attempt, policy, uid))
+
+    def update_status(
+        self,
+        mutate: Callable[[T], object],
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """Like `update`, through the status subresource.
+
+        Raises:
+            ValueError: `mutate` edited anything but the status, or there is no such subresource.
+        """
+        attempt = operations.update(mutate, status=True)
+        policy = Policy(timeout, attempts, max_wait)
+        return run_sync(run(self._adapter, "update_status", attempt, policy, uid))
+
+    def create_or_update(
+        self,
+        mutate: Callable[[T], object],
+        *,
+        initial: T | Mapping[str, Any],
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """Like `update`, but a missing object is created: from `initial`, edited by `mutate`.
+
+        Without `uid`, a rival's create or delete makes it start over. With `uid` it never creates.
+
+        Raises:
+            ValueError: `initial` names another object.
+        """
+        attempt = operations.create_or_update(mutate, initial, pinned=uid is not None)
+        policy = Policy(timeout, attempts, max_wait)
+        return run_sync(run(self._adapter, "create_or_update", attempt, policy, uid))
+
+    def add_finalizer(
+        self,
+        finalizer: str,
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """Add the finalizer if it is missing. Once deletion has begun, that is the client's 422."""
+        attempt = operations.set_finalizer(finalizer, present=True)
+        policy = Policy(timeout, attempts, max_wait)
+        return run_sync(run(self._adapter, "add_finalizer", attempt, policy, uid))
+
+    def remove_finalizer(
+        self,
+        finalizer: str,
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T | None]:
+        """Remove the finalizer if it is there. A missing or re-created object gives `gone`."""
+        attempt = operations.set_finalizer(finalizer, present=False)
+        policy = Policy(timeout, attempts, max_wait)
+        return run_sync(run(self._adapter, "remove_finalizer", attempt, policy, uid))
+
+    def delete(
+        self,
+        *,
+        only_if: Callable[[T], object] | None = None,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T | None]:
+        """Delete the very version that was read, if `only_if` holds for it; else `unchanged`.
+
+        A missing or re-created object gives `gone`.
+        """
+        attempt = operations.delete(only_if)
+        policy = Policy(timeout, attempts, max_wait)
+        return run_sync(run(self._adapter, "delete", attempt, policy, uid))
+
+
+class AsyncObjectRef(Generic[T]):
+    """`ObjectRef` for async clients on asyncio. `mutate` and `only_if` may be async.
+
+    Cancelling a call frees its place in the queue. A write that was on its way may still land.
+
+    Raises:
+        TypeError: At construction: the read call is not understood, or is a sync client's.
+        RetriesExhausted, ObjectReplaced, OutcomeUnknown: As for `ObjectRef`.
+    """
+
+    def __init__(self, read: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> None:
+        self._adapter = adapter_for(read, args, kwargs, is_async=True)
+
+    async def update(
+        self,
+        mutate: Callable[[T], object],
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """`ObjectRef.update`, awaited."""
+        attempt = operations.update(mutate)
+        policy = Policy(timeout, attempts, max_wait)
+        return await run(self._adapter, "update", attempt, policy, uid)
+
+    async def update_status(
+        self,
+        mutate: Callable[[T], object],
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """`ObjectRef.update_status`, awaited."""
+        attempt = operations.update(mutate, status=True)
+        policy = Policy(timeout, attempts, max_wait)
+        return await run(self._adapter, "update_status", attempt, policy, uid)
+
+    async def create_or_update(
+        self,
+        mutate: Callable[[T], object],
+        *,
+        initial: T | Mapping[str, Any],
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """`ObjectRef.create_or_update`, awaited."""
+        attempt = operations.create_or_update(mutate, initial, pinned=uid is not None)
+        policy = Policy(timeout, attempts, max_wait)
+        return await run(self._adapter, "create_or_update", attempt, policy, uid)
+
+    async def add_finalizer(
+        self,
+        finalizer: str,
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """`ObjectRef.add_finalizer`, awaited."""
+        attempt = operations.set_finalizer(finalizer, present=True)
+        policy = Policy(timeout, attempts, max_wait)
+        return await run(self._adapter, "add_finalizer", attempt, policy, uid)
+
+    async def remove_finalizer(
+        self,
+        finalizer: str,
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T | None]:
+        """`ObjectRef.remove_finalizer`, awaited."""
+        attempt = operations.set_finalizer(finalizer, present=False)
+        policy = Policy(timeout, attempts, max_wait)
+        return await run(self._adapter, "remove_finalizer", attempt, policy, uid)
+
+    async def delete(
+        self,
+        *,
+        only_if: Callable[[T], object] | None = None,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T | None]:
+        """`ObjectRef.delete`, awaited."""
+        attempt = operations.delete(only_if)
+        policy = Policy(timeout, attempts, max_wait)
+        return await run(self._adapter, "delete", attempt, policy, uid)

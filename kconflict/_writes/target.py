@@ -1,0 +1,111 @@
+"""Where an object lives, and what an adapter has to do to reach it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+from urllib.parse import quote, unquote
+
+from kconflict import _checks
+from kconflict._writes.encode import Json
+
+_PATCHABLE_SUBRESOURCES = ("", "status", "scale", "ephemeralcontainers", "resize", "approval")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    server: str
+    group: str
+    version: str
+    plural: str
+    namespace: str | None
+    name: str
+    subresource: str = ""
+    kind: str | None = None  # Where the client knows it.
+
+    def __post_init__(self) -> None:
+        _checks.text("The object's name", self.name)
+        if self.namespace is not None:
+            _checks.text("The object's namespace", self.namespace)
+        if self.name in (".", "..") or "/" in self.name:
+            raise ValueError("That is no object's name. Pass the namespace as its own argument.")
+        if self.subresource not in _PATCHABLE_SUBRESOURCES:
+            raise TypeError(
+                f"/{self.subresource} cannot be patched. Pass the call that reads the object."
+            )
+
+    @classmethod
+    def from_template(cls, server: str, template: str, values: Mapping[str, Any]) -> "Target":
+        """From an OpenAPI path such as `/api/v1/namespaces/{namespace}/pods/{name}/status`."""
+        head, named, subresource = template.partition("/{name}")
+        if not named:
+            raise TypeError("That call does not read one object. Pass a read_... or get_... call.")
+        steps = [values[s[1:-1]] if s.startswith("{") else unquote(s) for s in head.split("/")[1:]]
+        group, version = ("", steps[1]) if steps[0] == "api" else steps[1:3]
+        namespace = values["namespace"] if "{namespace}" in head else None
+        return cls(server, group, version, steps[-1], namespace, values["name"], subresource[1:])
+
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/{self.version}" if self.group else self.version
+
+    @property
+    def resource(self) -> str:
+        """As a Status names it."""
+        return f"{self.plural}.{self.group}" if self.group else self.plural
+
+    @property
+    def identity(self) -> tuple[str | None, ...]:
+        """The same for every API version and subresource of one object."""
+        return self.server.rstrip("/"), self.resource, self.namespace, self.name
+
+    @property
+    def collection_path(self) -> str:
+        scope = f"/namespaces/{quote(self.namespace, safe='')}" if self.namespace else ""
+        return f"/{'apis' if self.group else 'api'}/{self.api_version}{scope}/{self.plural}"
+
+    def path(self, subresource: str = "") -> str:
+        return f"{self.collection_path}/{quote(self.name, safe='')}/{subresource}".rstrip("/")
+
+    def __str__(self) -> str:
+        name = f"{self.namespace}/{self.name}" if self.namespace else self.name
+        return f'{self.resource} "{name}"'
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    timeout: float
+    body: Json | list[Json] | None = None
+    resend: bool = True  # Whether the transport may repeat a GET. It never repeats a write.
+
+    @property
+    def content_type(self) -> str:
+        return "application/json-patch+json" if self.method == "PATCH" else "application/json"
+
+    @property
+    def content(self) -> str | None:
+        return None if self.body is None else json.dumps(self.body)
+
+
+class Reply(NamedTuple):
+    content: bytes
+    warnings: str  # The Warning headers, joined.
+
+
+class Adapter(Protocol):
+    """One client's way to make a raw request. Raw, so that no field is lost in a model."""
+
+    is_async: bool
+
+    def locate(self) -> Any:
+        """The `Target`, or an awaitable of it."""
+
+    def send(self, request: Request) -> Any:
+        """The `Reply`, or an awaitable of it. Raises the client's own error. Sends a write once."""
+
+    def decode(self, content: bytes) -> Any:
+        """The object as the user's read call would return it."""
+
+    def with_body(self, error: Any, body: str) -> Exception:
+        """A new error like one that `send` raised, had the response carried `body`."""

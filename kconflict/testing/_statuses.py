@@ -1,0 +1,104 @@
+"""The failures that the fake answers with, in the real server's words."""
+
+from typing import Any
+
+from kconflict.testing._address import Address
+
+Json = dict[str, Any]
+
+
+class Failure(Exception):
+    def __init__(self, code: int, reason: str, message: str, details: Json | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.body: Json = {
+            "kind": "Status",
+            "apiVersion": "v1",
+            "metadata": {},
+            "status": "Failure",
+            "message": message,
+            **({"reason": reason} if reason else {}),
+            **({} if details is None else {"details": details}),
+            "code": code,
+        }
+
+
+def details(at: Address, kind: str) -> Json:
+    return {"name": at.name, **({"group": at.group} if at.group else {}), "kind": kind}
+
+
+def not_modelled(what: str) -> Failure:
+    message = f"FakeApiServer does not model {what}. Test this against a real API server."
+    return Failure(501, "NotImplemented", message)
+
+
+def bad_request(message: str) -> Failure:
+    return Failure(400, "BadRequest", message)
+
+
+def no_such_path() -> Failure:
+    return Failure(404, "NotFound", "the server could not find the requested resource", {})
+
+
+def not_found(at: Address) -> Failure:
+    message = f'{at.qualified(at.plural)} "{at.name}" not found'
+    return Failure(404, "NotFound", message, details(at, at.plural))
+
+
+def already_exists(at: Address, *, deleting: bool) -> Failure:
+    message = f'{at.qualified(at.plural)} "{at.name}" already exists'
+    prefix = "object is being deleted: " if deleting else ""
+    return Failure(409, "AlreadyExists", prefix + message, details(at, at.plural))
+
+
+def conflict(at: Address, why: str, kind: str | None = None) -> Failure:
+    kind = kind or at.plural
+    message = f'Operation cannot be fulfilled on {at.qualified(kind)} "{at.name}": {why}'
+    return Failure(409, "Conflict", message, details(at, kind))
+
+
+def stale(at: Address) -> Failure:
+    return conflict(
+        at,
+        "the object has been modified; please apply your changes to the latest version and try "
+        "again",
+    )
+
+
+def wrong_uid(at: Address, given: str, stored: str) -> Failure:
+    group = "" if at.is_built_in else at.group
+    key = "/".join(filter(None, ("/registry", group, at.plural, at.namespace, at.name)))
+    return conflict(
+        at,
+        f"StorageError: invalid object, Code: 4, Key: {key}, ResourceVersion: 0, "
+        f"AdditionalErrorMsg: Precondition failed: UID in precondition: {given}, "
+        f"UID in object meta: {stored}",
+    )
+
+
+def failed_precondition(at: Address, kind: str, field: str, given: str, stored: str) -> Failure:
+    fate = "deleted and then recreated" if field == "UID" else "modified"
+    why = (
+        f"the {field} in the precondition ({given}) does not match the {field} in record "
+        f"({stored}). The object might have been {fate}"
+    )
+    return conflict(at, why, kind)
+
+
+def invalid(at: Address, kind: str, field: str, reason: str, why: str) -> Failure:
+    message = f'{at.qualified(kind)} "{at.name}" is invalid: {field}: {why}'
+    cause = {"reason": f"FieldValue{reason}", "message": why, "field": field}
+    return Failure(422, "Invalid", message, {**details(at, kind), "causes": [cause]})
+
+
+def patch_does_not_apply() -> Failure:
+    message = "the server rejected our request due to an error in our request"
+    return Failure(422, "Invalid", message, {})
+
+
+def unsupported_patch_type() -> Failure:
+    message = (
+        "the body of the request was in an unknown format - accepted media types include: "
+        "application/json-patch+json, application/merge-patch+json, application/apply-patch+yaml"
+    )
+    return Failure(415, "UnsupportedMediaType", message)
