@@ -1,0 +1,123 @@
+import logging
+import os
+import time
+import uuid
+
+import hypothesis
+import pytest
+import structlog
+
+import kconflict
+from tests.support import binaries, objects
+from tests.support.control_plane import ControlPlane, api_client
+from tests.support.relay import Relay
+from tests.support.rest import Rest
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+# A client that is not told its kubeconfig must find none, rather than the developer's cluster.
+os.environ["KUBECONFIG"] = os.devnull
+os.environ.pop("KUBERNETES_SERVICE_HOST", None)
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+
+@pytest.fixture(scope="session")
+def program():
+    """The path of a control-plane program. Without it a test is skipped, or in CI fails."""
+
+    def find(name):
+        try:
+            return binaries.find(name)
+        except binaries.Unavailable as error:
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def plane(program, tmp_path_factory):
+    program("etcd")
+    program("kube-apiserver")
+    with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
+        rest = Rest(plane.url, plane.token, plane.ca)
+        for kind in (objects.WIDGET, objects.GIZMO):
+            objects.install_crd(rest, objects.crd(kind))
+        yield plane
+
+
+@pytest.fixture(scope="session")
+def rest(plane):
+    return Rest(plane.url, plane.token, plane.ca)
+
+
+@pytest.fixture(scope="session")
+def api(plane):
+    return api_client(plane.kubeconfig)
+
+
+@pytest.fixture
+def relay(plane):
+    with Relay(plane) as relay:
+        yield relay
+
+
+@pytest.fixture
+def namespace(rest):
+    name = f"test-{uuid.uuid4().hex[:10]}"
+    rest.create("/api/v1/namespaces", {"metadata": {"name": name}})
+    return name
+
+
+@pytest.fixture
+def thing(rest, namespace):
+    """Names an object of a kind. It exists after `.create()`."""
+    return lambda kind, name=namespace: objects.Thing(rest, kind, namespace, name)
+
+
+@pytest.fixture
+def fake():
+    with kconflict.testing.FakeApiServer() as server:
+        yield server
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Stops time.monotonic(). Only time.sleep() moves it, and at once."""
+
+    class Clock:
+        now = 1000.0
+
+        def __init__(self):
+            self.sleeps = []
+
+        def sleep(self, seconds):
+            self.sleeps.append(seconds)
+            self.now += seconds
+
+    clock = Clock()
+    monkeypatch.setattr(time, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(time, "sleep", clock.sleep)
+    return clock
+
+
+@pytest.fixture
+def logged(caplog):
+    """The messages that were logged at a level."""
+    caplog.set_level(logging.DEBUG, "kconflict")
+    return lambda level: [r.getMessage() for r in caplog.records if r.levelname == level]
+
+
+@pytest.fixture(autouse=True)
+def _clean_logging():
+    yield
+    kconflict.install()()
+    structlog.reset_defaults()
+    # The suite runs for minutes, and reports the same object all along.
+    vars(kconflict._streaks.DEFAULT_ESCALATION).pop("_streaks", None)

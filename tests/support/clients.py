@@ -1,0 +1,177 @@
+"""Every supported client behind one face, so that one suite runs over all of them."""
+
+import asyncio
+import functools
+import importlib
+import importlib.util
+import inspect
+import re
+import threading
+
+import kconflict
+from tests.support.control_plane import api_client
+from tests.support.objects import DEPLOYMENT, GIZMO, NODE, WIDGET
+
+
+def _has(module):
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+NAMES = [
+    *(
+        f"{package}:{style}"
+        for package in ("kubernetes", "kubernetes.aio", "kubernetes_asyncio")
+        for style in ("typed", "custom", "dynamic")
+        if _has(f"{package}.{'dynamic' if style == 'dynamic' else 'client'}")
+    ),
+    "lightkube:sync",
+    "lightkube:async",
+    "lightkube:generic",
+    "kr8s:sync",
+    "kr8s:async",
+]
+
+
+@functools.cache
+def _loop():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def wait(value):
+    """The result of a call, whichever its colour."""
+    if not inspect.iscoroutine(value):
+        return value
+    return asyncio.run_coroutine_threadsafe(value, _loop()).result()
+
+
+async def _awaited(awaitable):
+    return await awaitable
+
+
+def snake(name):
+    return re.sub(r"(?<!^)([A-Z])", r"_\1", name).lower()
+
+
+def dig(obj, path):
+    obj = obj.raw if hasattr(type(obj), "raw") else obj
+    for key in filter(None, path.split(".")):
+        obj = obj.get(key) if isinstance(obj, dict) else getattr(obj, _attribute(obj, key))
+    return obj
+
+
+def put(obj, path, value):
+    parent, _, key = path.rpartition(".")
+    obj = dig(obj, parent)
+    if isinstance(obj, dict):
+        obj[key] = value
+    else:
+        setattr(obj, _attribute(obj, key), value)
+
+
+def _attribute(model, key):
+    return key if hasattr(model, key) else snake(key)
+
+
+def scale_up(obj):
+    put(obj, "spec.replicas", dig(obj, "spec.replicas") + 1)
+
+
+class Blocking:
+    """An ObjectRef or an AsyncObjectRef whose methods all block."""
+
+    def __init__(self, ref):
+        self.inner = ref
+
+    def __getattr__(self, name):
+        return lambda *args, **kwargs: wait(getattr(self.inner, name)(*args, **kwargs))
+
+
+class Client:
+    def __init__(self, name, kubeconfig, folder):
+        self.package, self.style = name.split(":")
+        self.is_async = self.style == "async" or self.package in (
+            "kubernetes.aio",
+            "kubernetes_asyncio",
+        )
+        self.is_custom = self.style in ("custom", "generic")
+        self.kind = WIDGET if self.is_custom else DEPLOYMENT
+        self.cluster_kind = GIZMO if self.is_custom else NODE
+        self._kubeconfig = kubeconfig
+        self._cache = str(folder / "discovery.json")
+        self.api = wait(self._connect_async()) if self.is_async else self._connect()
+
+    def ref(self, thing, subresource=""):
+        cls = kconflict.AsyncObjectRef if self.is_async else kconflict.ObjectRef
+        return Blocking(cls(self.read_call(thing, subresource)))
+
+    def read_call(self, thing, subresource=""):
+        kind, name, namespace = thing.kind, thing.name, thing.namespace
+        scoped = {"namespace": namespace} if namespace else {}
+        suffix = f"_{subresource}" if subresource else ""
+        if self.style == "typed":
+            group = "AppsV1Api" if kind.group == "apps" else "CoreV1Api"
+            api = getattr(self._module("client"), group)(self.api)
+            method = f"read_{'namespaced_' if namespace else ''}{snake(kind.kind)}{suffix}"
+            return functools.partial(getattr(api, method), name, **scoped)
+        if self.style == "custom":
+            api = self._module("client").CustomObjectsApi(self.api)
+            method = f"get_{'namespaced' if namespace else 'cluster'}_custom_object{suffix}"
+            where = {"plural": kind.plural, "name": name, **scoped}
+            return functools.partial(getattr(api, method), kind.group, "v1", **where)
+        if self.style == "dynamic":
+            resource = wait(
+                self._dynamic.resources.get(api_version=kind.api_version, kind=kind.kind)
+            )
+            resource = resource.subresources[subresource] if subresource else resource
+            return functools.partial(resource.get, name=name, **scoped)
+        if self.package == "lightkube":
+            resource = self._lightkube_resource(kind)
+            resource = getattr(resource, subresource.title()) if subresource else resource
+            return functools.partial(self.api.get, resource, name, **scoped)
+        objects = self._module("asyncio.objects" if self.is_async else "objects")
+        return functools.partial(getattr(objects, kind.kind).get, name, api=self.api, **scoped)
+
+    def close(self):
+        if self.package != "kr8s" and hasattr(self.api, "close"):
+            wait(self.api.close())
+
+    def _module(self, name):
+        return importlib.import_module(f"{self.package}.{name}")
+
+    def _lightkube_resource(self, kind):
+        if kind.group != "example.com":
+            return getattr(self._module(f"resources.{kind.group or 'core'}_v1"), kind.kind)
+        create = f"create_{'namespaced' if kind.namespaced else 'global'}_resource"
+        return getattr(self._module("generic_resource"), create)(
+            kind.group, "v1", kind.kind, kind.plural
+        )
+
+    @functools.cached_property
+    def _dynamic(self):
+        dynamic = self._module("dynamic").DynamicClient(self.api, cache_file=self._cache)
+        return wait(_awaited(dynamic)) if self.is_async else dynamic
+
+    def _connect(self):
+        package = importlib.import_module(self.package)
+        if self.package == "lightkube":
+            cls = package.AsyncClient if self.is_async else package.Client
+            return cls(package.KubeConfig.from_file(self._kubeconfig))
+        if self.package == "kr8s":
+            return package.api(kubeconfig=self._kubeconfig)
+        return api_client(self._kubeconfig)
+
+    async def _connect_async(self):
+        if self.package == "lightkube":
+            return self._connect()
+        if self.package == "kr8s":
+            return await self._module("asyncio").api(kubeconfig=self._kubeconfig)
+        configuration = self._module("client").Configuration()
+        await self._module("config").load_kube_config(
+            self._kubeconfig, client_configuration=configuration
+        )
+        return self._module("client").ApiClient(configuration)
