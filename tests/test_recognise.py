@@ -6,9 +6,6 @@ import aiohttp
 import httpx
 import kopf
 import kr8s
-import kubernetes
-import kubernetes_asyncio
-import lightkube
 import pykube
 import pytest
 import requests
@@ -147,22 +144,13 @@ def test_import_loads_no_client():
     assert {"kubernetes", "kopf", "lightkube", "kr8s"}.isdisjoint(loaded)
 
 
-def official(package):
-    def writes(client, item):
-        core = package.client.CoreV1Api(client.api)
-
-        async def run(call):
-            return await call
-
-        done = (lambda call: clients.wait(run(call))) if client.is_async else lambda call: call
-        return (
-            lambda: done(
-                core.replace_namespaced_config_map(item["name"], item["namespace"], item["body"])
-            ),
-            lambda: done(core.create_namespaced_config_map(item["namespace"], item["new"])),
-        )
-
-    return writes
+def typed_writes(client, item):
+    core = client._module("client").CoreV1Api(client.api)
+    name, namespace = item["name"], item["namespace"]
+    return (
+        lambda: client.call(core.replace_namespaced_config_map, name, namespace, item["body"]),
+        lambda: client.call(core.create_namespaced_config_map, namespace, item["new"]),
+    )
 
 
 def dynamic_writes(client, item):
@@ -174,7 +162,6 @@ def dynamic_writes(client, item):
 
 
 def lightkube_writes(client, item):
-    assert isinstance(client.api, lightkube.Client)
     return (
         lambda: client.api.replace(ConfigMap.from_dict(item["body"])),
         lambda: client.api.create(ConfigMap.from_dict(item["new"])),
@@ -208,18 +195,16 @@ def kopf_writes(client, item):
 
 
 WRITERS = {
-    "kubernetes": ("kubernetes:typed", official(kubernetes)),
+    "kubernetes": ("kubernetes:typed", typed_writes),
     "dynamic": ("kubernetes:dynamic", dynamic_writes),
-    "kubernetes_asyncio": ("kubernetes_asyncio:typed", official(kubernetes_asyncio)),
+    "kubernetes_asyncio": ("kubernetes_asyncio:typed", typed_writes),
     "lightkube": ("lightkube:sync", lightkube_writes),
     "kr8s": ("kr8s:sync", kr8s_writes),
     "pykube": ("kubernetes:typed", pykube_writes),
     "kopf": ("kubernetes:typed", kopf_writes),
 }
 if "kubernetes.aio:typed" in clients.NAMES:
-    import kubernetes.aio.client
-
-    WRITERS["aio"] = ("kubernetes.aio:typed", official(kubernetes.aio))
+    WRITERS["aio"] = ("kubernetes.aio:typed", typed_writes)
 
 
 @pytest.mark.parametrize("writer", WRITERS)

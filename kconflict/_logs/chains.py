@@ -1,5 +1,7 @@
 """Decide whether stale conflicts explain all of an exception, with its causes and members."""
 
+import asyncio
+
 from kconflict._recognise.answers import answer_of, batch_of
 from kconflict._recognise.classify import is_final
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer
@@ -62,6 +64,8 @@ def _earlier_is_ordinary(
             return False
         known = [error.__cause__, *known]
     context = error.__context__
+    if isinstance(error, BaseExceptionGroup) and isinstance(context, asyncio.CancelledError):
+        return True  # A TaskGroup cancels its own block when a task fails.
     return context is None or any(context is one for one in known) or _is_ordinary(context, code)
 
 

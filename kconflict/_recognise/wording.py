@@ -22,7 +22,8 @@ _ABANDONED = rf"""
     | stopping | exiting | shutting\ down | crash\w* | panic\w*
 """
 _LAST_RESORT = r"""
-    never\ retrieved | un\ ?handled | uncaught | raised\ unexpected | exception\ ignored
+    never\ retrieved | uncaught | raised\ unexpected | exception\ ignored
+    | un\ ?handled(?!\ errors\ in\ a\ task\ group)  # Every TaskGroup's exception says that.
     | exception\ (?:in|calling)\ (?:callback|thread|[aw]sgi|application)
     | exception\ on\ (?:get|post|put|patch|delete|head|options)
     | internal\ server\ error | error\ (?:handling|on)\ request

@@ -98,10 +98,11 @@ async def exchange(adapter: Adapter, target: Target, request: Request) -> Stored
             ) from error
         if answer is None or not any(cause.get("field") == "patch" for cause in answer.causes):
             raise
-        cleaned = adapter.with_body(error, _without_echo(answer))
+        echoing, cleaned = error, _without_echo(answer)
     else:
         return stored
-    raise cleaned  # Out here, so that the original is not its __context__.
+    # Out here, so that the original does not become its __context__.
+    raise adapter.with_body(echoing, cleaned)
 
 
 async def _send(adapter: Adapter, request: Request) -> Reply:

@@ -1,7 +1,7 @@
 """The public refs. They only name the operations; `operations` has every decision."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, overload
 
 from kconflict._retry import Policy
 from kconflict._writes import operations
@@ -11,6 +11,18 @@ from kconflict._writes.result import WriteResult
 from kconflict._writes.session import run
 
 T = TypeVar("T")
+
+
+class _LightkubeGet(Protocol):
+    """lightkube's `get` is generic in its first argument, which `Callable[..., T]` would lose."""
+
+    def __call__(self, res: Any, name: str) -> Any: ...
+
+
+class _CustomObjectGet(Protocol):
+    """The official client declares these to return `object`, but they return a dict."""
+
+    def __call__(self, group: str, version: str, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class ObjectRef(Generic[T]):
@@ -33,7 +45,15 @@ class ObjectRef(Generic[T]):
     Any other failure, a missing object included, is the client's own exception.
     """
 
-    def __init__(self, read: Callable[..., T], /, *args: Any, **kwargs: Any) -> None:
+    @overload
+    def __init__(
+        self: "ObjectRef[dict[str, Any]]", read: _CustomObjectGet, /, *args: Any, **kwargs: Any
+    ) -> None: ...
+    @overload
+    def __init__(self, read: _LightkubeGet, res: type[T], /, *args: Any, **kwargs: Any) -> None: ...
+    @overload
+    def __init__(self, read: Callable[..., T], /, *args: Any, **kwargs: Any) -> None: ...
+    def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
         self._adapter = adapter_for(read, args, kwargs, is_async=False)
 
     def update(
@@ -152,7 +172,15 @@ class AsyncObjectRef(Generic[T]):
         RetriesExhausted, ObjectReplaced, OutcomeUnknown: As for `ObjectRef`.
     """
 
-    def __init__(self, read: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> None:
+    @overload
+    def __init__(
+        self: "AsyncObjectRef[dict[str, Any]]", read: _CustomObjectGet, /, *args: Any, **kwargs: Any
+    ) -> None: ...
+    @overload
+    def __init__(self, read: _LightkubeGet, res: type[T], /, *args: Any, **kwargs: Any) -> None: ...
+    @overload
+    def __init__(self, read: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> None: ...
+    def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
         self._adapter = adapter_for(read, args, kwargs, is_async=True)
 
     async def update(

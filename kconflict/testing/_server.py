@@ -14,6 +14,8 @@ from kconflict.testing._selectors import selector
 from kconflict.testing._statuses import Json
 from kconflict.testing._store import Store
 
+_VERSION = {"major": "1", "minor": "34", "gitVersion": "v1.34.0"}
+
 
 class RecordedRequest(NamedTuple):
     """One request that a `FakeApiServer` served.
@@ -101,9 +103,10 @@ class FakeApiServer:
         parts = urlsplit(url)
         with self._lock:
             try:
-                at = _address(parts.path)
                 query = dict(parse_qsl(parts.query))
-                answer = self._serve(method, at, query, content_type, _decode(content_type, body))
+                answer = self._serve(
+                    method, parts.path, query, content_type, _decode(content_type, body)
+                )
                 code = 201 if method == "POST" else 200
             except _statuses.Failure as failure:
                 code, answer = failure.code, failure.body
@@ -116,9 +119,11 @@ class FakeApiServer:
         return code, answer
 
     def _serve(
-        self, method: str, at: Address, query: dict[str, str], content_type: str, body: Any
+        self, method: str, path: str, query: dict[str, str], content_type: str, body: Any
     ) -> Json:
-        store = self._store
+        if path.rstrip("/") == "/version":  # kr8s asks before anything else.
+            return _VERSION
+        at, store = _address(path), self._store
         options = query | (body if method == "DELETE" and isinstance(body, dict) else {})
         _refuse_unmodelled(options)
         if not at.name:

@@ -136,6 +136,10 @@ class Client:
         objects = self._module("asyncio.objects" if self.is_async else "objects")
         return functools.partial(getattr(objects, kind.kind).get, name, api=self.api, **scoped)
 
+    def call(self, function, *args):
+        """Call one of the client's own methods."""
+        return wait(_awaited(function(*args))) if self.is_async else function(*args)
+
     def close(self):
         if self.package != "kr8s" and hasattr(self.api, "close"):
             wait(self.api.close())

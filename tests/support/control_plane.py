@@ -59,12 +59,12 @@ class ControlPlane:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.port, self._etcd_port = free_port(), free_port()
-        self.token, self._nobody = secrets.token_hex(16), secrets.token_hex(16)
+        self.token, self.token_nobody = secrets.token_hex(16), secrets.token_hex(16)
         self.ca = self.folder / "certs" / "apiserver.crt"
         self.url = f"https://127.0.0.1:{self.port}"
         self.kubeconfig = write_kubeconfig(self.folder / "admin", self.url, self.token, self.ca)
         self.kubeconfig_nobody = write_kubeconfig(
-            self.folder / "nobody", self.url, self._nobody, self.ca
+            self.folder / "nobody", self.url, self.token_nobody, self.ca
         )
         self._processes = {}
 
@@ -76,7 +76,7 @@ class ControlPlane:
         )
         (self.folder / "sa.key").write_bytes(key)
         (self.folder / "tokens.csv").write_text(
-            f"{self.token},admin,1,system:masters\n{self._nobody},nobody,2\n"
+            f"{self.token},admin,1,system:masters\n{self.token_nobody},nobody,2\n"
         )
         etcd = f"http://127.0.0.1:{self._etcd_port}"
         try:

@@ -1,0 +1,176 @@
+"""The verdict table, at the sink, in every set-up."""
+
+import logging
+import sys
+import traceback
+
+import kopf
+import pytest
+import tenacity
+
+from kconflict import OutcomeUnknown, RetriesExhausted
+from tests.support.errors import STALE, STATUSES, api_error, caused, conflict, during, rows
+
+
+class GaveUp(Exception):
+    pass
+
+
+def inside(error, log_it):
+    """A case that logs while `error` is being handled."""
+
+    def case(log):
+        try:
+            raise error
+        except BaseException as handled:
+            log_it(log, handled)
+
+    return case
+
+
+def carrying(error, message="failed"):
+    return lambda log: log(message, exc_info=error)
+
+
+def saying(message="failed", **fields):
+    return lambda log: log(message, **fields)
+
+
+def group(*members):
+    return ExceptionGroup("unhandled errors in a TaskGroup", list(members))
+
+
+HARMLESS = {
+    "exc_info instance": carrying(conflict()),
+    "exc_info True": inside(conflict(), lambda log, e: log("failed", exc_info=True)),
+    "exc_info tuple": inside(conflict(), lambda log, e: log("failed", exc_info=sys.exc_info())),
+    "exception in any field": saying(cause=conflict()),
+    "quoted while active": inside(conflict(), lambda log, e: log(f"got {e} so requeueing")),
+    "printed traceback": inside(
+        conflict(), lambda log, e: log("x", exception=traceback.format_exc())
+    ),
+    "traceback in message": inside(conflict(), lambda log, e: log(f"x\n{traceback.format_exc()}")),
+    "quoted wrapper": inside(
+        caused(OSError("sync"), conflict()), lambda log, e: log("x", err=str(e))
+    ),
+    "reason beside it": saying(exc_info=conflict(), error="Conflict"),
+    "status in a field": saying(error=STATUSES["stale_put_core"]["body"]),
+    **{
+        f"text in {key}": saying(**{key: f"a: b: {STALE}"})
+        for key in ("error", "err", "exception", "exc")
+    },
+    "client's text": saying(f"[default/demo] update failed: {conflict()}"),
+    "repr of an error": saying(error=f"ApiError({STALE!r})"),
+    "failure word in a key": saying(f"could not sync prod/dropped-frames: {STALE}"),
+    "wrapped twice": carrying(caused(KeyError("a"), caused(OSError("b"), conflict()))),
+    "group": carrying(group(conflict(), group(caused(OSError(), conflict())))),
+    "list": saying(results=[conflict(), None, conflict()]),
+    "list of texts": saying(error=[STALE, STALE]),
+    "after AlreadyExists": carrying(during(conflict(), api_error("already_exists"))),
+    "after NotFound": carrying(during(conflict(), api_error("not_found"))),
+    "after another conflict": carrying(during(conflict(), conflict())),
+}
+
+REAL = {
+    **{name: carrying(api_error(name)) for name, row in STATUSES.items() if row["kind"] != "stale"},
+    **{row["text"][:60]: saying(row["text"]) for row in rows("messages") if not row["harmless"]},
+    "bug while handling": carrying(during(KeyError("bug"), conflict())),
+    "bug that quotes it": carrying(during(RuntimeError(STALE), conflict())),
+    "while handling a real error": carrying(during(conflict(), OSError("disk full"))),
+    "403 behind a NotFound": carrying(
+        during(conflict(), during(api_error("not_found"), api_error("forbidden")))
+    ),
+    "403 from a conflict": carrying(caused(api_error("forbidden"), conflict())),
+    "mixed group": carrying(group(conflict(), KeyError("bug"))),
+    "mixed list": saying(errors=[conflict(), "disk full"]),
+    "mixed dict": saying(failures={"a": conflict(), "b": OSError()}),
+    "retries exhausted": carrying(caused(OSError(), caused(RetriesExhausted(""), conflict()))),
+    "outcome unknown": carrying(during(conflict(), OutcomeUnknown())),
+    "tenacity": carrying(caused(tenacity.RetryError(None), conflict())),
+    "kopf permanent": carrying(caused(kopf.PermanentError(), conflict())),
+    "exit": carrying(caused(SystemExit(1), conflict())),
+    "wrapper gave up": carrying(caused(RuntimeError("giving up on demo"), conflict())),
+    "wrapper's class gave up": carrying(caused(GaveUp(), conflict())),
+    **{
+        message: carrying(conflict(), message)
+        for message in (
+            "Max retries exceeded",
+            "reconcile_gave_up",
+            "update failed after 5 attempts",
+            "won't retry",
+            "not requeueing",
+            "moved to dead-letter queue",
+            "Task exception was never retrieved",
+            "Unhandled exception in worker",
+            "Uncaught exception",
+            "Exception in ASGI application",
+            "Exception on /sync [POST]",
+            "Internal Server Error: /sync",
+        )
+    },
+    "real exception, conflict text": saying(STALE, exc_info=OSError("disk full")),
+    "real field, conflict exception": saying(exc_info=conflict(), error="disk full"),
+    "real exception in a field": saying(exc_info=conflict(), rollback=OSError()),
+    "two fields": saying(error=STALE, err="disk full"),
+    "text in another field": saying(note=STALE),
+    "unrelated inside except": inside(conflict(), lambda log, e: log("disk full")),
+    "text inside a real except": inside(OSError(), lambda log, e: log(STALE)),
+    "failure after the quote": inside(conflict(), lambda log, e: log(f"{e}; cleanup failed")),
+    "failure before the quote": inside(conflict(), lambda log, e: log(f"disk full\n{e}")),
+    "joined by a semicolon": saying(f"disk full; sync: {STALE}"),
+    "prefixed member of a list": saying(f"[disk full, sync: {STALE}]"),
+    "other error quoted": saying(f"first {api_error('unauthorized')}", exc_info=conflict()),
+    "keep_level": saying(exc_info=conflict(), keep_level=True),
+    "over the size limit": saying("context: " * 8000 + STALE),
+}
+
+
+def test_harmless_is_absent_at_info(configure):
+    log = configure(logging.INFO, escalation=None)
+    for name, case in HARMLESS.items():
+        case(log.error)
+        assert log.read() == [], name
+
+
+def test_harmless_is_there_once_at_debug(configure):
+    log = configure(escalation=None)
+    for count, (name, case) in enumerate(HARMLESS.items(), 1):
+        case(log.error)
+        assert log.levels() == ["debug"] * count, name
+        event = log.read()[-1]
+        assert (event["conflict_resource"], event["conflict_name"]) == ("configmaps", "demo"), name
+
+
+@pytest.mark.parametrize("level", [logging.INFO, logging.DEBUG])
+def test_real_failure_stays_an_error(configure, level):
+    log = configure(level, escalation=None)
+    for count, (name, case) in enumerate(REAL.items(), 1):
+        case(log.error)
+        assert log.levels() == ["error"] * count, name
+        assert "conflict_name" not in log.read()[-1], name
+
+
+@pytest.mark.parametrize("source", ["messages", "exception_texts"])
+def test_captured_texts(configure, source):
+    log = configure(escalation=None)
+    expected = []
+    for row in rows(source):
+        log.error(row["text"])
+        log.error("failed", error=row["text"])
+        expected += ["debug" if row.get("harmless") or row.get("kind") == "stale" else "error"] * 2
+    assert log.levels() == expected
+
+
+def test_fields_are_kept_and_the_level_is_an_option(configure):
+    log = configure(logging.INFO, level="warning")
+    log.error("failed", exc_info=conflict(), widget="web")
+    [event] = log.read()
+    assert (event["level"], event["widget"]) == ("warning", "web")
+
+
+def test_without_match_text_only_exceptions_count(configure):
+    log = configure(match_text=False)
+    log.error(STALE)
+    log.error("failed", error=STALE)
+    log.error("failed", exc_info=conflict(), error=STALE)
+    assert log.levels() == ["error", "error", "debug"]

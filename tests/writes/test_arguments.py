@@ -1,0 +1,236 @@
+"""What a ref accepts as its read call, and what it makes of a mutate."""
+
+import asyncio
+import copy
+import datetime
+import functools
+from unittest import mock
+
+import kr8s
+import lightkube
+import pytest
+from kubernetes import client as k8s
+from kubernetes.dynamic import DynamicClient, exceptions
+from kubernetes_asyncio import client as k8s_asyncio
+from lightkube.resources.core_v1 import ConfigMap
+
+from kconflict import AsyncObjectRef, KConflictError, ObjectRef, retry_on_conflict
+from tests.support.control_plane import write_kubeconfig
+from tests.support.errors import api_error
+from tests.support.objects import CONFIG_MAP, WIDGET, Thing
+from tests.support.rest import Rest
+
+
+@pytest.fixture
+def core(fake):
+    return k8s.CoreV1Api(fake.api_client())
+
+
+@pytest.fixture
+def widget(fake):
+    return Thing(Rest(fake.url), WIDGET, "default", "web").create()
+
+
+@pytest.fixture
+def ref(fake, widget):
+    read = k8s.CustomObjectsApi(fake.api_client()).get_namespaced_custom_object
+    return ObjectRef(read, "example.com", "v1", "default", "widgets", "web")
+
+
+def test_partial_and_wrapped_read_calls_are_unwrapped(core):
+    read = core.read_namespaced_config_map
+    wrapped = functools.wraps(read)(lambda *args: read(*args))
+    refs = [
+        ObjectRef(functools.partial(read, "a"), namespace="default"),
+        ObjectRef(functools.partial(wrapped, namespace="default"), "a"),
+        ObjectRef(retry_on_conflict(read), "a", "default", _request_timeout=5),
+    ]
+    outcomes = [ref.create_or_update(lambda obj: None, initial={}).outcome for ref in refs]
+    assert outcomes == ["created", "unchanged", "unchanged"]
+
+
+def test_read_call_that_is_not_understood(core, fake):
+    for call in (
+        (lambda: core.read_namespaced_config_map("a", "default"),),
+        (mock.MagicMock().read_namespaced_config_map, "a", "default"),
+        (mock.create_autospec(core.read_namespaced_config_map), "a", "default"),
+        (k8s.CoreV1Api(mock.MagicMock()).read_namespaced_config_map, "a", "default"),
+        (core.list_namespaced_config_map, "default"),
+        (core.get_api_resources,),
+        (core.read_namespaced_pod_log, "a", "default"),
+        (core.read_namespaced_config_map_with_http_info, "a", "default"),
+        (core.read_namespaced_config_map, "a"),
+        (core.read_namespaced_config_map, None, "default"),
+        (functools.partial(core.read_namespaced_config_map, _preload_content=False), "a", "b"),
+        (kr8s.objects.ConfigMap.get,),
+        ({"kind": "ConfigMap"},),
+    ):
+        with pytest.raises(
+            TypeError, match=r"(?s)dynamic_resource.*retry_on_conflict.*FakeApiServer"
+        ):
+            ObjectRef(*call)
+    assert not fake.requests
+
+
+@pytest.mark.parametrize(
+    ("name", "namespace"), [("", "a"), ("a", ""), ("default/web", "a"), ("..", "a")]
+)
+def test_name_that_would_reach_another_path(core, name, namespace):
+    with pytest.raises(ValueError, match="name"):
+        ObjectRef(core.read_namespaced_config_map, name, namespace)
+
+
+def test_wrong_colour(core, fake):
+    async def main():
+        async with k8s_asyncio.ApiClient(k8s_asyncio.Configuration(host=fake.url)) as api:
+            ObjectRef(k8s_asyncio.CoreV1Api(api).read_namespaced_config_map, "a", "default")
+
+    with pytest.raises(TypeError, match="Use AsyncObjectRef"):
+        asyncio.run(main())
+    with pytest.raises(TypeError, match="Use ObjectRef"):
+        AsyncObjectRef(core.read_namespaced_config_map, "a", "default")
+
+
+def test_lightkube_clients_field_manager_and_dry_run_hold(plane, counter):
+    config = lightkube.KubeConfig.from_file(plane.kubeconfig)
+
+    def ref(**options):
+        client = lightkube.Client(config, namespace=counter.namespace, **options)
+        return ObjectRef(client.get, ConfigMap, counter.name)
+
+    ref(dry_run=True).update(lambda obj: obj.data.clear())
+    ref(dry_run=True).delete()
+    assert counter.get()["data"] == {"count": "0"}
+    ref(field_manager="mine").add_finalizer("example.com/hold")
+    assert "mine" in [entry["manager"] for entry in counter.metadata["managedFields"]]
+
+
+def test_headers_of_the_read_call_hold_for_the_write(api, counter, tmp_path):
+    dynamic = DynamicClient(api, cache_file=str(tmp_path / "cache"))
+    ref = ObjectRef(
+        dynamic.resources.get(api_version="v1", kind="ConfigMap").get,
+        name=counter.name,
+        namespace=counter.namespace,
+        header_params={"Impersonate-User": "nobody"},
+    )
+    with pytest.raises(exceptions.ForbiddenError):
+        ref.delete()
+
+
+def test_kr8s_objects_are_not_mistaken_for_awaitables(fake, tmp_path):
+    api = kr8s.api(kubeconfig=write_kubeconfig(tmp_path / "kc", fake.url, "t"))
+    ref = ObjectRef(kr8s.objects.ConfigMap.get, "a", api=api)
+    create = retry_on_conflict(lambda: ref.create_or_update(lambda obj: obj, initial={}).object)
+    assert create().name == "a"
+
+
+def test_mutate_may_return_a_new_version(ref, widget):
+    ref.update(lambda obj: {**obj, "spec": {"replicas": 7}})
+    assert widget.replicas == 7
+
+
+@pytest.mark.parametrize(
+    "mutate",
+    [
+        lambda obj: obj["spec"].pop("missing", "text"),
+        lambda obj: obj.setdefault("spec", {}),
+        lambda obj: obj["metadata"],
+        lambda obj: True,
+    ],
+)
+def test_other_return_values_are_ignored(ref, mutate):
+    assert ref.update(mutate).outcome == "unchanged"
+
+
+def test_returned_part_that_looks_like_a_manifest_is_ignored(ref):
+    def mutate(obj):
+        return obj["spec"].setdefault("template", {"metadata": {}, "spec": {}})
+
+    assert [ref.update(mutate).outcome for _ in "ab"] == ["updated", "unchanged"]
+
+
+def test_returning_an_older_copy_would_undo_a_rivals_write(ref, widget):
+    cached = widget.get()
+    widget.merge({"spec": {"replicas": 5}})
+    with pytest.raises(KConflictError, match="older copy"):
+        ref.update(lambda obj: cached)
+    assert widget.replicas == 5
+
+
+def test_clearing_the_version_does_not_lift_the_guard(ref, fake):
+    fake.conflict_next(1)
+
+    def mutate(obj):
+        del obj["metadata"]["resourceVersion"]
+        obj["spec"]["replicas"] += 1
+
+    assert ref.update(mutate).attempts == 2
+
+
+async def async_mutate(obj):
+    obj["spec"]["replicas"] = 2
+
+
+def generator_mutate(obj):
+    yield
+
+
+@pytest.mark.parametrize(
+    ("mutate", "error", "says"),
+    [
+        (async_mutate, TypeError, "AsyncObjectRef"),
+        (generator_mutate, TypeError, "generator"),
+        (lambda obj: generator_mutate(obj), TypeError, "generator"),
+        ({"spec": {}}, TypeError, "takes a function"),
+        (lambda obj: WIDGET.manifest("web"), TypeError, "manifest"),
+        (lambda obj: obj["spec"].update(hunter2={"hunter2"}), TypeError, "spec is of type set"),
+        (lambda obj: obj["spec"].update(a=b"hunter2"), TypeError, "base64"),
+        (lambda obj: obj["spec"].update({1: "hunter2"}), TypeError, "keys are strings"),
+        (lambda obj: obj["spec"].update(a=float("nan")), ValueError, "NaN"),
+        (lambda obj: obj["spec"].update(a=obj), ValueError, "contain itself"),
+        (lambda obj: obj["metadata"].update(namespace="b"), ValueError, "metadata.namespace"),
+        (lambda obj: obj.clear(), ValueError, "metadata.name"),
+        (lambda obj: next(iter([])), StopIteration, None),
+    ],
+)
+def test_bad_mutate_writes_nothing_and_shows_no_contents(ref, fake, mutate, error, says):
+    fake.requests.clear()
+    with pytest.raises(error, match=says) as raised:
+        ref.update(mutate)
+    assert "hunter2" not in str(raised.value)
+    assert {request.method for request in fake.requests} <= {"GET"}
+
+
+def test_models_and_times_can_go_into_a_custom_object(ref, widget):
+    at = datetime.datetime(2030, 1, 1, tzinfo=datetime.UTC)
+    ref.update(lambda obj: obj["spec"].update(at=at, pods=(k8s.V1EnvVar(name="a"),)))
+    assert widget.get()["spec"] == {"replicas": 1, "at": at.isoformat(), "pods": [{"name": "a"}]}
+
+
+def test_404_from_inside_the_users_code_is_not_absence(core):
+    ref = ObjectRef(core.read_namespaced_config_map, "missing", "default")
+    ref.create_or_update(lambda obj: None, initial={})
+
+    def lookup(obj):
+        raise api_error("not_found")
+
+    with pytest.raises(k8s.ApiException):
+        ref.delete(only_if=lookup)
+    with pytest.raises(k8s.ApiException):
+        ref.create_or_update(lookup, initial={})
+
+
+def test_initial_may_be_a_model_or_an_object_read_before(core):
+    ref = ObjectRef(core.read_namespaced_config_map, "a", "default")
+    initial = k8s.V1ConfigMap(data={"a": "1"})
+    untouched = copy.deepcopy(initial)
+    first = ref.create_or_update(lambda obj: obj.data.update(b="2"), initial=initial)
+    assert initial == untouched
+    ref.delete()
+    second = ref.create_or_update(lambda obj: None, initial=first.object)
+    assert (second.outcome, second.object.data) == ("created", {"a": "1", "b": "2"})
+    assert "data" not in repr(second)
+    with pytest.raises(ValueError, match="another name"):
+        ref.create_or_update(print, initial=CONFIG_MAP.manifest("b"))
+    with pytest.raises(TypeError, match="initial must be a manifest"):
+        ref.create_or_update(print, initial="kind: ConfigMap")

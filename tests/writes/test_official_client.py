@@ -1,0 +1,246 @@
+"""What needs the real server, but only one client."""
+
+import copy
+import datetime
+import itertools
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+import urllib3
+from kubernetes import client as k8s
+
+import kconflict
+from kconflict import ObjectRef, OutcomeUnknown
+from tests.support.control_plane import api_client, eventually
+from tests.support.objects import CONFIG_MAP, DEPLOYMENT, LEASE, WIDGET, Kind
+from tests.support.relay import Relay
+from tests.support.rest import MERGE, Rest
+
+log = logging.getLogger("operator")
+
+
+def increment(config_map):
+    config_map.data["count"] = str(int(config_map.data["count"]) + 1)
+
+
+def read_and_replace(core, item):
+    @kconflict.retry_on_conflict
+    def write():
+        config_map = core.read_namespaced_config_map(item.name, item.namespace)
+        increment(config_map)
+        core.replace_namespaced_config_map(item.name, item.namespace, config_map)
+
+    return write
+
+
+def widget_ref(api, widget, **options):
+    read = k8s.CustomObjectsApi(api).get_namespaced_custom_object
+    return ObjectRef(read, "example.com", "v1", widget.namespace, "widgets", widget.name, **options)
+
+
+@pytest.mark.parametrize("way", ["ref", "decorator"])
+def test_eight_threads_count_to_200_and_only_real_failures_log(
+    way, counter, ref_to, api, plane, logged
+):
+    kconflict.install()
+    core = k8s.CoreV1Api(api)
+
+    def logging_errors(write):
+        try:
+            write()
+        except Exception:
+            log.exception("Reconciler error")
+
+    def worker(_):
+        for _ in range(25):
+            with_ref = lambda: ref_to(counter).update(increment)  # noqa: E731
+            logging_errors(with_ref if way == "ref" else read_and_replace(core, counter))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(worker, range(8)))
+    assert counter.get()["data"] == {"count": "200"}
+    logging_errors(
+        lambda: core.replace_namespaced_config_map(
+            counter.name,
+            counter.namespace,
+            {"metadata": {"name": counter.name, "resourceVersion": "1"}},
+        )
+    )
+    assert logged("ERROR") == []
+
+    logging_errors(read_and_replace(k8s.CoreV1Api(api_client(plane.kubeconfig_nobody)), counter))
+    assert len(logged("ERROR")) == 1
+    manifest = CONFIG_MAP.manifest(counter.name)
+    logging_errors(lambda: core.create_namespaced_config_map(counter.namespace, manifest))
+    assert len(logged("ERROR")) == 2
+
+
+def test_decorator_repeats_a_resent_put_unless_the_client_is_set_not_to_resend(counter, relay):
+    """The limit that the guide states, and its cure."""
+    relay.once("PUT", "drop")
+    read_and_replace(k8s.CoreV1Api(api_client(relay.kubeconfig)), counter)()
+    assert counter.get()["data"] == {"count": "2"}
+
+    retries = urllib3.Retry(total=3, allowed_methods={"GET", "HEAD", "OPTIONS"})
+    relay.once("PUT", "drop")
+    with pytest.raises(urllib3.exceptions.ProtocolError):
+        read_and_replace(k8s.CoreV1Api(api_client(relay.kubeconfig, retries=retries)), counter)()
+    assert counter.get()["data"] == {"count": "3"}
+
+
+def test_client_set_to_resend_everything_resends_only_reads(counter, relay):
+    retries = urllib3.Retry(total=3, allowed_methods=None, status_forcelist=[503])
+    core = k8s.CoreV1Api(api_client(relay.kubeconfig, retries=retries))
+    relay.once("GET", "503")
+    relay.once("PATCH", "503")
+    with pytest.raises(OutcomeUnknown):
+        ObjectRef(core.read_namespaced_config_map, counter.name, counter.namespace).update(
+            increment
+        )
+    assert [method for method, _ in relay.requests] == ["GET", "GET", "PATCH"]
+    assert counter.get()["data"] == {"count": "1"}
+
+
+def test_finalizers_from_six_writers(counter, plane):
+    """Each writer has a relay of its own as its server, so they race as processes would."""
+    names = [f"example.com/writer-{n}" for n in range(6)]
+    with ExitStack() as stack, ThreadPoolExecutor(6) as pool:
+        relays = [stack.enter_context(Relay(plane)) for _ in names]
+
+        def race(operation):
+            all_have_read = threading.Barrier(6)
+
+            def write(relay, name):
+                relay.once("PATCH", all_have_read.wait)
+                read = k8s.CoreV1Api(api_client(relay.kubeconfig)).read_namespaced_config_map
+                return getattr(ObjectRef(read, counter.name, counter.namespace), operation)(name)
+
+            return sum(result.attempts > 1 for result in pool.map(write, relays, names))
+
+        assert race("add_finalizer") == 5
+        assert sorted(counter.metadata["finalizers"]) == names
+        counter.delete()
+        assert race("remove_finalizer") == 5
+    assert not counter.exists()
+
+
+def test_create_under_a_contended_quota(thing, rest, ref_to, caplog):
+    """The server retries the quota itself, so the rivals go on until it has lost once."""
+    caplog.set_level(logging.DEBUG, "kconflict")
+    limit = {"configmaps": "100000"}
+    quota = thing(Kind("", "ResourceQuota", "resourcequotas")).create({"spec": {"hard": limit}})
+    rest.merge(f"{quota.path}/status", {"status": {"hard": limit, "used": {"configmaps": "0"}}})
+    done = []
+
+    def contend():
+        while not done:
+            rest.send("PATCH", quota.path, {"metadata": {"labels": {"n": str(next(ticks))}}}, MERGE)
+
+    def create():
+        item = thing(CONFIG_MAP, f"item-{next(ticks)}")
+        result = ref_to(item).create_or_update(increment, initial=CONFIG_MAP.manifest(item.name))
+        assert (result.outcome, item.get()["data"]) == ("created", {"count": "1"})
+        return result.attempts > 1
+
+    ticks = itertools.count()
+    with ThreadPoolExecutor(6) as pool:
+        for _ in range(6):
+            pool.submit(contend)
+        try:
+            eventually(create, 120)
+        finally:
+            done.append(True)
+    assert {r.conflict_resource for r in caplog.records if r.name == "kconflict"} == {
+        "resourcequotas"
+    }
+
+
+def test_generic_422_on_an_unmoved_object_is_raised(counter, ref_to, monkeypatch):
+    bad = [{"op": "remove", "path": "/data/missing"}]
+    monkeypatch.setattr("kconflict._writes.operations.diff", lambda old, new: bad)
+    calls = []
+    with pytest.raises(k8s.ApiException, match="422"):
+        ref_to(counter).update(calls.append)
+    assert len(calls) == 1
+
+
+def test_patch_that_only_undoes_defaulting_is_unchanged(thing, api, logged):
+    web = thing(DEPLOYMENT).create()
+    ref = ObjectRef(k8s.AppsV1Api(api).read_namespaced_deployment, web.name, web.namespace)
+
+    def set_containers(deployment):
+        deployment.spec.template.spec.containers = [
+            k8s.V1Container(name="web", image="example.com/web")
+        ]
+
+    assert ref.update(set_containers).outcome == "unchanged"
+    assert not logged("WARNING")
+
+
+def test_ignored_status_is_a_warning_where_rbac_hides_the_subresource(thing, rest, plane, logged):
+    widget = thing(WIDGET).create()
+    rbac = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{widget.namespace}"
+    rule = {"apiGroups": ["example.com"], "resources": ["widgets"], "verbs": ["get", "patch"]}
+    rest.create(f"{rbac}/roles", {"metadata": {"name": "edit"}, "rules": [rule]})
+    binding = {
+        "roleRef": {"kind": "Role", "name": "edit"},
+        "subjects": [{"kind": "User", "name": "nobody"}],
+    }
+    rest.create(f"{rbac}/rolebindings", {"metadata": {"name": "edit"}, **binding})
+    eventually(lambda: Rest(plane.url, plane.token_nobody, plane.ca).exists(widget.path))
+    ref = widget_ref(api_client(plane.kubeconfig_nobody), widget)
+    result = ref.update(lambda obj: obj.update(spec={"replicas": 2}, status={"phase": "Ready"}))
+    assert (result.outcome, widget.replicas) == ("updated", 2)
+    [warning] = logged("WARNING")
+    assert "fields=status" in warning
+
+
+def test_status_in_a_create_is_a_warning(thing, api, logged):
+    widget = thing(WIDGET)
+    initial = WIDGET.manifest(widget.name) | {"status": {"phase": "New"}}
+    widget_ref(api, widget).create_or_update(lambda obj: None, initial=initial)
+    assert len(logged("WARNING")) == 1
+
+
+def test_falsy_values_and_nulls_reach_the_server(thing, api):
+    free = {"one": 1, "null": None, "gone": None, "a/b~c": [1, None], "nested": {"x": True}}
+    widget = thing(WIDGET).create({"spec": {"free": free}})
+    wanted = {"one": True, "null": 0, "new": None, "a/b~c": [None, False, ""], "nested": {}, "": []}
+    widget_ref(api, widget).update(lambda obj: obj["spec"].update(free=copy.deepcopy(wanted)))
+    assert repr(sorted(widget.get()["spec"]["free"].items())) == repr(sorted(wanted.items()))
+
+
+def test_edit_of_more_keys_than_the_server_takes_operations(counter, ref_to):
+    data = {f"k{n}": "" for n in range(10_001)}
+    ref_to(counter).update(lambda config_map: config_map.data.update(data))
+    assert len(counter.get()["data"]) == 10_002
+
+
+def test_lease_time_without_microseconds(thing, api):
+    lease = thing(LEASE).create({"spec": {"holderIdentity": "a"}})
+    ref = ObjectRef(k8s.CoordinationV1Api(api).read_namespaced_lease, lease.name, lease.namespace)
+    noon = datetime.datetime(2030, 1, 1, 12, tzinfo=datetime.UTC)
+    outcomes = [ref.update(lambda obj: setattr(obj.spec, "renew_time", noon)).outcome for _ in "ab"]
+    assert outcomes == ["updated", "unchanged"]
+
+
+def test_delete_outcome_of_kinds_that_answer_with_the_object(thing, api, namespace):
+    core = k8s.CoreV1Api(api)
+    spec = {"containers": [{"name": "a", "image": "a"}]}
+    for name, extra, outcome in (
+        ("pending", {}, "deleted"),
+        ("bound", {"nodeName": "n"}, "deleting"),
+    ):
+        pod = thing(Kind("", "Pod", "pods"), name).create({"spec": spec | extra})
+        assert ObjectRef(core.read_namespaced_pod, name, namespace).delete().outcome == outcome
+        assert pod.exists() == (outcome == "deleting")
+    assert ObjectRef(core.read_namespace, namespace).delete().outcome == "deleting"
+
+
+def test_create_in_a_missing_namespace_is_the_clients_404(api):
+    ref = ObjectRef(k8s.CoreV1Api(api).read_namespaced_config_map, "nowhere", "nowhere")
+    with pytest.raises(k8s.ApiException, match=r"namespaces \W+nowhere"):
+        ref.create_or_update(increment, initial=CONFIG_MAP.manifest("nowhere"))

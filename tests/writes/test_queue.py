@@ -1,0 +1,162 @@
+"""Writers to one object take turns."""
+
+import asyncio
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+
+import pytest
+from kubernetes import client as k8s
+from kubernetes_asyncio import client as k8s_asyncio
+
+from kconflict import AsyncObjectRef, KConflictError, ObjectRef, RetriesExhausted
+from kconflict._writes import queue
+from tests.support.control_plane import eventually
+from tests.support.objects import CONFIG_MAP, Thing
+from tests.support.rest import Rest
+
+
+@pytest.fixture
+def ref(fake):
+    """Makes a new ref, on a new client, each time."""
+    for name in "ab":
+        Thing(Rest(fake.url), CONFIG_MAP, "default", name).create({"data": {"log": ""}})
+    yield lambda name="a": ObjectRef(
+        k8s.CoreV1Api(fake.api_client()).read_namespaced_config_map, name, "default"
+    )
+    assert queue._queues == {}
+
+
+@asynccontextmanager
+async def async_ref(fake):
+    async with k8s_asyncio.ApiClient(k8s_asyncio.Configuration(host=fake.url)) as api:
+        yield AsyncObjectRef(k8s_asyncio.CoreV1Api(api).read_namespaced_config_map, "a", "default")
+
+
+def append(mark):
+    return lambda obj: obj.data.update(log=obj.data["log"] + mark)
+
+
+def queued():
+    return sum(map(len, list(queue._queues.values())))
+
+
+async def until_queued(count):
+    while queued() != count:
+        await asyncio.sleep(0)
+
+
+@contextmanager
+def held(ref):
+    """Another thread is inside a mutate for the length of the block."""
+    entered, release = threading.Event(), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        holder = pool.submit(ref.update, lambda obj: (entered.set(), release.wait()))
+        entered.wait()
+        try:
+            yield
+        finally:
+            release.set()
+        holder.result()
+
+
+def test_threads_and_event_loops_go_in_order_of_arrival_and_never_conflict(ref, fake):
+    async def write_async(mark):
+        async with async_ref(fake) as a:
+            return await a.update(append(mark))
+
+    with ThreadPoolExecutor(6) as pool:
+        with held(ref()):
+            writes = []
+            for n in range(6):
+                call = (
+                    (ref().update, append(str(n))) if n % 2 else (asyncio.run, write_async(str(n)))
+                )
+                writes.append(pool.submit(*call))
+                eventually(lambda n=n: queued() == n + 2)
+        assert [write.result().attempts for write in writes] == [1] * 6
+    assert writes[-1].result().object.data["log"] == "012345"
+
+
+def test_another_object_does_not_wait_but_the_same_one_times_out(ref):
+    with held(ref("a")):
+        assert ref("b").update(append("x")).outcome == "updated"
+        with pytest.raises(RetriesExhausted, match="ahead of it") as raised:
+            ref("a").update(append("x"), timeout=0.05)
+    assert raised.value.attempts == 0
+
+
+def test_reentry_is_an_error_but_another_object_is_fine(ref):
+    with pytest.raises(KConflictError, match="one mutate"):
+        ref().update(lambda obj: ref().add_finalizer("example.com/x"))
+    assert ref("a").update(lambda obj: ref("b").update(append("x"))).outcome == "unchanged"
+
+
+def test_nested_writes_in_opposite_order_do_not_deadlock(ref):
+    both_inside = threading.Barrier(2)
+
+    def nested(outer, inner):
+        return ref(outer).update(lambda obj: (both_inside.wait(), ref(inner).update(append(outer))))
+
+    with ThreadPoolExecutor() as pool:
+        assert [result.outcome for result in pool.map(nested, "ab", "ba")] == ["unchanged"] * 2
+
+
+@pytest.mark.parametrize("cancelled", [0, 1])
+@pytest.mark.usefixtures("ref")
+def test_cancelling_the_holder_or_a_waiter_leaves_the_queue_usable(fake, cancelled):
+    async def main():
+        release = asyncio.Event()
+
+        async def slow(obj):
+            await release.wait()
+            append("0")(obj)
+
+        async with async_ref(fake) as a:
+            tasks = [asyncio.create_task(a.update(m)) for m in (slow, append("1"), append("2"))]
+            await until_queued(3)
+            tasks[cancelled].cancel()
+            await asyncio.wait([tasks[cancelled]])
+            release.set()
+            return (await tasks[2]).object.data["log"]
+
+    assert asyncio.run(main()) == "012".replace(str(cancelled), "")
+
+
+@pytest.mark.usefixtures("ref")
+def test_async_reentry_and_a_task_that_outlives_the_mutate(fake):
+    async def main():
+        async with async_ref(fake) as a:
+            with pytest.raises(KConflictError, match="one mutate"):
+                await a.update(lambda obj: asyncio.gather(a.update(append("x"))))
+            later = []
+            await a.update(lambda obj: later.append(asyncio.create_task(a.update(append("y")))))
+            return (await later[0]).object.data["log"]
+
+    assert asyncio.run(main()) == "y"
+
+
+def test_sync_write_on_the_loop_of_an_async_holder_does_not_deadlock(ref, fake):
+    async def main():
+        release = asyncio.Event()
+        async with async_ref(fake) as a:
+            holder = asyncio.create_task(a.update(lambda obj: release.wait()))
+            await until_queued(1)
+            result = ref().update(append("sync"))
+            release.set()
+            await holder
+            return result.outcome
+
+    assert asyncio.run(main()) == "updated"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_child_does_not_wait_for_its_parents_writers(ref):
+    with held(ref()):
+        child = multiprocessing.get_context("fork").Process(
+            target=ref().update, args=(append("x"),)
+        )
+        child.start()
+        child.join()
+    assert child.exitcode == 0
