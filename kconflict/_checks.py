@@ -1,7 +1,9 @@
 """Checks of users' arguments and return values."""
 
+import functools
 import inspect
 import math
+from collections.abc import Mapping
 
 
 def seconds(name: str, value: object, *, zero: bool = False) -> None:
@@ -42,9 +44,15 @@ def function(name: str, value: object) -> None:
         )
 
 
-def lineage(value: object) -> dict[tuple[str, str], type]:
+def lineage(value: object) -> Mapping[tuple[str, str], type]:
     """The classes of `value` by (top-level package, name): isinstance without the import."""
-    return {(cls.__module__.partition(".")[0], cls.__name__): cls for cls in type(value).__mro__}
+    cls: type = type(value)
+    return _lineage(cls)
+
+
+@functools.lru_cache(maxsize=256)
+def _lineage(cls: type) -> Mapping[tuple[str, str], type]:
+    return {(one.__module__.partition(".")[0], one.__name__): one for one in cls.__mro__}
 
 
 def is_pending(value: object) -> bool:

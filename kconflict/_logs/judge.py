@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
 from kconflict import _telemetry
@@ -79,21 +80,18 @@ class Judge:
             return Decision(conflicts[0], Tally(1, escalated=False)).counted()
 
         namespace, handled = _whereabouts(entry.fields)
-        objects: dict[Hashable, ConflictInfo] = {}
+        decisions: dict[Hashable, Decision] = {}
         for conflict in conflicts:
-            name = conflict.name or (call_site(), handled)
-            objects.setdefault((conflict.resource, namespace, name), conflict)
-        decisions = [
-            Decision(conflict, add_to_streak(self.escalation, key))
-            for key, conflict in objects.items()
-        ]
-        return max(decisions, key=lambda decision: decision.tally.escalated).counted()
+            key = (conflict.resource, namespace, conflict.name or (call_site(), handled))
+            if key not in decisions:
+                decisions[key] = Decision(conflict, add_to_streak(self.escalation, key))
+        return min(decisions.values(), key=attrgetter("downgrade")).counted()
 
 
 def _whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
     """The namespace, which no Status gives, and the name of the object that kopf is handling."""
     handled = fields.get("k8s_ref")
-    if isinstance(handled, Mapping):
+    if isinstance(handled, dict):
         return handled.get("namespace"), handled.get("name")
     namespace = fields.get("namespace")
     return namespace if isinstance(namespace, str) else None, None

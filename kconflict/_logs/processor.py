@@ -60,7 +60,7 @@ class DowngradeConflicts:
                 return event_dict
             # structlog has chosen the level filter and the logger's method by now, so only a
             # new call can make this a real debug event.
-            if not isinstance(logger, logging.Logger) or logger.isEnabledFor(self._judge.level):
+            if call.is_enabled_for(self._judge.level):
                 call.repeat(self._judge.level_name, decision.fields)
         except Exception:  # Logging must not raise, and in doubt an event keeps its level.
             return event_dict

@@ -6,6 +6,7 @@ has the bound logger and the arguments as the user gave them, so it can be judge
 repeated exactly.
 """
 
+import logging
 import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -39,7 +40,7 @@ class Call:
 
     def entry(self, processed: Mapping[str, Any]) -> Entry:
         """The event as it was logged, plus whatever the processors so far have added."""
-        given = {**structlog.get_context(self._bound), **self._keywords}
+        given = {**self._bound._context, **self._keywords}
         if self._method == "exception":
             given.setdefault("exc_info", True)
         fields = {**processed, **given}
@@ -66,6 +67,18 @@ class Call:
 
     def settle(self, decision: Decision | None) -> None:
         self._keywords[_DECISION] = decision
+
+    def is_enabled_for(self, level: int) -> bool:
+        """False only where it is certain that an event at `level` would be dropped."""
+        if isinstance(self.logger, logging.Logger):
+            return self.logger.isEnabledFor(level)
+        # On the class: a generic BoundLogger takes any other attribute for a log method.
+        asks = getattr(type(self._bound), "is_enabled_for", None)
+        return (
+            asks is None
+            or isinstance(self._bound, structlog.stdlib.BoundLogger)
+            or asks(self._bound, level)
+        )
 
     def repeat(self, method: str, extra: Mapping[str, object]) -> None:
         keywords = {**self._keywords, **extra}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kconflict._logs.chains import explain
 from kconflict._recognise.kinds import ConflictInfo, all_stale, from_status
 from kconflict._recognise.quotes import MAX_TEXT
-from kconflict._recognise.text import TRACEBACK, conflicts_in, is_calm
+from kconflict._recognise.text import TRACEBACK, conflicts_in, is_calm, is_plain
 
 _ERROR_FIELDS = frozenset({"error", "err", "exception", "exc", "errors", "exceptions"})
 _COLLECTIONS = (list, tuple, set, frozenset)
@@ -39,7 +39,9 @@ class Entry(NamedTuple):
 
 
 def exception_in(exc_info: object) -> BaseException | None:
-    if isinstance(exc_info, tuple | list) and len(exc_info) == 3:
+    if exc_info is True:
+        return sys.exception()
+    if isinstance(exc_info, (tuple, list)) and len(exc_info) == 3:
         return exc_info[1] if isinstance(exc_info[1], BaseException) else None
     if isinstance(exc_info, BaseException):
         return exc_info
@@ -48,7 +50,7 @@ def exception_in(exc_info: object) -> BaseException | None:
 
 def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[ConflictInfo]:
     """The stale conflicts that explain all of `entry`. Empty if it has to keep its level."""
-    if f"{entry.logger}.".startswith(_LAST_RESORT_LOGGERS):
+    if entry.logger and f"{entry.logger}.".startswith(_LAST_RESORT_LOGGERS):
         return []
     message = entry.message if isinstance(entry.message, str) else ""
     errors: dict[int, BaseException] = {}
@@ -80,12 +82,15 @@ def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[ConflictInfo]:
             found += conflicts if match_text or not all_stale(conflicts) else []
         elif not any(_describes(text, error, name) for error in errors.values()):
             return []
-    if match_text:
+    plain = is_plain(message)
+    if match_text and not plain:
         found += conflicts_in(message)
     if not found or not all_stale(found):
         return []
     if not errors and active is not None and not explain(active):
         return []  # Only text speaks for a conflict, and a real exception is being handled.
+    if plain:
+        return found
     for error in errors.values():
         message = _before_traceback(message, error)
     return found if is_calm(message, found[0].name) else []
@@ -103,7 +108,7 @@ def _reported(entry: Entry) -> Iterator[object]:
             # A flag or a status code beside the error adds nothing to it.
             if value not in (None, "", True, False, 409):
                 yield from _members(value) if isinstance(value, _COLLECTIONS) else (value,)
-        elif not isinstance(value, str | int):
+        elif not isinstance(value, (str, int)):
             yield from _exceptions_in(value, arguments=key in ("args", "positional_args"))
 
 
@@ -162,4 +167,4 @@ def _went_uncaught(error: BaseException) -> bool:
     """Whether `error` ended the program or a thread, and this record comes from the hook."""
     top = error.__traceback__
     ended_thread = top is not None and top.tb_frame.f_code.co_name == "_bootstrap_inner"
-    return ended_thread or error is getattr(sys, "last_value", None)
+    return ended_thread or error is vars(sys).get("last_value")

@@ -17,7 +17,7 @@ class Answer(NamedTuple):
     @property
     def details(self) -> Mapping[str, Any]:
         details = self.status.get("details")
-        return details if isinstance(details, Mapping) else {}
+        return details if isinstance(details, dict) else {}
 
     @property
     def causes(self) -> list[Mapping[str, Any]]:
@@ -25,16 +25,18 @@ class Answer(NamedTuple):
 
 
 def from_body(code: object, body: object, phrase: object = "") -> Answer:
-    if isinstance(body, bytes | bytearray):
+    if isinstance(body, bytes):
         body = body.decode(errors="replace")
-    number = int(code) if isinstance(code, int | str) and str(code).isdecimal() else None
+    if isinstance(code, str) and code.isdecimal():
+        code = int(code)
     text = phrase if isinstance(phrase, str) else ""
     if isinstance(body, str) and body:
         try:
             body = json.loads(body)
         except ValueError:
             text = body
-    return Answer(number, body if isinstance(body, Mapping) else {}, text)
+    status = body if isinstance(body, (dict, Mapping)) else {}
+    return Answer(code if isinstance(code, int) else None, status, text)
 
 
 def _official(error: Any) -> Answer:

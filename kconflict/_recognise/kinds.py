@@ -79,16 +79,16 @@ def from_answer(answer: Answer) -> ConflictInfo | None:
     if answer.code != 409:
         return None
     message = str(answer.status.get("message") or "")
+    details = answer.details
     says_nothing = message.lower() in _SAYS_NOTHING
     kind = _kind_in(answer.text if says_nothing else message)
     if kind is not ConflictKind.OTHER and answer.status.get("reason") == "AlreadyExists":
         kind = ConflictKind.ALREADY_EXISTS
-    elif any(cause.get("reason") == "FieldManagerConflict" for cause in answer.causes):
+    elif "causes" in details and "FieldManagerConflict" in (c.get("reason") for c in answer.causes):
         kind = ConflictKind.FIELD_MANAGER
     elif kind is None:
         # A real server always explains itself. A bare 409 is a test double, and means stale.
         kind = ConflictKind.STALE if says_nothing else ConflictKind.OTHER
-    details = answer.details
     if details.get("kind") and details.get("name"):
         resource = f"{details['kind']}.{details.get('group') or ''}".rstrip(".")
         return ConflictInfo(kind, resource, str(details["name"]), message)

@@ -1,5 +1,6 @@
 """Decide whether a text reports conflicts and nothing else."""
 
+import functools
 import re
 
 from kconflict._recognise.kinds import ConflictInfo, all_stale
@@ -43,6 +44,16 @@ def is_calm(text: str, *names: str | None) -> bool:
     return not (
         on_own_line or _opens_list(first) or any(adds_failure(gap, *names) for gap in later)
     )
+
+
+def is_plain(text: str) -> bool:
+    """Whether `text` is short and says nothing either way, as most log messages are and do."""
+    return len(text) <= 200 and _is_plain(text)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_plain(text: str) -> bool:
+    return find_quotes(text) == ([], [text]) and not vetoes(text)
 
 
 def _vetoed(quotes: Quotes, *names: str | None) -> bool:

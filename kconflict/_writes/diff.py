@@ -10,7 +10,10 @@ _MAX_OPERATIONS = 250
 
 def same(a: Any, b: Any) -> bool:
     """JSON equality, in which `1` is `1.0` but is not `true`."""
-    return bool(a == b) and _same_booleans(a, b)
+    if a is b:
+        return True
+    # Comparing reprs settles the usual case without a walk in Python.
+    return bool(a == b) and (isinstance(a, str) or repr(a) == repr(b) or _same_booleans(a, b))
 
 
 def _same_booleans(a: Any, b: Any) -> bool:

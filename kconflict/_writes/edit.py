@@ -45,9 +45,8 @@ async def edit(
         after = _result(given, before, returned)
     except RecursionError:
         raise BadEdit("mutate made the object contain itself. Nothing was written.") from None
-    wanted: Json = after if before is stored.json else rebase(stored.json, before, after)
-    _keep_identity(stored.json, wanted, target)
-    return wanted
+    wanted = after if before is stored.json else rebase(stored.json, before, after)
+    return _with_identity_of(stored.json, wanted, target)
 
 
 def manifest(target: Target, initial: object) -> Stored:
@@ -108,9 +107,9 @@ def _holds(whole: Any, part: object) -> bool:
     return any(member is part or _holds(member, part) for member in members)
 
 
-def _keep_identity(old: Json, new: Json, target: Target) -> None:
+def _with_identity_of(old: Json, new: Json, target: Target) -> Json:
     was, now = old["metadata"], new.get("metadata")
-    now = now if isinstance(now, dict) else {}
+    now = dict(now) if isinstance(now, dict) else {}
     changed = [f"metadata.{key}" for key in _IDENTITY if now.get(key) != was.get(key)]
     changed += [key for key in ("apiVersion", "kind") if key in old and new.get(key) != old[key]]
     if changed:
@@ -127,3 +126,4 @@ def _keep_identity(old: Json, new: Json, target: Target) -> None:
                 f"mutate changed metadata.{key} of {target}, which only the server sets. Edit the "
                 "object that mutate is given, not an older copy. Nothing was written."
             )
+    return {**new, "metadata": now}

@@ -11,6 +11,8 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from kconflict._checks import lineage
+
 Json = dict[str, Any]
 
 
@@ -29,8 +31,8 @@ def fields_of(value: Any) -> Mapping[str, Any] | None:
     if attributes := getattr(cls, "__struct_fields__", None):  # lightkube
         names = zip(attributes, cls.__struct_encode_fields__, strict=True)
         return {name: getattr(value, attribute) for attribute, name in names}
-    package = {ancestor.__module__.partition(".")[0] for ancestor in cls.__mro__}
-    if "kr8s" in package and hasattr(cls, "raw"):
+    package = {package for package, _ in lineage(value)}
+    if ("kr8s", "APIObject") in lineage(value):
         return value.raw  # type: ignore[no-any-return]
     # The dynamic client's ResourceInstance, and the models of lightkube 0.x.
     if package & {"kubernetes", "kubernetes_asyncio", "lightkube"} and hasattr(cls, "to_dict"):
@@ -43,13 +45,13 @@ def to_json(value: Any, section: str = "", in_model: bool = False) -> Any:
     cls = type(value)
     if cls is str or cls is int or cls is bool or value is None:
         return value
-    if isinstance(value, Mapping):
+    if cls is dict or isinstance(value, Mapping):
         return {_key(key, section): to_json(item, section or key) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_json(item, section) for item in value]
     if (fields := fields_of(value)) is None:
         return _scalar(value, section, in_model)
-    if hasattr(cls, "raw"):
+    if ("kr8s", "APIObject") in lineage(value):
         return to_json(fields, section)  # Not a model but a wrapper, in which a null is a null.
     encoded = ModelJson()
     encoded.origin = value

@@ -14,6 +14,9 @@ _MERGE_KEYS = ("uid", "mountPath", "devicePath", "name", "containerPort", "port"
 
 def rebase(stored: Any, before: Any, after: Any) -> Any:
     """`stored`, changed as `before` was changed into `after`."""
+    # Not `after`: a model may print a value, such as a time, in another way than the server.
+    if same(before, after):
+        return stored
     if all(isinstance(value, dict) for value in (stored, before, after)):
         merged = {key: item for key, item in stored.items() if key in after or key not in before}
         for key, item in after.items():
@@ -31,8 +34,7 @@ def rebase(stored: Any, before: Any, after: Any) -> Any:
             rebase(stored[sources[at]], before[sources[at]], item) if at in sources else item
             for at, item in enumerate(after)
         ]
-    # A model may print a value differently, such as a time, without it having been edited.
-    return stored if same(before, after) else after
+    return after
 
 
 def _sources(before: list[Any], after: list[Any]) -> dict[int, int]:

@@ -1,0 +1,99 @@
+"""Run every benchmark against a throwaway API server, and print the results."""
+
+import argparse
+import os
+import platform
+import re
+import tempfile
+from importlib.metadata import version
+
+from kubernetes import client
+
+from benchmarks import contention, overhead, recovery, report
+from benchmarks.report import at_least, at_most, versus
+from tests.support.control_plane import ControlPlane, api_client
+from tests.support.process import ROOT
+
+PAGE = ROOT / "docs" / "benchmarks.md"
+GENERATED = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
+
+
+def contention_targets(results):
+    ours = {shape: by_peer["kconflict"] for shape, by_peer in results.items()}
+    crowd, official = ours["1x32"], results["1x32"]["official helper"]
+    yield at_most("Give-ups, all shapes", sum(t.give_ups for t in ours.values()), 0)
+    yield at_most("Lost or doubled, all shapes", sum(t.miscounted for t in ours.values()), 0)
+    for shape, limit in (("1x32", 2.05), ("4x8", 3), ("8x1", 4)):
+        yield at_most(f"{shape}: requests per commit", ours[shape].cost, limit)
+    yield at_least("1x32: commits/s over the official helper's", crowd.rate / official.rate, 2.5)
+    yield at_most("1x32: p99 over p50", crowd.percentile(99) / crowd.percentile(50), 2)
+
+
+def overhead_targets(kubeconfig):
+    for what, seconds, limit in (
+        ("One writer, over a plain read and replace", contention.one_writer(kubeconfig), 1.2),
+        ("An info event, over the bare JSON pipeline", overhead.info_event(), 1.05),
+        ("An info record after `install()`, over plain logging", overhead.stdlib_record(), 1.1),
+    ):
+        yield at_most(what, seconds[0] / seconds[1], limit, versus(seconds))
+    downgraded, logged = overhead.conflict_event(kubeconfig)
+    what = "A conflict logged with its traceback, over one downgraded at INFO"
+    yield at_least(what, logged / downgraded, 10, versus([logged, downgraded]))
+    labels = {
+        "object": "Diff of a 1 MB object, over 100 kB",
+        "list": "Diff of 5,000 elements, over 500",
+        "text": "Worst text match at the size limit, over a tenth of it",
+    }
+    for name, (small, large) in overhead.growth().items():
+        yield at_most(labels[name], large / small, 15, versus([large, small]))
+    for objects in (10_000, 100_000):
+        what = f"MB held after {objects:,} objects are written and logged"
+        yield at_most(what, overhead.memory(objects) / 1e6, 12)
+
+
+def recovery_targets(plane):
+    what = f"Seconds that a frozen server holds a write with `timeout={recovery.TIMEOUT}`"
+    yield at_most(what, recovery.frozen_write(plane), recovery.TIMEOUT + 0.5)
+    period, duration = recovery.RETRY_PERIOD, recovery.LEASE_DURATION
+    what = f"Seconds to hand over after SIGTERM, `retry_period={period}`"
+    yield at_most(what, recovery.handover(plane, "terminate"), period + 0.5)
+    what = f"Seconds to hand over after SIGKILL, `lease_duration={duration}`"
+    yield at_most(what, recovery.handover(plane, "kill"), duration + period)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=4, help="for each peer in each round")
+    parser.add_argument("--write", action="store_true", help="update the page and its chart")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder, ControlPlane(folder) as plane:
+        server = client.VersionApi(api_client(plane.kubeconfig)).get_code().git_version
+        results = contention.measure(plane.kubeconfig, args.rounds, args.seconds)
+        targets = [
+            *contention_targets(results),
+            *overhead_targets(plane.kubeconfig),
+            *recovery_targets(plane),
+        ]
+    libraries = ", ".join(
+        f"{name} {version(name)}" for name in ("kubernetes", "tenacity", "stamina", "structlog")
+    )
+    setting = (
+        f"{platform.system()} on {os.cpu_count()} {platform.machine()} cores, shared by the "
+        f"writers and kube-apiserver {server}. Python {platform.python_version()}, "
+        f"{libraries}. {args.rounds} rounds of {args.seconds:g} s."
+    )
+    tables = [
+        report.contention_table(results),
+        report.table(["Measure", "Result", "Target", "Met"], targets),
+    ]
+    text = "\n\n".join(["", setting, *tables, ""])[1:]
+    print(text)
+    if args.write:
+        PAGE.write_text(GENERATED.sub(lambda _: text, PAGE.read_text()))
+        report.chart(results, PAGE.with_suffix(".svg"))
+
+
+if __name__ == "__main__":
+    main()

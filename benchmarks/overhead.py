@@ -1,0 +1,155 @@
+"""What kconflict costs in time and memory where there is no contention."""
+
+import contextlib
+import copy
+import gc
+import json
+import logging
+import os
+import timeit
+import tracemalloc
+
+import structlog
+from kubernetes import client
+
+import kconflict
+from benchmarks.contention import create_counter
+from kconflict._recognise.quotes import MAX_TEXT
+from kconflict._writes.diff import diff
+from kconflict._writes.encode import to_json
+from kconflict._writes.rebase import rebase
+from kconflict._writes.target import Reply
+from tests.support.control_plane import api_client
+from tests.support.errors import STALE, conflict
+
+
+def fastest(*cases, number, repeat=60):
+    """Seconds per call of each case: the best of many interleaved batches.
+
+    A case is a context manager factory that gives the function to time.
+    """
+    best = [float("inf")] * len(cases)
+    for _ in range(repeat):
+        for index, case in enumerate(cases):
+            with case() as function:
+                best[index] = min(best[index], timeit.timeit(function, number=number) / number)
+    return best
+
+
+def plainly(function):
+    return lambda: contextlib.nullcontext(function)
+
+
+@contextlib.contextmanager
+def json_logger(*ours):
+    processors = structlog.processors
+    with open(os.devnull, "w") as out:
+        structlog.configure(
+            processors=[
+                processors.add_log_level,
+                *ours,
+                processors.TimeStamper("iso"),
+                processors.format_exc_info,
+                processors.JSONRenderer(),
+            ],
+            wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+            logger_factory=structlog.WriteLoggerFactory(out),
+        )
+        yield structlog.get_logger().bind(key="default/web")
+    structlog.reset_defaults()
+
+
+def with_and_without_processor(emit, number):
+    @contextlib.contextmanager
+    def case(*ours):
+        with json_logger(*ours) as log:
+            yield lambda: emit(log)
+
+    return fastest(lambda: case(kconflict.DowngradeConflicts()), case, number=number)
+
+
+def info_event():
+    return with_and_without_processor(lambda log: log.info("Reconciled", replicas=3), 1000)
+
+
+def conflict_event(kubeconfig):
+    core = client.CoreV1Api(api_client(kubeconfig))
+    name = create_counter(core)
+    try:
+        stale = {"metadata": {"name": name, "resourceVersion": "1"}}
+        core.replace_namespaced_config_map(name, "default", stale)
+    except client.ApiException:
+        return with_and_without_processor(lambda log: log.exception("Reconciler error"), 50)
+    raise AssertionError("The stale write succeeded.")
+
+
+def stdlib_record():
+    @contextlib.contextmanager
+    def case(installed):
+        log = logging.getLogger("benchmark")
+        log.setLevel(logging.INFO)
+        undo = kconflict.install() if installed else lambda: None
+        with open(os.devnull, "w") as out:
+            log.handlers[:] = [logging.StreamHandler(out)]
+            yield lambda: log.info("Reconciled %s", "default/web")
+        undo()
+
+    return fastest(lambda: case(True), lambda: case(False), number=1000)
+
+
+def diff_of_object(kilobytes):
+    old = {"data": {f"key-{n}": "x" * 85 for n in range(kilobytes * 10)}}
+    new = json.loads(json.dumps(old))
+    new["data"][f"key-{kilobytes * 10 - 1}"] = "edited"
+    return plainly(lambda: diff(old, to_json(new)))
+
+
+def diff_of_list(length):
+    """The slow path: typed elements, copied, with one removed in front and one edited."""
+    old = [client.V1EnvVar(name=f"NAME_{n}", value="x") for n in range(length)]
+    new = copy.deepcopy(old)[1:]
+    new[length // 2].value = "edited"
+    stored = json.loads(json.dumps(to_json({"env": old})))
+    return plainly(
+        lambda: diff(stored, rebase(stored, to_json({"env": old}), to_json({"env": new})))
+    )
+
+
+def text_match(length):
+    """The slowest of several texts that are built to make a matcher backtrack."""
+    units = ["context: ", "a", "a/", "[", 'a "', "A", f"{STALE}, ", "409\nReason: ", "no ", "\\"]
+    texts = [(unit * length)[: length - len(STALE)] + STALE for unit in units]
+    cases = [plainly(lambda text=text: kconflict.classify(text)) for text in texts]
+    return max(fastest(*cases, number=1, repeat=5))
+
+
+def growth():
+    """Pairs of seconds for a small input, and for one ten times its size."""
+    return {
+        "object": fastest(diff_of_object(100), diff_of_object(1000), number=3, repeat=20),
+        "list": fastest(diff_of_list(500), diff_of_list(5000), number=1, repeat=20),
+        "text": [text_match(MAX_TEXT // 10), text_match(MAX_TEXT)],
+    }
+
+
+def memory(objects):
+    """Bytes still held after that many objects were each written and logged.
+
+    The transport is a canned answer, so that all of the memory is kconflict's.
+    """
+    read = client.CustomObjectsApi(
+        client.ApiClient(client.Configuration(host="http://127.0.0.1:1"))
+    ).get_cluster_custom_object
+    answer = Reply(b'{"metadata": {"resourceVersion": "1"}, "spec": {"replicas": 1}}', "")
+    processor = kconflict.DowngradeConflicts(escalation=kconflict.Escalation())
+    gc.collect()
+    tracemalloc.start()
+    for n in range(objects):
+        ref = kconflict.ObjectRef(read, "example.com", "v1", "widgets", f"widget-{n}")
+        ref._adapter.send = lambda request: answer
+        ref.update(lambda obj: obj["spec"].update(replicas=2))
+        processor(None, "error", {"event": "failed", "exc_info": conflict(f"widget-{n}")})
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return held

@@ -1,0 +1,86 @@
+"""Processes increment shared counters through a faulty relay, and across an API server restart."""
+
+import argparse
+import collections
+import logging
+import multiprocessing
+import random
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import urllib3
+from kubernetes import client
+
+import kconflict
+from benchmarks import peers
+from benchmarks.contention import create_counter, read_counter
+from tests.support.control_plane import ControlPlane, api_client
+from tests.support.relay import Relay
+
+PROCESSES, THREADS, COUNTERS = 4, 4, 3
+FAULTS = {None: 900, "drop": 25, "cut": 25, "503": 25, "hang": 2, (lambda: time.sleep(0.2)): 23}
+
+
+def write_for(kubeconfig, names, seconds):
+    read = client.CoreV1Api(api_client(kubeconfig)).read_namespaced_config_map
+    deadline = time.monotonic() + seconds
+
+    def work(_):
+        tally = collections.Counter()
+        while time.monotonic() < deadline:
+            name = random.choice(names)
+            try:
+                kconflict.ObjectRef(read, name, "default").update(peers.increment, timeout=3)
+                tally[name, "successes"] += 1
+            except kconflict.OutcomeUnknown:
+                tally[name, "unknown"] += 1
+            except (kconflict.RetriesExhausted, client.ApiException, urllib3.exceptions.HTTPError):
+                tally[name, "failed"] += 1
+                time.sleep(0.1)
+        return tally
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        return sum(pool.map(work, range(THREADS)), collections.Counter())
+
+
+def quiet():
+    """urllib3 warns of each read that it retries."""
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60)
+    seconds = parser.parse_args().seconds
+    spawn = multiprocessing.get_context("spawn")  # The relay's threads must not be forked.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ControlPlane(folder) as plane,
+        Relay(plane) as relay,
+        ProcessPoolExecutor(PROCESSES, spawn, quiet) as pool,
+    ):
+        quiet()
+        core = client.CoreV1Api(api_client(plane.kubeconfig))
+        names = [create_counter(core) for _ in range(COUNTERS)]
+        relay.choose_fault = lambda *_: random.choices(list(FAULTS), list(FAULTS.values()))[0]
+        jobs = [pool.submit(write_for, relay.kubeconfig, names, seconds) for _ in range(PROCESSES)]
+        time.sleep(seconds / 2)
+        plane.restart_api_server()
+        tally = sum((job.result() for job in jobs), collections.Counter())
+        counts = {name: read_counter(core, name) for name in names}
+
+    holds = True
+    for name, count in counts.items():
+        successes, unknown, failed = (
+            tally[name, what] for what in ("successes", "unknown", "failed")
+        )
+        holds &= 0 < successes <= count <= successes + unknown
+        print(f"{name}: {count=} {successes=} {unknown=} {failed=}")
+    print("Every counter is within its bounds." if holds else "A write was lost or doubled.")
+    sys.exit(not holds)
+
+
+if __name__ == "__main__":
+    main()
