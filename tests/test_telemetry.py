@@ -6,9 +6,8 @@ import sentry_sdk
 import structlog
 from kubernetes.client import CoreV1Api
 from opentelemetry import metrics, trace
-from opentelemetry.instrumentation.logging.handler import LoggingHandler
 from opentelemetry.sdk._logs import LoggerProvider
-from opentelemetry.sdk._logs.export import InMemoryLogRecordExporter, SimpleLogRecordProcessor
+from opentelemetry.sdk._logs.export import SimpleLogRecordProcessor
 from opentelemetry.sdk.metrics import Counter, Histogram, MeterProvider
 from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -19,6 +18,13 @@ from sentry_sdk.integrations.logging import LoggingIntegration
 import kconflict
 from kconflict.kopf import requeue_on_conflict
 from tests.support.errors import api_error, conflict
+
+try:
+    from opentelemetry.instrumentation.logging.handler import LoggingHandler
+    from opentelemetry.sdk._logs.export import InMemoryLogRecordExporter
+except ImportError:  # Older releases.
+    from opentelemetry.sdk._logs import LoggingHandler
+    from opentelemetry.sdk._logs.export import InMemoryLogExporter as InMemoryLogRecordExporter
 
 
 @pytest.fixture(scope="module")

@@ -36,6 +36,7 @@ class ConflictFilter(logging.Filter):
         self._judge = Judge(level, match_text, escalation)
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Downgrade `record` if it is harmless. False if its logger then no longer takes it."""
         if record.levelno != logging.ERROR:
             return True
         judge = self._judge
