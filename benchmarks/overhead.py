@@ -119,6 +119,7 @@ def text_match(length):
     """The slowest of several texts that are built to make a matcher backtrack."""
     units = ["context: ", "a", "a/", "[", 'a "', "A", f"{STALE}, ", "409\nReason: ", "no ", "\\"]
     texts = [(unit * length)[: length - len(STALE)] + STALE for unit in units]
+    texts.append("A" * (length - len(STALE) - 3) + f"a: {STALE}")
     cases = [plainly(lambda text=text: kconflict.classify(text)) for text in texts]
     return max(fastest(*cases, number=1, repeat=5))
 

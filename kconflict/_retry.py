@@ -8,7 +8,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -181,8 +181,8 @@ def _decorate(policy: Policy, function: Callable[..., Any]) -> Callable[..., Any
         "Make it an `async def` and await the call inside it."
     )
 
-    def span() -> AbstractContextManager[_telemetry.Operation]:
-        return _telemetry.operation("retry", {"code.function.name": name})
+    def span() -> _telemetry.Operation:
+        return _telemetry.Operation("retry", {"code.function.name": name})
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

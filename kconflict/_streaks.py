@@ -1,8 +1,6 @@
 """Count conflicts in a row, to tell a stuck object from a busy one."""
 
 import math
-import os
-import threading
 import time
 import weakref
 from collections import OrderedDict
@@ -12,20 +10,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kconflict import _checks
+from kconflict._lock import Lock
 
 MAX_STREAKS = 30_000
 
-# One lock for all tables. Re-entrant, because a signal handler or a finalizer may log.
-_lock = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()  # The thread that held it at the fork does not exist here.
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+_lock = Lock()  # One for all tables.
 
 
 @dataclass(frozen=True)

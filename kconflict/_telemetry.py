@@ -1,8 +1,8 @@
 """Spans and metrics. Object names go on spans only; contents and error text go on neither."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from typing import Self
 
 from opentelemetry import metrics, trace
 
@@ -40,49 +40,42 @@ def count_escalation(resource: str | None) -> None:
 
 
 class Operation:
-    """What one retried call, write or reconcile has to report."""
+    """One span and one duration around a block. `subject` goes on the span alone.
 
-    def __init__(self, name: str, resource: str | None) -> None:
-        self.labels = {"kconflict.operation": name, **_labels(resource)}
-        self.conflicts = 0
+    Not a @contextmanager, which cannot pass on an exception that is a frozen dataclass.
+    """
+
+    def __init__(
+        self, name: str, subject: Mapping[str, str | None], resource: str | None = None
+    ) -> None:
+        self._labels = {"kconflict.operation": name, **_labels(resource)}
+        self._conflicts = 0
+        attributes = self._labels | {key: value for key, value in subject.items() if value}
+        self._scope = _tracer.start_as_current_span(f"kconflict.{name}", attributes=attributes)
+
+    def __enter__(self) -> Self:
+        self._started = time.monotonic()
+        self._span = self._scope.__enter__()
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception) and "kconflict.outcome" not in self._labels:
+            self.failed(error)
+        _duration.record(time.monotonic() - self._started, self._labels)
+        if self._span.is_recording():
+            self._span.set_attributes({**self._labels, "kconflict.conflict_count": self._conflicts})
+            if "error.type" in self._labels:
+                self._span.set_status(trace.StatusCode.ERROR)
+        # Not shown the exception: it would record the text, which can quote the object.
+        self._scope.__exit__(None, None, None)
 
     def conflicted(self, resource: str | None) -> None:
-        self.conflicts += 1
-        _conflicts.add(1, self.labels | _labels(resource))
+        self._conflicts += 1
+        _conflicts.add(1, self._labels | _labels(resource))
 
     def ended(self, outcome: str) -> None:
         """Name the outcome. An exception that follows it is control flow, not a failure."""
-        self.labels["kconflict.outcome"] = outcome
+        self._labels["kconflict.outcome"] = outcome
 
     def failed(self, error: BaseException) -> None:
-        self.labels["error.type"] = type(error).__name__
-
-
-@contextmanager
-def operation(
-    name: str, subject: Mapping[str, str | None], resource: str | None = None
-) -> Iterator[Operation]:
-    """One span and one duration around the block. `subject` goes on the span alone."""
-    current = Operation(name, resource)
-    attributes = current.labels | {key: value for key, value in subject.items() if value}
-    started = time.monotonic()
-    with _tracer.start_as_current_span(
-        f"kconflict.{name}",
-        attributes=attributes,
-        # Both would copy the exception's text, which can quote the object.
-        record_exception=False,
-        set_status_on_exception=False,
-    ) as span:
-        try:
-            yield current
-        except Exception as error:
-            if "kconflict.outcome" not in current.labels:
-                current.failed(error)
-            raise
-        finally:
-            _duration.record(time.monotonic() - started, current.labels)
-            if span.is_recording():
-                span.set_attributes(current.labels)
-                span.set_attribute("kconflict.conflict_count", current.conflicts)
-                if "error.type" in current.labels:
-                    span.set_status(trace.StatusCode.ERROR)
+        self._labels["error.type"] = type(error).__name__

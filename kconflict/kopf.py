@@ -5,7 +5,6 @@ import inspect
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
 from typing import Any, ParamSpec, TypeVar, overload
@@ -24,6 +23,7 @@ from kconflict._log import log
 from kconflict._logs.chains import explain
 from kconflict._logs.judge import Decided, Decision
 from kconflict._logs.stdlib import pin_filter
+from kconflict._recognise.kinds import ConflictInfo
 from kconflict._retry import requeue_delay
 from kconflict._streaks import Escalation, Streaks, check_escalation
 
@@ -106,7 +106,7 @@ def _decorate(
             )
         if getattr(registered, "__wrapped__", None) is handler:
             _warn_once("Handler is wrapped twice, so kopf may run it twice; wrap it once", name)
-    requeuing = functools.partial(_requeuing, name, max_wait, escalation)
+    requeuing = functools.partial(_Run, name, max_wait, escalation)
 
     @functools.wraps(handler)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -131,48 +131,58 @@ def _decorate(
     return wrapper
 
 
-@contextmanager
-def _requeuing(
-    name: str, max_wait: float, escalation: Escalation | _Default | None, kwargs: Mapping[str, Any]
-) -> Iterator[None]:
-    running = _running_handler.get(None)
-    namespace, object_name = kwargs.get("namespace"), kwargs.get("name")
-    key = (name, getattr(running, "id", None), kwargs.get("uid"), namespace, object_name)
-    subject = {
-        "code.function.name": name,
-        "k8s.namespace.name": namespace,
-        "kconflict.name": object_name,
-    }
-    patch = _snapshot(kwargs.get("patch"))
-    with _telemetry.operation("reconcile", subject) as operation:
+class _Run(_telemetry.Operation):
+    """Around one run of a handler."""
+
+    def __init__(
+        self,
+        name: str,
+        max_wait: float,
+        escalation: Escalation | _Default | None,
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self._name, self._max_wait, self._escalation = name, max_wait, escalation
+        self._kwargs = kwargs
+        self._handler = _running_handler.get(None)
+        self._patch = _snapshot(kwargs.get("patch"))
+        where = {
+            "k8s.namespace.name": kwargs.get("namespace"),
+            "kconflict.name": kwargs.get("name"),
+        }
+        self._key = (name, getattr(self._handler, "id", None), kwargs.get("uid"), *where.values())
+        super().__init__("reconcile", {"code.function.name": name, **where})
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         try:
-            yield
-        except _Requeue:  # From a decorated function that this one called.
-            operation.ended("conflict")
-            raise
-        except Exception as error:
-            # A TemporaryError has a delay that the user chose.
-            conflicts = [] if isinstance(error, kopf.TemporaryError) else explain(error)
-            if not conflicts or not _will_run_again(running, kwargs):
-                raise
-            conflict = conflicts[0]
-            operation.conflicted(conflict.resource)
-            operation.ended("conflict")
-            if _snapshot(kwargs.get("patch")) != patch:
-                _warn_once(
-                    "Handler filled `patch` before a conflict, and kopf applies it even so; "
-                    "fill it after the last write",
-                    name,
-                )
-            installed = pin_filter(_OBJECTS_LOGGER)
-            tally = _streaks.add(key, installed if isinstance(escalation, _Default) else escalation)
-            requeue = _Requeue(
-                conflict.message or "409 Conflict",
-                delay=requeue_delay(tally.length, first=_FIRST_DELAY, cap=max_wait),
+            if error is None:
+                _streaks.end(self._key)
+            elif type(error).__name__ in ("_Requeue", "HandlerChildrenRetry"):
+                self.ended("requeued")  # By something that this handler called.
+            # Any other TemporaryError has a delay that the user chose.
+            elif not isinstance(error, kopf.TemporaryError):
+                conflicts = explain(error)
+                if conflicts and _will_run_again(self._handler, self._kwargs):
+                    raise self._requeue(conflicts[0], error) from error
+        finally:
+            super().__exit__(_type, error, _traceback)
+
+    def _requeue(self, conflict: ConflictInfo, error: BaseException) -> _Requeue:
+        self.conflicted(conflict.resource)
+        self.ended("requeued")
+        if _snapshot(self._kwargs.get("patch")) != self._patch:
+            _warn_once(
+                "Handler filled `patch` before a conflict, and kopf applies it even so; "
+                "fill it after the last write",
+                self._name,
             )
-            requeue.decision = Decision(conflict, tally)
-            raise requeue from error
-        _streaks.end(key)
+        installed, own = pin_filter(_OBJECTS_LOGGER), self._escalation
+        tally = _streaks.add(self._key, installed if isinstance(own, _Default) else own)
+        delay = requeue_delay(tally.length, first=_FIRST_DELAY, cap=self._max_wait)
+        requeue = _Requeue(conflict.message or "409 Conflict", delay=delay)
+        requeue.decision = Decision(conflict, tally)
+        if tally.escalated:
+            self.failed(error)
+        return requeue
 
 
 def _will_run_again(running: Any, kwargs: Mapping[str, Any]) -> bool:

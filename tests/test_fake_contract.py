@@ -3,7 +3,9 @@
 import re
 
 import pytest
+from kubernetes import client
 
+from tests.support.clients import dig
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, LEASE, NODE, SECRET, WIDGET
 from tests.support.rest import JSON_PATCH, MERGE, Rest
 
@@ -194,3 +196,43 @@ def test_fake_answers_as_the_real_server_does(scenario, kind, fake, rest, namesp
     scenario(on_real)
     assert len(on_real.transcript) > 1
     assert on_fake.transcript == on_real.transcript
+
+
+POD = DEPLOYMENT.manifest("")["spec"]["template"]
+WORKLOAD = {"selector": {"matchLabels": POD["metadata"]["labels"]}, "template": POD}
+
+
+@pytest.mark.parametrize(
+    ("api_class", "kind", "body"),
+    [
+        ("AppsV1Api", "stateful_set", {"spec": WORKLOAD | {"serviceName": "web"}}),
+        ("AppsV1Api", "daemon_set", {"spec": WORKLOAD}),
+        ("AppsV1Api", "replica_set", {"spec": WORKLOAD}),
+        ("PolicyV1Api", "pod_disruption_budget", {"spec": {"minAvailable": 1}}),
+        (
+            "AutoscalingV2Api",
+            "horizontal_pod_autoscaler",
+            {
+                "spec": {
+                    "maxReplicas": 2,
+                    "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "a"},
+                }
+            },
+        ),
+        ("CoreV1Api", "pod", {"spec": POD["spec"]}),
+        ("CoreV1Api", "service", {"spec": {"ports": [{"port": 80}]}}),
+        ("CoreV1Api", "service_account", {}),
+        ("CoreV1Api", "resource_quota", {}),
+    ],
+)
+def test_typed_client_can_read_the_answers(api_class, kind, body, fake, api, namespace):
+    def create_and_delete(api_client):
+        typed = getattr(client, api_class)(api_client)
+        created = getattr(typed, f"create_namespaced_{kind}")(
+            namespace, {"metadata": {"name": "a"}, **body}
+        )
+        return created.kind, dig(
+            getattr(typed, f"delete_namespaced_{kind}")("a", namespace), "kind"
+        )
+
+    assert create_and_delete(fake.api_client()) == create_and_delete(api)

@@ -95,6 +95,10 @@ def test_409_of_another_library_is_none():
         assert classify(error) is None
 
 
+def test_objects_name_does_not_decide_the_kind():
+    assert is_conflict(conflict("test-alreadyexists"))
+
+
 def test_follows_an_explicit_cause_only():
     assert is_conflict(caused(RuntimeError(), caused(ValueError(), conflict())))
     assert not is_conflict(during(RuntimeError(), conflict()))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from inspect import ismodule
 from typing import Any, Self
 
 from kconflict import _checks, _telemetry
@@ -13,6 +14,7 @@ from kconflict._logs.chains import explain
 from kconflict._logs.judge import Decision
 from kconflict._retry import requeue_delay
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation, Streaks, check_escalation
+from kconflict._writes.encode import fields_of
 
 
 @dataclass(slots=True)
@@ -49,10 +51,8 @@ class ReconcileGuard:
     ) -> None:
         _checks.seconds("stall_after", stall_after)
         check_escalation(escalation)
-        if logger is not None and not hasattr(logger, "error"):
-            raise TypeError(
-                "logger must be a stdlib or structlog logger, not a name or a function."
-            )
+        if logger is not None and (ismodule(logger) or not hasattr(logger, "error")):
+            raise TypeError("logger must be a stdlib or structlog logger, not a name or a module.")
         self._logger = LOGGER if logger is None else logger
         self._escalation = escalation
         self._conflicts = Streaks()
@@ -73,15 +73,14 @@ class ReconcileGuard:
         Cancellation, `KeyboardInterrupt` and `SystemExit` pass through.
 
         Raises:
-            TypeError: `key` is not hashable, as a whole object is not.
+            TypeError: `key` is a whole object, or is not hashable.
         """
-        try:
-            hash(key)
-        except TypeError:
-            raise TypeError('Pass a key such as "default/web", not the object itself.') from None
+        # The key is logged, and an object may be a Secret.
+        if not isinstance(key, Hashable) or fields_of(key) is not None:
+            raise TypeError('Pass a key such as "default/web", not the object itself.')
         outcome = ReconcileOutcome()
         subject = {"kconflict.key": str(key)}
-        with self._watchdog.running(key), _telemetry.operation("reconcile", subject) as operation:
+        with self._watchdog.running(key), _telemetry.Operation("reconcile", subject) as operation:
             try:
                 yield outcome
             except Exception as error:
@@ -107,7 +106,7 @@ class ReconcileGuard:
             fields, downgrade = decision.fields, decision.downgrade
             delay = requeue_delay(tally.length, first=0.05, cap=1)
             operation.conflicted(decision.conflict.resource)
-            operation.ended("conflict")
+            operation.ended("requeued")
         else:
             delay = requeue_delay(self._failures.add(key).length, first=1, cap=300)
         if not downgrade:

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import threading
+import time
 from collections.abc import Callable
 
 from kconflict import _checks
@@ -25,41 +26,56 @@ class Callbacks:
                     f"{name} runs in a thread, so it must be a plain def. Reach an event loop "
                     "from it with loop.call_soon_threadsafe."
                 )
-        self._last: tuple[threading.Event, threading.Event] | None = None
+        self._term_over = threading.Event()
+        self._term: threading.Thread | None = None
+        self._work: threading.Thread | None = None
 
     def started(self) -> None:
-        # A slow on_stopped must not stop the work of the term that follows it.
-        self._spawn("on_started", patience=None)
+        previous, over = self._term, threading.Event()
+        self._term_over = over
+        self._term = spawn(lambda: self._serve_term(previous, over))
 
     def stopped(self) -> None:
-        self._spawn("on_stopped", patience=_HEAD_START)
+        self._term_over.set()
 
-    def wait(self, timeout: float) -> None:
-        if self._last is not None:
-            self._last[1].wait(timeout)
+    def wait(self, timeout: float) -> bool:
+        """Whether both callbacks of the last term have returned in time."""
+        deadline = time.monotonic() + timeout
+        for name in ("_term", "_work"):  # In this order, as the one starts the other.
+            if (thread := getattr(self, name)) is not None:
+                thread.join(max(0, deadline - time.monotonic()))
+                if thread.is_alive():
+                    return False
+        return True
 
-    def _spawn(self, name: str, patience: float | None) -> None:
-        previous = self._last
-        self._last = begun, ended = threading.Event(), threading.Event()
+    def _serve_term(self, previous: threading.Thread | None, over: threading.Event) -> None:
+        if previous is not None and previous.is_alive():
+            previous.join()  # Or a slow on_stopped would stop this term's work.
+            if over.is_set():
+                return  # Starting now would be working without the lease.
+        self._work = work = spawn(lambda: self._call("on_started"))
+        over.wait()
+        work.join(_HEAD_START)
+        self._call("on_stopped")
 
-        def run() -> None:
-            if previous is not None:
-                previous[0].wait()
-                previous[1].wait(patience)
-            begun.set()
-            try:
-                if (callback := self._callbacks[name]) is not None:
-                    _checks.refuse_pending(callback(), f"{name} returned an awaitable.")
-            except Exception as error:
-                # keep_level: nothing runs it again, so here even a conflict is a failure.
-                log(
-                    logging.ERROR,
-                    "Leader election callback failed",
-                    exc_info=error,
-                    callback=name,
-                    keep_level=True,
-                )
-            finally:
-                ended.set()
+    def _call(self, name: str) -> None:
+        try:
+            if (callback := self._callbacks[name]) is not None:
+                _checks.refuse_pending(callback(), f"{name} returned an awaitable.")
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit):
+                error.add_note("This ends only a thread. Signal the main thread, or use os._exit.")
+            # keep_level: nothing runs it again, so here even a conflict is a failure.
+            log(
+                logging.ERROR,
+                "Leader election callback failed",
+                exc_info=error,
+                callback=name,
+                keep_level=True,
+            )
 
-        threading.Thread(target=run, name=f"kconflict-{name}", daemon=True).start()
+
+def spawn(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="kconflict-leader", daemon=True)
+    thread.start()
+    return thread

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from kconflict import _checks
-from kconflict._leader.callbacks import Callbacks
+from kconflict._leader.callbacks import Callbacks, spawn
 from kconflict._leader.lease import Lease, is_lost_race
 from kconflict._log import log
 from kconflict._recognise.answers import answer_of
@@ -37,8 +37,10 @@ class LeaderElector:
         lease_duration: Seconds that the others wait after the last renewal they saw.
         renew_deadline: Seconds after its last renewal at which the leader steps down.
         retry_period: Seconds between two renewals, and between two looks by a standby.
-        on_started: Called in a thread of its own when a term begins. It may block.
-        on_stopped: Called likewise when a term ends, and before the Lease is released.
+        on_started: Called in a thread of its own when a term begins. It may block for as long as
+            `is_leader` is true.
+        on_stopped: Called likewise when a term ends. The release of the Lease waits for both
+            callbacks, for up to `renew_deadline`.
 
     Attributes:
         identity: The name under which this process holds the Lease.
@@ -107,7 +109,7 @@ class LeaderElector:
     def __enter__(self) -> Self:
         if self._threads:
             raise RuntimeError("A LeaderElector runs once. Make a new one.")
-        self._threads = [_spawn(self._campaign), _spawn(self._keep_time)]
+        self._threads = [spawn(self._campaign), spawn(self._keep_time)]
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -116,7 +118,8 @@ class LeaderElector:
             self._end_term()
             self._changed.notify_all()
         # The work has to stop before a standby may start it.
-        self._callbacks.wait(self._renew_deadline)
+        if not self._callbacks.wait(self._renew_deadline):
+            self._log(logging.WARNING, "Releasing the lease while a callback still runs")
         deadline = time.monotonic() + self._renew_deadline
         for thread in self._threads:
             thread.join(self._renew_deadline)
@@ -179,7 +182,7 @@ class LeaderElector:
         if is_new_term:
             self._callbacks.started()
             announce = self._lease.announcement()
-            _spawn(lambda: self._announce(announce))
+            spawn(lambda: self._announce(announce))
             self._log(logging.INFO, "Became leader")
 
     def _expire(self) -> None:
@@ -262,9 +265,3 @@ def _summary(error: Exception) -> str:
     return (
         f"HTTP {answer.code} {answer.status.get('message', '') if explains_itself else ''}".strip()
     )
-
-
-def _spawn(work: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=work, name="kconflict-leader", daemon=True)
-    thread.start()
-    return thread

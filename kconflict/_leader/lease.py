@@ -20,7 +20,7 @@ Budget = Callable[[], float]
 
 class Lease:
     def __init__(self, adapter: Adapter, identity: str, duration: float) -> None:
-        self.target: Target = adapter.locate()
+        self.target: Target = adapter.locate(duration)
         self.may_hold = False  # A write in our name was sent, whatever became of it.
         self._adapter = adapter
         self._identity = identity

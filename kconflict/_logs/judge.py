@@ -55,6 +55,8 @@ class Judge:
             raise ValueError(f'level must be "debug", "info" or "warning"; got {level!r}.')
         if not isinstance(match_text, bool):
             raise TypeError(f"match_text must be True or False, not {type(match_text).__name__}.")
+        if isinstance(escalation, Mapping):  # A dictConfig in YAML or JSON can give no more.
+            escalation = Escalation(**{k: v for k, v in escalation.items() if k != "()"})
         check_escalation(escalation)
         self.level_name = name.lower()
         self.level = _LEVELS[self.level_name]
@@ -93,5 +95,7 @@ def _whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
     handled = fields.get("k8s_ref")
     if isinstance(handled, dict):
         return handled.get("namespace"), handled.get("name")
-    namespace = fields.get("namespace")
-    return namespace if isinstance(namespace, str) else None, None
+    namespace, key = fields.get("namespace"), fields.get("key")
+    if isinstance(namespace, str):
+        return namespace, None
+    return key.partition("/")[0] if isinstance(key, str) and key.count("/") == 1 else None, None

@@ -30,7 +30,16 @@ def retried_failure(entry: Entry) -> BaseException | str | None:
     error = exception_in(entry.fields.get("exc_info"))
     if error is None:
         error = sys.exception()
+    if error is not None and _is_being_stopped(error):
+        return None
     return line.string[line.end() :] if error is None else error
+
+
+def _is_being_stopped(error: BaseException) -> bool:
+    """kopf announces a retry even for a daemon or timer that it has just told to stop."""
+    catcher = error.__traceback__.tb_frame.f_locals if error.__traceback__ else {}
+    stopper = getattr(catcher.get("cause"), "stopper", None)
+    return stopper is not None and bool(stopper.is_set())
 
 
 def conflicts_behind(failure: BaseException | str, *, match_text: bool) -> list[ConflictInfo]:
@@ -38,8 +47,8 @@ def conflicts_behind(failure: BaseException | str, *, match_text: bool) -> list[
         if conflicts := explain(failure):
             return conflicts
         # What is left to accept is TemporaryError(str(conflict)), raised without a `from`.
-        earlier = failure.__cause__ or failure.__context__
-        if ("kopf", "TemporaryError") not in lineage(failure) or (earlier and not explain(earlier)):
+        earlier = (one for one in (failure.__cause__, failure.__context__) if one is not None)
+        if ("kopf", "TemporaryError") not in lineage(failure) or not all(map(explain, earlier)):
             return []
     conflicts = conflicts_in(str(failure)) if match_text else []
     return conflicts if all_stale(conflicts) else []

@@ -80,7 +80,8 @@ class DowngradeConflicts:
     def _decide_formatted(
         self, record: logging.LogRecord, event_dict: EventDict
     ) -> Decision | None:
-        identity = (record.created, record.name, record.lineno, id(record.msg))
+        said = f"{record.msg} {event_dict.get('event')} {record.exc_info and record.exc_info[1]}"
+        identity = (record.created, record.name, record.lineno, hash(said))
         if getattr(_last_formatted, "identity", None) != identity:
             entry = record_entry(record)
             fields = {**event_dict, **entry.fields}

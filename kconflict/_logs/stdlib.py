@@ -1,10 +1,11 @@
 """The stdlib side: a filter for one logger, and `install()` for all of them."""
 
 import logging
-import threading
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from kconflict._lock import Lock
 from kconflict._logs.judge import Decision, Judge
 from kconflict._logs.structlog_call import event_entry, find_call
 from kconflict._logs.verdict import Entry
@@ -59,7 +60,10 @@ class ConflictFilter(logging.Filter):
         if hasattr(record, "k8s_ref"):
             record.k8s_skip = True  # Or kopf posts the record as an Event.
         # The logger let the record in as an error, and does not look again.
-        return logging.getLogger(record.name).isEnabledFor(judge.level)
+        logger = sys._getframe(1).f_locals.get("self")  # It need not be registered by its name.
+        if not isinstance(logger, logging.Logger):
+            logger = logging.getLogger(record.name)
+        return logger.isEnabledFor(judge.level)
 
 
 def relabel(event: Any, judge: Judge) -> None:
@@ -92,7 +96,7 @@ def _decide(judge: Judge, record: logging.LogRecord) -> Decision | None:
 # The filter that kconflict attaches by itself. It has the options of install(), if called.
 _ambient = ConflictFilter()
 _DEFAULT_JUDGE = _ambient._judge
-_lock = threading.RLock()
+_lock = Lock()
 _pinned: set[logging.Logger] = set()
 
 

@@ -46,6 +46,11 @@ class Call:
         fields = {**processed, **given}
         if "exception" not in given and "exc_info" in given:
             fields.pop("exception", None)  # Only a rendering of exc_info.
+        if isinstance(self._event, str) and (":" in self._event or "(" in self._event):
+            # The native logger has formatted its % arguments into the text by now.
+            caller = self._frame.f_back
+            if caller is not None and caller.f_globals.get("__package__") == "structlog":
+                fields.setdefault("args", caller.f_locals.get("args"))
         return event_entry(self.logger, self._event, fields)
 
     def site(self) -> tuple[str, int]:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kconflict._logs.chains import explain
+from kconflict._recognise.classify import is_conflict
 from kconflict._recognise.kinds import ConflictInfo, all_stale, from_status
 from kconflict._recognise.quotes import MAX_TEXT
 from kconflict._recognise.text import TRACEBACK, conflicts_in, is_calm, is_plain
 
 _ERROR_FIELDS = frozenset({"error", "err", "exception", "exc", "errors", "exceptions"})
+_MESSAGE_FIELDS = frozenset({"message", "msg", "reason"})
 _COLLECTIONS = (list, tuple, set, frozenset)
 # These log an exception only when it has escaped from the code that could have retried.
 _LAST_RESORT_LOGGERS = (
@@ -52,48 +54,57 @@ def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[ConflictInfo]:
     """The stale conflicts that explain all of `entry`. Empty if it has to keep its level."""
     if entry.logger and f"{entry.logger}.".startswith(_LAST_RESORT_LOGGERS):
         return []
-    message = entry.message if isinstance(entry.message, str) else ""
-    errors: dict[int, BaseException] = {}
-    texts = []
+    message = "" if isinstance(entry.message, BaseException) else str(entry.message)
+    errors: list[BaseException] = []
+    texts: list[str] = []
     found: list[ConflictInfo] = []
     for item in _reported(entry):
         if isinstance(item, BaseException):
-            errors[id(item)] = item
+            errors.append(item)
         elif isinstance(item, str):
             texts.append(item)
-        elif isinstance(item, Mapping) and (conflict := from_status(item)):
-            found.append(conflict)
+        elif isinstance(item, Mapping) and (status := from_status(item)) and all_stale([status]):
+            found.append(status)
         else:
             return []
 
     active = sys.exception()
-    unlisted = active is not None and id(active) not in errors
-    if active is not None and unlisted and any(_quotes(t, active) for t in (message, *texts)):
-        errors[id(active)] = active
-    for error in errors.values():
+    if active is not None and id(active) not in map(id, errors):
+        if any(_quotes(text, active) for text in (message, *texts)):
+            errors.append(active)
+        # A real exception is being handled, and the record names it or has only text against it.
+        elif (not errors or _mentions(message, active)) and not explain(active):
+            return []
+    for error in errors:
         conflicts = explain(error)
         if not conflicts or _went_uncaught(error):
             return []
         found += conflicts
-    name = found[0].name if found else None
-
     for text in texts:
-        if conflicts := conflicts_in(text):
-            found += conflicts if match_text or not all_stale(conflicts) else []
-        elif not any(_describes(text, error, name) for error in errors.values()):
+        conflicts = conflicts_in(text)
+        if not all_stale(conflicts) or not (conflicts or _repeats(text, errors, found)):
             return []
-    plain = is_plain(message)
-    if match_text and not plain:
-        found += conflicts_in(message)
-    if not found or not all_stale(found):
-        return []
-    if not errors and active is not None and not explain(active):
-        return []  # Only text speaks for a conflict, and a real exception is being handled.
-    if plain:
-        return found
-    for error in errors.values():
-        message = _before_traceback(message, error)
-    return found if is_calm(message, found[0].name) else []
+        found += conflicts if match_text else []
+
+    if not is_plain(message):
+        found += conflicts_in(message) if match_text else []
+        for error in errors:
+            message = _before_traceback(message, error)
+        if not found or not is_calm(message, found[0].name):
+            return []
+    return found if found and _other_texts_are_calm(entry, found[0].name) else []
+
+
+def _other_texts_are_calm(entry: Entry, name: str | None) -> bool:
+    """These fields can keep a record's level, but never lower it."""
+    for key, value in entry.fields.items():
+        if not isinstance(value, str) or not value or value is entry.message:
+            continue
+        if key in _MESSAGE_FIELDS and not is_calm(value, name):
+            return False
+        if str(key).endswith(("_error", "_err", "_exception")) and not is_conflict(value):
+            return False
+    return True
 
 
 def _reported(entry: Entry) -> Iterator[object]:
@@ -104,12 +115,16 @@ def _reported(entry: Entry) -> Iterator[object]:
         if key == "exc_info":
             if (error := exception_in(value)) is not None:
                 yield error
-        elif key in _ERROR_FIELDS:
+        elif key in _ERROR_FIELDS and not _is_errors_by_name(value):
             # A flag or a status code beside the error adds nothing to it.
             if value not in (None, "", True, False, 409):
                 yield from _members(value) if isinstance(value, _COLLECTIONS) else (value,)
         elif not isinstance(value, (str, int)):
             yield from _exceptions_in(value, arguments=key in ("args", "positional_args"))
+
+
+def _is_errors_by_name(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(v, BaseException) for v in value.values())
 
 
 def _members(collection: Any) -> Iterator[object]:
@@ -142,11 +157,19 @@ def _quotes(text: str, error: BaseException) -> bool:
     return bool(exact) or (type(error).__name__ + "(" in text and repr(error) in text)
 
 
-def _describes(text: str, error: BaseException, name: str | None) -> bool:
-    """Whether an error field only repeats `error`, in part or in full."""
-    if _quotes(text, error):
-        return is_calm(_before_traceback(text, error), name)
-    return len(text) <= MAX_TEXT and (text == type(error).__name__ or text in str(error))
+def _mentions(text: str, error: BaseException) -> bool:
+    own = str(error)
+    return len(own) > 3 and own in text
+
+
+def _repeats(text: str, errors: list[BaseException], found: list[ConflictInfo]) -> bool:
+    """Whether an error field only repeats one of `errors`, in part or in full."""
+    for error in errors:
+        if _quotes(text, error):
+            return is_calm(_before_traceback(text, error), found[0].name)
+        if len(text) <= MAX_TEXT and (text == type(error).__name__ or text in str(error)):
+            return True
+    return False
 
 
 def _before_traceback(text: str, error: BaseException) -> str:

@@ -59,7 +59,8 @@ _SAYS_NOTHING = ("", "conflict", "409 conflict", "operation cannot be fulfilled"
 
 
 def _kind_in(message: str) -> ConflictKind | None:
-    lowered = message.lower()
+    subject = _SUBJECT.match(message)  # Its name could be any of the wordings.
+    lowered = message[subject.end() if subject else 0 :].lower()
     for kind, wordings in _WORDINGS:
         for wording in wordings:
             if wording in lowered:

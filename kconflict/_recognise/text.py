@@ -40,10 +40,9 @@ def is_calm(text: str, *names: str | None) -> bool:
     if not quotes.conflicts or conflicts_in(text):
         return True
     first, *later = quotes.gaps
-    on_own_line = first.endswith("\n") and not first.rstrip().endswith(":")
-    return not (
-        on_own_line or _opens_list(first) or any(adds_failure(gap, *names) for gap in later)
-    )
+    if _opens_list(first) or _ends_with_an_error(first):
+        return False
+    return not any(adds_failure(gap, *names) or _begins_an_error(gap) for gap in later)
 
 
 def is_plain(text: str) -> bool:
@@ -68,8 +67,24 @@ def _opens_list(text: str) -> bool:
 
 def _is_context(text: str) -> bool:
     text = text.strip()
-    # A line break or a semicolon joins separate errors, as in "disk full; sync: <conflict>".
-    _, joined, tail = text.rpartition(";")
-    if "\n" in text or (joined and not _WILL_RETRY.search(tail)):
-        return False
-    return not text or text.endswith(":")
+    return not text or (text.endswith(":") and "\n" not in text and not _ends_with_an_error(text))
+
+
+# Line breaks, semicolons and commas are how separate errors get joined into one text.
+
+
+def _ends_with_an_error(before: str) -> bool:
+    _, joined, tail = before.rpartition(";")
+    on_own_line = before.endswith("\n") and not before.rstrip().endswith(":")
+    return (
+        on_own_line
+        or before.rstrip().endswith(",")
+        or bool(joined and not _WILL_RETRY.search(tail))
+    )
+
+
+def _begins_an_error(after: str) -> bool:
+    rest = after.lstrip("\n")  # Some clients end their text with blank lines.
+    on_own_line = rest != after and not rest.startswith((" ", ")", "]", ".", "'", '"'))
+    joined = on_own_line or rest.lstrip(" .").startswith((";", ",", "|"))
+    return joined and any(map(str.isalpha, rest)) and not _WILL_RETRY.search(rest)

@@ -15,11 +15,12 @@ _ABANDONED = rf"""
       \ (?:be\ |being\ |going\ to\ |more\ |further\ )?
       (?:retr[yi]\w*|re\ ?queu\w*|try\w*|tried|tries|attempts?)
     | (?:out\ of|max|maximum|too\ many|after|all|last|final|exceeded)\ (?:\w+\ ){{0,2}}{_TRIES}
-    | {_TRIES}\ (?:limit|budget|exceeded|reached|used\ up|spent|ran\ out|error)
+    | {_TRIES}\ (?:\w+\ )?(?:limit|budget|exceeded|reached|used\ up|spent|ran\ out)|retry\ error
+    | {_TRIES}\ (?:left|remaining)\ 0 | (?:retr[yi]\w*|requeue)\ (?:false|disabled|off)
     | (?:failed|tried)\ \d+\ times | (?:0|zero)\ {_TRIES}\ (?:left|remaining)
     | (?:last|final)\ (?:try|failure) | (?:from|off|out\ of)\ the\ (?:work\ ?)?queue
     | will\ (?:stop|exceed|time\ out) | timed\ out | deadline\ exceeded | timeout\ (?:error|after)
-    | stopping | exiting | shutting\ down | crash\w* | panic\w*
+    | stopping | exiting | terminating | shutting\ down | crash\w* | panic\w*
 """
 _LAST_RESORT = r"""
     never\ retrieved | uncaught | raised\ unexpected | exception\ ignored
@@ -35,11 +36,12 @@ _OTHER_FAILURE = r"""
     | roll\ ?back\ failed | also\ failed | failed\ too
 """
 _VETO = re.compile(rf"\b(?:{_ABANDONED}|{_LAST_RESORT}|{_OTHER_FAILURE})\b", re.VERBOSE)
+_LAST_TRY = re.compile(r"(?:attempt|try)\W{1,3}(\d{1,6}) ?(?:/|of) ?\1\b", re.IGNORECASE)
 _FAILURE = re.compile(
     r"\b(?:fail\w*|errors?|exception|cannot|could not|unable|also|too|and|but|full|timeout)\b"
 )
 _PATH = re.compile(r"(?<![\w./-])[\w.-]*+/[\w./-]*+")
-_WORD = re.compile(r"[A-Z]?[a-z'\u2019]++|[A-Z]++(?![a-z])|[A-Z]|\d++")
+_WORD = re.compile(r"[A-Z]?[a-z'\u2019]++|[A-Z]+(?![a-z])|\d++")
 
 
 def _words(text: str, names: tuple[str | None, ...]) -> str:
@@ -55,7 +57,7 @@ def _words(text: str, names: tuple[str | None, ...]) -> str:
 
 def vetoes(text: str, *names: str | None) -> bool:
     """Whether `text` says that the work was abandoned, went unhandled, or failed otherwise."""
-    return _VETO.search(_words(text, names)) is not None
+    return bool(_VETO.search(_words(text, names)) or _LAST_TRY.search(text))
 
 
 def adds_failure(text: str, *names: str | None) -> bool:

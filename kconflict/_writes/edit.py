@@ -9,12 +9,12 @@ from kconflict import _checks
 from kconflict._errors import BadEdit
 from kconflict._writes import queue
 from kconflict._writes.diff import same
-from kconflict._writes.encode import Json, fields_of, to_json
+from kconflict._writes.encode import Json, complaint, fields_of, to_json
 from kconflict._writes.exchange import Stored
 from kconflict._writes.rebase import rebase
 from kconflict._writes.target import Adapter, Target
 
-_MANIFEST_KEYS = {"apiVersion", "kind", "metadata", "spec", "status", "data", "stringData"}
+_MANIFEST_KEYS = {"metadata", "spec", "status", "data", "stringData"}
 _IDENTITY = ("name", "namespace", "uid")
 _SERVER_OWNED = ("resourceVersion", "generation", "creationTimestamp", "deletionTimestamp")
 
@@ -22,7 +22,7 @@ _SERVER_OWNED = ("resourceVersion", "generation", "creationTimestamp", "deletion
 async def call_back(
     adapter: Adapter, target: Target, name: str, function: Callable[[Any], Any], argument: object
 ) -> Any:
-    with queue.calling_back(target.identity):
+    with queue.CallingBack(target.identity):
         returned = function(argument)
         if adapter.is_async and _checks.is_pending(returned):
             return await returned
@@ -49,7 +49,7 @@ async def edit(
     return _with_identity_of(stored.json, wanted, target)
 
 
-def manifest(target: Target, initial: object) -> Stored:
+def manifest(adapter: Adapter, target: Target, initial: object) -> Stored:
     """A copy of `initial` that is ready to be created as `target`."""
     if not isinstance(initial, Mapping) and fields_of(initial) is None:
         raise TypeError(
@@ -67,6 +67,13 @@ def manifest(target: Target, initial: object) -> Stored:
     for key in ("uid", *_SERVER_OWNED):
         metadata.pop(key, None)
     content = json.dumps(body).encode()
+    try:
+        adapter.decode(content)
+    except Exception as error:
+        raise BadEdit(
+            f"initial does not fit the client's model, so mutate cannot be given it: "
+            f"{complaint(error)} Nothing was written."
+        ) from None
     return Stored(content, json.loads(content))
 
 
@@ -97,7 +104,9 @@ def _identity(value: Any) -> object:
 
 def _is_manifest(value: Any, before: Json) -> bool:
     if isinstance(value, Mapping):
-        return not (_MANIFEST_KEYS | before.keys()).isdisjoint(value)
+        # A condition has a "status" too, but there it is a string.
+        sections = {key for key, item in value.items() if isinstance(item, Mapping)}
+        return "apiVersion" in value or not (_MANIFEST_KEYS | before.keys()).isdisjoint(sections)
     return fields_of(value) is not None
 
 

@@ -3,10 +3,12 @@
 The clients' own encoders are too forgiving: one sends any unknown object as its `__dict__`.
 """
 
+import dataclasses
 import datetime
 import decimal
 import enum
 import math
+import re
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +16,13 @@ from typing import Any
 from kconflict._checks import lineage
 
 Json = dict[str, Any]
+
+_DYNAMIC_OBJECTS = {
+    (package, name)
+    for package in ("kubernetes", "kubernetes_asyncio")
+    for name in ("ResourceInstance", "ResourceField")
+}
+_NOT_FIELDS = ("discriminator", "local_vars_configuration")
 
 
 class ModelJson(Json):
@@ -25,19 +34,48 @@ class ModelJson(Json):
 
 def fields_of(value: Any) -> Mapping[str, Any] | None:
     """A model's fields by their JSON names; None if `value` is no client's model."""
-    cls = type(value)
-    if names := getattr(cls, "attribute_map", None):  # kubernetes, kubernetes_asyncio
+    if (names := _json_names(type(value))) is not None:
         return {name: getattr(value, attribute) for attribute, name in names.items()}
-    if attributes := getattr(cls, "__struct_fields__", None):  # lightkube
-        names = zip(attributes, cls.__struct_encode_fields__, strict=True)
-        return {name: getattr(value, attribute) for attribute, name in names}
-    package = {package for package, _ in lineage(value)}
-    if ("kr8s", "APIObject") in lineage(value):
+    classes = lineage(value)
+    if ("kr8s", "APIObject") in classes:
         return value.raw  # type: ignore[no-any-return]
-    # The dynamic client's ResourceInstance, and the models of lightkube 0.x.
-    if package & {"kubernetes", "kubernetes_asyncio", "lightkube"} and hasattr(cls, "to_dict"):
+    if not _DYNAMIC_OBJECTS.isdisjoint(classes):
         return value.to_dict()  # type: ignore[no-any-return]
     return None
+
+
+def complaint(error: Exception) -> str:
+    """What a client's validation found, without the values that its own text quotes."""
+    if not hasattr(error, "errors"):
+        named = re.search(r"`(\w+)`", str(error))
+        return f"{named[1] if named else 'a field'} is missing or has the wrong type."
+    problems = error.errors(include_input=False)  # pydantic
+    return " ".join(f"{next(iter(p['loc']), 'input')}: {p['msg']}." for p in problems[:3])
+
+
+def _json_names(cls: Any) -> Mapping[str, str] | None:
+    """A model class's JSON names by attribute."""
+    if names := getattr(cls, "attribute_map", None):  # kubernetes, kubernetes_asyncio
+        return names  # type: ignore[no-any-return]
+    if attributes := getattr(cls, "__struct_fields__", None):  # lightkube
+        return dict(zip(attributes, cls.__struct_encode_fields__, strict=True))
+    if dataclasses.is_dataclass(cls) and hasattr(cls, "to_dict"):  # lightkube 0.x
+        return {f.name: f.metadata.get("json", f.name) for f in dataclasses.fields(cls)}
+    return None
+
+
+def _refuse_stray_attributes(model: object) -> None:
+    """Some models take any attribute, such as a misspelt field, and would drop it unseen."""
+    if hasattr(type(model), "model_fields"):
+        return  # pydantic has refused it already.
+    known = _json_names(type(model)) or ()
+    for name in getattr(model, "__dict__", ()):
+        if name[0] != "_" and name not in known and name not in _NOT_FIELDS:
+            cure = f'Write obj["{name}"] = ...' if isinstance(model, dict) else "Check its spelling"
+            raise TypeError(
+                f"{type(model).__name__} does not store the attribute {name}, so that edit would "
+                f"be lost. {cure}. Nothing was written."
+            )
 
 
 def to_json(value: Any, section: str = "", in_model: bool = False) -> Any:
@@ -46,13 +84,16 @@ def to_json(value: Any, section: str = "", in_model: bool = False) -> Any:
     if cls is str or cls is int or cls is bool or value is None:
         return value
     if cls is dict or isinstance(value, Mapping):
+        if cls is not dict and ("lightkube", "Generic") in lineage(value):
+            _refuse_stray_attributes(value)
         return {_key(key, section): to_json(item, section or key) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_json(item, section) for item in value]
     if (fields := fields_of(value)) is None:
         return _scalar(value, section, in_model)
-    if ("kr8s", "APIObject") in lineage(value):
+    if _json_names(cls) is None:
         return to_json(fields, section)  # Not a model but a wrapper, in which a null is a null.
+    _refuse_stray_attributes(value)
     encoded = ModelJson()
     encoded.origin = value
     for name, item in fields.items():
@@ -78,6 +119,10 @@ def _scalar(value: object, section: str, in_model: bool) -> Any:
     if isinstance(value, str | int | float):
         return value
     if isinstance(value, datetime.datetime) and in_model:
+        if value.tzinfo is None:
+            raise ValueError(
+                f"A time in {section} has no time zone. Use datetime.now(UTC). Nothing was written."
+            )
         # The server rejects a MicroTime without a fraction, and accepts a Time with one.
         return value.isoformat(timespec="microseconds")
     if isinstance(value, datetime.date):

@@ -109,8 +109,12 @@ async def _send(adapter: Adapter, request: Request) -> Reply:
     if not adapter.is_async:
         return adapter.send(request)  # type: ignore[no-any-return]
     # A net under the client's own timeout, which may apply to each read or each of its retries.
-    async with asyncio.timeout(request.timeout + 0.1):
-        return await adapter.send(request)  # type: ignore[no-any-return]
+    try:
+        async with asyncio.timeout(request.timeout + 0.1):
+            return await adapter.send(request)  # type: ignore[no-any-return]
+    except TimeoutError as error:
+        error.add_note(f"{request.method} {request.path} got no answer in time.")
+        raise
 
 
 def _parse(content: bytes) -> Json:

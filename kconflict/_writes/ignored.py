@@ -1,6 +1,7 @@
 """Edits that the server answers with 200 and does not apply."""
 
 import logging
+import re
 from typing import Any
 
 from kconflict._errors import BadEdit
@@ -8,7 +9,7 @@ from kconflict._log import log
 from kconflict._writes.diff import keys_of
 from kconflict._writes.encode import Json
 from kconflict._writes.exchange import Stored
-from kconflict._writes.target import Target
+from kconflict._writes.target import SUBRESOURCES, Target
 
 
 def sections(patch: list[Json]) -> set[str]:
@@ -16,8 +17,10 @@ def sections(patch: list[Json]) -> set[str]:
     return {keys_of(operation)[0] for operation in patch}
 
 
-def refuse_outside(section: str, patch: list[Json], target: Target, subresource: str) -> None:
-    if others := sections(patch) - {section}:
+def refuse_outside(subresource: str, patch: list[Json], target: Target) -> None:
+    if others := sections(
+        [op for op in patch if not re.match(SUBRESOURCES[subresource], op["path"])]
+    ):
         raise BadEdit(
             f"mutate changed {', '.join(sorted(others))} of {target}, which /{subresource} "
             "ignores. Make that edit with update() on the object itself. Nothing was written."
@@ -28,6 +31,13 @@ def status_needs_update_status(target: Target) -> BadEdit:
     return BadEdit(
         f"mutate changed the status of {target}, which the server ignores in this write. Make "
         "that edit with update_status(). Nothing was written."
+    )
+
+
+def namespace_spec(target: Target) -> BadEdit:
+    return BadEdit(
+        f"mutate changed the spec of {target}, which the server ignores in this write. Use the "
+        "client's replace_namespace_finalize. Nothing was written."
     )
 
 

@@ -38,7 +38,7 @@ def create_or_update(mutate: Callback, initial: object, *, pinned: bool) -> Atte
     async def attempt(session: Session) -> Ending:
         _needs_whole_object(session)
         # Also when the object exists, or a bad manifest would wait for the day it is needed.
-        template = manifest(session.target, initial)
+        template = manifest(session.adapter, session.target, initial)
         if pinned:
             return await _update(session, await session.read(), mutate)
         session.unpin()
@@ -100,9 +100,10 @@ async def _update(
     patch = diff(stored.json, await edit(session.adapter, target, stored, mutate))
     if not patch:
         return Outcome.UNCHANGED, stored
-    if subresource in ("status", "scale"):
-        section = "status" if subresource == "status" else "spec"
-        ignored.refuse_outside(section, patch, target, subresource)
+    if subresource:
+        ignored.refuse_outside(subresource, patch, target)
+    elif target.resource == "namespaces" and "spec" in ignored.sections(patch):
+        raise ignored.namespace_spec(target)
     elif "status" in ignored.sections(patch) and await _has_status_subresource(session):
         raise ignored.status_needs_update_status(target)
     return await _patch(session, stored, patch, subresource)

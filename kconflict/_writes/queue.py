@@ -7,13 +7,14 @@ could deadlock by waiting goes ahead without one.
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterator, Hashable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Hashable
+from contextlib import suppress
 from contextvars import ContextVar
 
 from kconflict._errors import Reentry
+from kconflict._lock import Lock
 
-_lock = threading.Lock()
+_lock = Lock()
 # An ordered set of writers for each object that is being written. The first has the turn.
 _queues: "dict[Hashable, dict[_Writer, None]]" = {}
 # The objects whose callbacks this code runs inside. Each list is emptied when its callback
@@ -21,13 +22,8 @@ _queues: "dict[Hashable, dict[_Writer, None]]" = {}
 _inside: ContextVar[tuple[list[Hashable], ...]] = ContextVar("kconflict.inside", default=())
 
 
-def _forget_parent() -> None:
-    global _lock, _queues
-    _lock, _queues = threading.Lock(), {}
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+    os.register_at_fork(after_in_child=_queues.clear)  # The parent's writers do not exist here.
 
 
 class _Thread:
@@ -66,34 +62,41 @@ class _Task:
 _Writer = _Thread | _Task
 
 
-@asynccontextmanager
-async def turn(key: Hashable, timeout: float, *, is_async: bool) -> AsyncIterator[bool]:
-    """Wait for the turn at `key`. Yields False if `timeout` passes first."""
-    enclosing = [held for callback in _inside.get() for held in callback]
-    if key in enclosing:
-        raise Reentry(
-            "A write began inside the mutate or only_if of a write to the same object, and would "
-            "conflict with it for ever. Make both edits in one mutate."
-        )
-    me = _Task() if is_async else _Thread()
-    try:
+class Turn:
+    """A place in the queue at `key`, from `wait` until `leave`."""
+
+    def __init__(self, key: Hashable, *, is_async: bool) -> None:
+        self._key = key
+        self._me = _Task() if is_async else _Thread()
+
+    async def wait(self, timeout: float) -> bool:
+        """False if `timeout` passes before the turn comes."""
+        enclosing = [held for callback in _inside.get() for held in callback]
+        if self._key in enclosing:
+            raise Reentry(
+                "A write began inside the mutate or only_if of a write to the same object, and "
+                "would conflict with it for ever. Make both edits in one mutate."
+            )
         # Two nested writes in opposite order would each wait for the other.
-        must_wait = not enclosing and _join(key, me)
-        yield not must_wait or await me.wait(max(timeout, 0))
-    finally:
-        _leave(key, me)
+        must_wait = not enclosing and _join(self._key, self._me)
+        return not must_wait or await self._me.wait(max(timeout, 0))
+
+    def leave(self) -> None:
+        _leave(self._key, self._me)
 
 
-@contextmanager
-def calling_back(key: Hashable) -> Iterator[None]:
+class CallingBack:
     """Marks the time in which the user's code runs within the turn at `key`."""
-    callback = [key]
-    token = _inside.set((*_inside.get(), callback))
-    try:
-        yield
-    finally:
-        callback.clear()
-        _inside.reset(token)
+
+    def __init__(self, key: Hashable) -> None:
+        self._callback = [key]
+
+    def __enter__(self) -> None:
+        self._token = _inside.set((*_inside.get(), self._callback))
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._callback.clear()
+        _inside.reset(self._token)
 
 
 def _join(key: Hashable, me: _Writer) -> bool:

@@ -1,10 +1,13 @@
 """One method call of a ref: its turn, its attempts, and the uid that it has pinned."""
 
+import logging
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from kconflict import _checks, _streaks, _telemetry
 from kconflict._errors import ObjectReplaced
+from kconflict._log import log
 from kconflict._recognise.classify import is_conflict
 from kconflict._retry import Policy, Retries
 from kconflict._writes import queue
@@ -44,7 +47,7 @@ class Session:
     async def request(
         self, method: str, path: str, body: Json | list[Json] | None = None
     ) -> Stored:
-        timeout = min(max(self._retries.remaining, _SHORTEST_REQUEST), _LONGEST_REQUEST)
+        timeout = _request_timeout(self._retries.remaining)
         try:
             return await exchange(self.adapter, self.target, Request(method, path, timeout, body))
         except Exception as error:
@@ -78,20 +81,40 @@ async def run(
 ) -> WriteResult[Any]:
     if uid is not None:
         _checks.text("uid", uid)
-    target: Target = await resolved(adapter.locate())
+    target: Target = await resolved(adapter.locate(_request_timeout(policy.timeout or math.inf)))
     subject = {"k8s.namespace.name": target.namespace, "kconflict.name": target.name}
-    with _telemetry.operation(name, subject, target.resource) as operation:
+    with _telemetry.Operation(name, subject, target.resource) as operation:
         retries = Retries(policy, operation, str(target))
-        async with queue.turn(target.identity, retries.remaining, is_async=adapter.is_async) as ok:
-            if not ok:
+        turn = queue.Turn(target.identity, is_async=adapter.is_async)
+        try:
+            if not await turn.wait(retries.remaining):
                 raise retries.exhausted("other writes from this process were still ahead of it")
-            session = Session(adapter, target, retries, uid)
-            outcome, stored = await _until_done(session, retries, attempt)
+            outcome, stored = await _until_done(
+                Session(adapter, target, retries, uid), retries, attempt
+            )
+        finally:
+            turn.leave()
         if outcome in (Outcome.CREATED, Outcome.UPDATED, Outcome.DELETED, Outcome.DELETING):
             _streaks.end_streaks(target.resource, target.namespace, target.name)
-        result = WriteResult(stored and adapter.decode(stored.content), outcome, retries.attempts)
         operation.ended(outcome.value)
-        return result
+        return WriteResult(stored and _decoded(adapter, target, stored), outcome, retries.attempts)
+
+
+def _request_timeout(remaining: float) -> float:
+    return min(max(remaining, _SHORTEST_REQUEST), _LONGEST_REQUEST)
+
+
+def _decoded(adapter: Adapter, target: Target, stored: Stored) -> Any:
+    try:
+        return adapter.decode(stored.content)
+    except Exception:
+        # Raising would report a write that has happened as one that failed.
+        log(
+            logging.WARNING,
+            "The client's model rejects the result; returning a dict",
+            target=str(target),
+        )
+        return stored.json
 
 
 async def _until_done(session: Session, retries: Retries, attempt: Attempt) -> Ending:

@@ -9,7 +9,14 @@ from urllib.parse import quote, unquote
 from kconflict import _checks
 from kconflict._writes.encode import Json
 
-_PATCHABLE_SUBRESOURCES = ("", "status", "scale", "ephemeralcontainers", "resize", "approval")
+# The subresources that can be patched, and the paths that each of them applies.
+SUBRESOURCES = {
+    "status": r"/status\b",
+    "scale": r"/spec\b",
+    "ephemeralcontainers": r"/spec/ephemeralContainers\b",
+    "resize": r"/spec/(\w*[cC]ontainers/\d+/)?(resources|resizePolicy)\b",
+    "approval": r"/status\b",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +36,7 @@ class Target:
             _checks.text("The object's namespace", self.namespace)
         if self.name in (".", "..") or "/" in self.name:
             raise ValueError("That is no object's name. Pass the namespace as its own argument.")
-        if self.subresource not in _PATCHABLE_SUBRESOURCES:
+        if self.subresource and self.subresource not in SUBRESOURCES:
             raise TypeError(
                 f"/{self.subresource} cannot be patched. Pass the call that reads the object."
             )
@@ -98,7 +105,7 @@ class Adapter(Protocol):
 
     is_async: bool
 
-    def locate(self) -> Any:
+    def locate(self, timeout: float) -> Any:
         """The `Target`, or an awaitable of it."""
 
     def send(self, request: Request) -> Any:

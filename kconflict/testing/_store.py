@@ -18,6 +18,28 @@ _SERVER_OWNED = (
     "deletionTimestamp",
     "deletionGracePeriodSeconds",
 )
+# Typed clients refuse a status that lacks these, and a Status in place of these objects.
+_REQUIRED_COUNTS = {
+    "daemonsets": "currentNumberScheduled desiredNumberScheduled numberMisscheduled numberReady",
+    "horizontalpodautoscalers": "currentReplicas desiredReplicas",
+    "poddisruptionbudgets": "currentHealthy desiredHealthy disruptionsAllowed expectedPods",
+    "replicasets": "replicas",
+    "replicationcontrollers": "replicas",
+    "statefulsets": "availableReplicas replicas",
+}
+_RETURNED_ON_DELETE = (
+    "csidrivers",
+    "csinodes",
+    "persistentvolumeclaims",
+    "persistentvolumes",
+    "pods",
+    "podtemplates",
+    "resourcequotas",
+    "serviceaccounts",
+    "services",
+    "storageclasses",
+    "volumeattachments",
+)
 
 
 class Store:
@@ -70,7 +92,7 @@ class Store:
             metadata["generation"] = 1
             new.pop("status", None)
             if at.is_built_in:
-                new["status"] = {}
+                new["status"] = dict.fromkeys(_REQUIRED_COUNTS.get(at.plural, "").split(), 0)
         return self._save(at, new)
 
     def replace(self, at: Address, body: Json) -> Json:
@@ -118,6 +140,8 @@ class Store:
                 marks["generation"] = metadata["generation"] + 1
             return self._save(at, {**old, "metadata": metadata | marks})
         del self._objects[at.key]
+        if at.is_built_in and at.plural in _RETURNED_ON_DELETE:
+            return old
         return {
             "kind": "Status",
             "apiVersion": "v1",

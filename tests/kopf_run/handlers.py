@@ -108,6 +108,13 @@ def real_temporary_in_event(namespace, **_):
         raise kopf.TemporaryError("changed", delay=1) from error
 
 
+@kopf.daemon(*WIDGETS)
+@requeue
+async def last_write(stopped, namespace, **_):
+    await stopped.wait()
+    conflict("last", namespace)
+
+
 if DECORATED:
 
     @kopf.timer(*WIDGETS, interval=1000)

@@ -93,6 +93,8 @@ def test_conflicts_go_quiet_and_failures_stay_loud(
             lambda: all(f"'{handler}' succeeded" in events("Normal") for handler in HARMLESS)
         )
         eventually(lambda: all(handler in events("Error") for handler in REAL[:5]))
+        widget.delete()
+        run.wait_for("'last_write' failed")
         run.kill()
 
         error = "shown" if log_format == "plain" else "error"
@@ -100,7 +102,7 @@ def test_conflicts_go_quiet_and_failures_stay_loud(
             assert failure_levels(run, log_format, handler) == ["debug"] * 2 * verbose, handler
             assert f"'{handler}' failed" not in events("Error") + events("Debug")
         requeued = {"real_retries": 1, "real_stuck": 2}
-        for handler in real:
+        for handler in [*real, "last_write"]:
             levels = failure_levels(run, log_format, handler)
             quiet = requeued.get(handler, 0) * verbose
             assert levels[:quiet] == ["debug"] * quiet, handler

@@ -18,7 +18,7 @@ from structlog.stdlib import ProcessorFormatter
 import kconflict
 from kconflict import ConflictFilter, DowngradeConflicts, Escalation
 from tests.logs.conftest import SETUPS, Sink, native_chain
-from tests.support.errors import STALE, conflict
+from tests.support.errors import STALE, caused, conflict, during
 
 
 def levels(sink):
@@ -109,6 +109,33 @@ def test_stdlib_arguments(app_logger, sink):
     app_logger.error(conflict())
     app_logger.error("%s and %s", conflict(), OSError())
     assert levels(sink) == ["DEBUG", "DEBUG", "DEBUG", "ERROR"]
+
+
+def test_native_percent_arguments_and_asyncios_context():
+    _, read = native_chain([add_log_level, DowngradeConflicts()], logging.DEBUG)
+    log = structlog.get_logger()
+    log.error("failed: %r", conflict())
+    log.error("%s while saving: %s", OSError("no space"), conflict())
+    log.error("asyncio", message="Task exception was never retrieved", exception=conflict())
+    assert [event["level"] for event in read()] == ["debug", "error", "error"]
+
+
+def test_chain_with_many_paths_to_each_error_is_walked_once(app_logger, sink):
+    app_logger.addFilter(ConflictFilter())
+    error = None
+    for _ in range(60):  # 2 ** 60 paths.
+        error = during(caused(RuntimeError(), during(conflict(), error)), error)
+    app_logger.error("failed: %s", error)
+    assert levels(sink) == ["DEBUG"]
+
+
+def test_unregistered_logger_and_escalation_as_a_mapping():
+    logger = logging.Logger("own", logging.INFO)
+    logger.addHandler(sink := Sink())
+    logger.addFilter(ConflictFilter("info", escalation={"after": 2, "lasting": 0}))
+    for _ in "ab":
+        logger.error(STALE)
+    assert levels(sink) == ["INFO", "ERROR"]
 
 
 def test_install_is_idempotent_and_undone(app_logger, sink):

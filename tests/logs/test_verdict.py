@@ -3,7 +3,9 @@
 import logging
 import sys
 import traceback
+from unittest import mock
 
+import aiohttp
 import kopf
 import pytest
 import tenacity
@@ -36,6 +38,11 @@ def saying(message="failed", **fields):
     return lambda log: log(message, **fields)
 
 
+def noted(error, note):
+    error.add_note(note)
+    return error
+
+
 def group(*members):
     return ExceptionGroup("unhandled errors in a TaskGroup", list(members))
 
@@ -65,6 +72,10 @@ HARMLESS = {
     "wrapped twice": carrying(caused(KeyError("a"), caused(OSError("b"), conflict()))),
     "group": carrying(group(conflict(), group(caused(OSError(), conflict())))),
     "list": saying(results=[conflict(), None, conflict()]),
+    "dict of errors": saying(errors={"a": conflict(), "b": conflict()}),
+    "context after the quote": inside(conflict(), lambda log, e: log(f"{e} while saving web")),
+    "retry after the quote": inside(conflict(), lambda log, e: log(f"failed: {e}; will retry")),
+    "attempts left": carrying(conflict(), "attempt 2/5 failed"),
     "list of texts": saying(error=[STALE, STALE]),
     "after AlreadyExists": carrying(during(conflict(), api_error("already_exists"))),
     "after NotFound": carrying(during(conflict(), api_error("not_found"))),
@@ -98,6 +109,10 @@ REAL = {
             "reconcile_gave_up",
             "update failed after 5 attempts",
             "won't retry",
+            "attempt 5/5 failed",
+            "retries left: 0",
+            "retry count exceeded",
+            "failed, retry=False",
             "not requeueing",
             "moved to dead-letter queue",
             "Task exception was never retrieved",
@@ -120,6 +135,30 @@ REAL = {
     "joined by a semicolon": saying(f"disk full; sync: {STALE}"),
     "prefixed member of a list": saying(f"[disk full, sync: {STALE}]"),
     "other error quoted": saying(f"first {api_error('unauthorized')}", exc_info=conflict()),
+    **{
+        f"joined: {template}": inside(conflict(), lambda log, e, t=template: log(t.format(e)))
+        for template in (
+            "no space; {}",
+            "no space, {}",
+            "no space; sync: {}",
+            "{}; db is down",
+            "{}\nno space",
+        )
+    },
+    "wrapper of several": carrying(caused(RuntimeError([KeyError(), conflict()]), conflict())),
+    "wrapper's base gave up": carrying(caused(type("Save", (GaveUp,), {})(), conflict())),
+    "note": carrying(noted(conflict(), "giving up")),
+    "wrapped NotFound": carrying(
+        during(conflict(), caused(RuntimeError("no secret"), api_error("not_found")))
+    ),
+    "another service's 409": carrying(
+        during(conflict(), aiohttp.ClientResponseError(mock.Mock(), (), status=409))
+    ),
+    "real error named": inside(
+        OSError("no space"), lambda log, e: log(f"hit {e} in undo", exc_info=conflict())
+    ),
+    "second error field": saying(error=STALE, rollback_error="no space"),
+    "abandoned in a field": saying(exc_info=conflict(), reason="giving up"),
     "keep_level": saying(exc_info=conflict(), keep_level=True),
     "over the size limit": saying("context: " * 8000 + STALE),
 }

@@ -1,6 +1,7 @@
 """LeaderElector on the real server. The assertions are about order, not about speed."""
 
 import asyncio
+import sys
 import threading
 import time
 from contextlib import ExitStack
@@ -177,7 +178,7 @@ def test_403_is_one_error(campaign, plane, logged):
 
 def test_blocking_or_failing_callback_does_not_stop_renewal(campaign, lease, logged):
     release = threading.Event()
-    leader = campaign("a", on_started=release.wait, on_stopped=lambda: 1 / 0)
+    leader = campaign("a", on_started=release.wait, on_stopped=sys.exit)
     assert leader.wait_until_leader(60)
     renewals(lease, 3)
     leave(leader)
@@ -186,9 +187,25 @@ def test_blocking_or_failing_callback_does_not_stop_renewal(campaign, lease, log
     assert "callback=on_stopped" in logged("ERROR")[0]
 
 
-def test_lease_is_held_until_on_stopped_returns(campaign, lease):
+def test_term_that_ends_behind_a_slow_on_stopped_never_starts(campaign, lease, terms):
+    release = threading.Event()
+    leader = campaign("a", on_stopped=release.wait)
+    for _ in "ab":
+        assert leader.wait_until_leader(60)
+        lease.merge({"spec": {"holderIdentity": "rival", "leaseDurationSeconds": 600}})
+        eventually(lambda: not leader.is_leader)
+        lease.merge({"spec": {"holderIdentity": ""}})
+    assert leader.wait_until_leader(60)
+    release.set()
+    eventually(lambda: len(terms) > 1)
+    leave(leader)
+    assert terms == ["a started"] * 2
+
+
+@pytest.mark.parametrize("callback", ["on_started", "on_stopped"])
+def test_lease_is_held_until_the_callbacks_return(campaign, lease, callback):
     seen = []
-    leader = campaign("a", on_stopped=lambda: time.sleep(0.5) or seen.append(holder(lease)))
+    leader = campaign("a", **{callback: lambda: time.sleep(0.5) or seen.append(holder(lease))})
     assert leader.wait_until_leader(60)
     leave(leader)
     assert seen == ["a"]

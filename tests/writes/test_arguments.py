@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import datetime
 import functools
 from unittest import mock
@@ -12,6 +13,7 @@ import pytest
 from kubernetes import client as k8s
 from kubernetes.dynamic import DynamicClient, exceptions
 from kubernetes_asyncio import client as k8s_asyncio
+from lightkube.generic_resource import create_namespaced_resource
 from lightkube.resources.core_v1 import ConfigMap
 
 from kconflict import AsyncObjectRef, KConflictError, ObjectRef, retry_on_conflict
@@ -136,6 +138,7 @@ def test_mutate_may_return_a_new_version(ref, widget):
         lambda obj: obj.setdefault("spec", {}),
         lambda obj: obj["metadata"],
         lambda obj: True,
+        lambda obj: {"type": "Ready", "status": "True"},
     ],
 )
 def test_other_return_values_are_ignored(ref, mutate):
@@ -234,3 +237,45 @@ def test_initial_may_be_a_model_or_an_object_read_before(core):
         ref.create_or_update(print, initial=CONFIG_MAP.manifest("b"))
     with pytest.raises(TypeError, match="initial must be a manifest"):
         ref.create_or_update(print, initial="kind: ConfigMap")
+
+
+def test_errors_about_arguments_quote_no_values(core):
+    with pytest.raises(TypeError) as wrong_call:
+        ObjectRef(core.read_namespaced_secret, {"data": "hunter2"}, "default")
+    ref = ObjectRef(core.read_namespaced_pod, "a", "default")
+    with pytest.raises(KConflictError, match="containers") as wrong_initial:
+        ref.create_or_update(print, initial={"spec": {"hostname": "hunter2"}})
+    assert "hunter2" not in f"{wrong_call.value} {wrong_initial.value}"
+
+
+def test_attribute_that_a_model_would_drop_is_an_error(core, fake, widget, tmp_path):
+    ref = ObjectRef(core.read_namespaced_config_map, "a", "default")
+    with pytest.raises((TypeError, ValueError), match="binaryData"):
+        ref.create_or_update(lambda obj: setattr(obj, "binaryData", {}), initial={})
+    config = lightkube.KubeConfig.from_file(write_kubeconfig(tmp_path / "kc", fake.url, "t"))
+    generic = create_namespaced_resource("example.com", "v1", "Widget", "widgets")
+    with pytest.raises(TypeError, match=r'obj\["spec"\]'):
+        ObjectRef(lightkube.Client(config).get, generic, "web").update(
+            lambda obj: setattr(obj, "spec", {})
+        )
+
+
+def test_time_without_a_zone_is_an_error(fake):
+    ref = ObjectRef(k8s.CoordinationV1Api(fake.api_client()).read_namespaced_lease, "a", "default")
+    with pytest.raises(ValueError, match="time zone"):
+        ref.create_or_update(
+            lambda obj: setattr(obj.spec, "renew_time", datetime.datetime.now()),
+            initial={"spec": {}},
+        )
+
+
+def test_exception_that_is_a_frozen_dataclass_passes_through(ref):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    def mutate(obj):
+        raise Frozen
+
+    with pytest.raises(Frozen):
+        retry_on_conflict(ref.update)(mutate)

@@ -29,6 +29,10 @@ def set_status(obj):
 def raises_http(code, client):
     """The client's own error for an HTTP status."""
     package = client.package.partition(".")[0]
+    if (
+        package == "lightkube"
+    ):  # Before 1.0 it lets httpx's error through, if the body is no Status.
+        package = ("lightkube", "httpx")
     return pytest.raises(
         check=lambda error: code_of(error) == code and type(error).__module__.startswith(package)
     )

@@ -56,3 +56,11 @@ def test_422_does_not_echo_the_secret(client, thing):
     assert PASSWORD not in "".join(shown)
     assert "illegal base64 data" in str(error)
     assert error.__context__ is None
+
+
+def test_lost_answer_to_a_delete_is_not_resent(client, web, relay):
+    ref = client.ref(web)
+    relay.once("DELETE", "drop")
+    with pytest.raises(OutcomeUnknown):
+        ref.delete()
+    assert (web.exists(), len(relay.writes)) == (False, 1)

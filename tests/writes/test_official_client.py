@@ -244,3 +244,31 @@ def test_create_in_a_missing_namespace_is_the_clients_404(api):
     ref = ObjectRef(k8s.CoreV1Api(api).read_namespaced_config_map, "nowhere", "nowhere")
     with pytest.raises(k8s.ApiException, match=r"namespaces \W+nowhere"):
         ref.create_or_update(increment, initial=CONFIG_MAP.manifest("nowhere"))
+
+
+def test_edits_that_other_subresources_and_namespaces_would_ignore(thing, api, namespace):
+    core = k8s.CoreV1Api(api)
+    pod = thing(Kind("", "Pod", "pods")).create(
+        {"spec": {"containers": [{"name": "a", "image": "a"}]}}
+    )
+    debugger = ObjectRef(core.read_namespaced_pod_ephemeralcontainers, pod.name, namespace)
+    added = [k8s.V1EphemeralContainer(name="debug", image="b")]
+    assert (
+        debugger.update(lambda obj: setattr(obj.spec, "ephemeral_containers", added)).outcome
+        == "updated"
+    )
+    with pytest.raises(ValueError, match="/ephemeralcontainers ignores"):
+        debugger.update(lambda obj: setattr(obj.spec.containers[0], "image", "b"))
+    with pytest.raises(ValueError, match="finalize"):
+        ObjectRef(core.read_namespace, namespace).update(lambda obj: obj.spec.finalizers.clear())
+
+
+def test_result_that_the_model_rejects_does_not_hide_the_write(thing, api, namespace, logged):
+    event = thing(Kind("", "Event", "events")).create({"involvedObject": {"namespace": namespace}})
+    ref = ObjectRef(k8s.EventsV1Api(api).read_namespaced_event, event.name, namespace)
+    result = ref.delete()
+    assert (result.outcome, result.object["kind"], len(logged("WARNING"))) == (
+        "deleted",
+        "Event",
+        1,
+    )

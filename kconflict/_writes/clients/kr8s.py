@@ -3,6 +3,7 @@
 `get` itself is never called: it lists, and polls for two seconds before it reports a 404.
 """
 
+import asyncio
 import importlib
 import json
 from typing import Any
@@ -23,8 +24,8 @@ class Kr8sAdapter:
         self._namespace = namespace
         self._given_api = self._api = api
 
-    def locate(self) -> Any:
-        return self._run(self._locate)
+    def locate(self, timeout: float) -> Any:
+        return self._run(self._locate, timeout)
 
     def send(self, request: Request) -> Any:
         return self._run(self._send, request)
@@ -43,9 +44,10 @@ class Kr8sAdapter:
         # Sync kr8s keeps its connections on an event loop in a thread of its own.
         return importlib.import_module("kr8s._async_utils").Portal().call(function, *args)
 
-    async def _locate(self) -> Target:
+    async def _locate(self, timeout: float) -> Target:
         # As `get` does: without api=, the client that kr8s has cached at the time of the call.
-        api = self._given_api or await self._kr8s.asyncio.api(_asyncio=self.is_async)
+        async with asyncio.timeout(timeout):  # A new client asks the server for its version.
+            api = self._given_api or await self._kr8s.asyncio.api(_asyncio=self.is_async)
         self._api, cls = api, self._class
         group, _, version = cls.version.rpartition("/")
         namespace = (self._namespace or api.namespace) if cls.namespaced else None

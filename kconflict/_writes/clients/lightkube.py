@@ -36,7 +36,7 @@ class LightkubeAdapter:
             info.resource.kind,
         )
 
-    def locate(self) -> Target:
+    def locate(self, timeout: float) -> Target:
         return self._target
 
     def send(self, request: Request) -> Any:

@@ -5,6 +5,7 @@ import inspect
 from typing import Any, NoReturn
 
 from kconflict._writes.clients.openapi import OpenApiAdapter, package_of
+from kconflict._writes.encode import complaint
 from kconflict._writes.target import Target
 
 
@@ -66,5 +67,5 @@ def _probe(method: Any, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     except _Intercepted as intercepted:
         return intercepted.args
     except ValueError as error:  # What pydantic makes of a missing or mistyped argument.
-        raise TypeError(f"Its arguments do not fit: {error}") from None
+        raise TypeError(f"Its arguments do not fit: {complaint(error)}") from None
     raise TypeError("This version of the client is not understood.")

@@ -48,7 +48,7 @@ class OpenApiAdapter:
         own = options.get("_request_timeout")
         self._own_timeout = sum(own) if isinstance(own, tuple) and all(own) else own
 
-    def locate(self) -> Target:
+    def locate(self, timeout: float) -> Target:
         return self._target
 
     def send(self, request: Request) -> Any:
@@ -78,7 +78,7 @@ class OpenApiAdapter:
         }
 
     def _send(self, request: Request) -> Reply:
-        from kconflict._writes.clients.pool import BoundedPool
+        from kconflict._writes.clients.urllib3_pool import BoundedPool
 
         # Shallow copies share the connections and the credentials, and leave the user's client be.
         client = copy.copy(self._client)
@@ -99,6 +99,10 @@ class OpenApiAdapter:
 
     async def _send_async(self, request: Request) -> Reply:
         client, arguments = self._client, self._arguments(request)
+        if request.method == "DELETE":
+            from kconflict._writes.clients.aiohttp_pool import sending_once
+
+            client = sending_once(client)
         if self._newer:
             serialised = client.param_serialize(**arguments)
             if inspect.isawaitable(serialised):

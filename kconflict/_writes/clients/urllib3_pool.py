@@ -10,7 +10,7 @@ from kconflict._writes.target import Request
 
 
 class _RetryUntil(urllib3.Retry):
-    """The user's retry settings, with a deadline: each of four tries would get the full timeout."""
+    """The user's retry settings, which end at a deadline."""
 
     deadline = math.inf
 
@@ -32,18 +32,29 @@ class _RetryUntil(urllib3.Retry):
         return max(0, self.deadline - time.monotonic())
 
 
+class _TimeoutUntil(urllib3.Timeout):
+    """urllib3 clones the timeout for each try. Each clone gets the time that is left."""
+
+    def __init__(self, deadline: float) -> None:
+        super().__init__(total=max(deadline - time.monotonic(), 0.001))
+        self._deadline = deadline
+
+    def clone(self) -> urllib3.Timeout:
+        return _TimeoutUntil(self._deadline)
+
+
 class BoundedPool:
     """Stands in for a PoolManager during one request."""
 
     def __init__(self, pool: urllib3.PoolManager, request: Request) -> None:
         self._pool = pool
-        self._timeout = request.timeout
+        self._deadline = time.monotonic() + request.timeout
         self._resend = request.resend
 
     def request(self, method: str, url: str, **options: Any) -> Any:
         # A resent write would conflict with itself, and the retry would apply it a second time.
         options["retries"] = self._read_retries() if method == "GET" and self._resend else False
-        options["timeout"] = urllib3.Timeout(total=self._timeout)
+        options["timeout"] = _TimeoutUntil(self._deadline)
         return self._pool.request(method, url, **options)
 
     def _read_retries(self) -> urllib3.Retry:
@@ -51,5 +62,5 @@ class BoundedPool:
         vars(retries).update(
             vars(urllib3.Retry.from_int(self._pool.connection_pool_kw.get("retries")))
         )
-        retries.deadline = time.monotonic() + self._timeout
+        retries.deadline = self._deadline
         return retries
