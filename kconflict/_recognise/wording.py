@@ -10,7 +10,7 @@ _ABANDONED = rf"""
     g[ai]v(?:e|es|en|ing)\ ?up | exhaust\w* | abandon\w* | abort\w* | bail(?:ed|ing) | quitting
     | drop(?:s|ped|ping)? | discard\w* | skip(?:ped|ping) | ignor(?:e|ed|ing) | forgetting
     | permanent(?:ly)? | fatal | terminal(?:ly)? | (?:un|ir|non\ ?)recoverable | for\ good
-    | dead\ ?letter\w* | dlq | lost(?!\ (?:the\ |a\ )?race) | data\ loss | manual\ \w+
+    | dead\ ?letter\w* | dlq | lost(?!\ (?:the\ |a\ )?race) | not\ saved | data\ loss | manual\ \w+
     | (?:not|non|never|no|no\ longer|cannot|without|\w+n['\u2019]t|wont|stop\w*|done)
       \ (?:be\ |being\ |going\ to\ |more\ |further\ )?
       (?:retr[yi]\w*|re\ ?queu\w*|try\w*|tried|tries|attempts?)
@@ -36,7 +36,7 @@ _OTHER_FAILURE = r"""
     | roll\ ?back\ failed | also\ failed | failed\ too
 """
 _VETO = re.compile(rf"\b(?:{_ABANDONED}|{_LAST_RESORT}|{_OTHER_FAILURE})\b", re.VERBOSE)
-_LAST_TRY = re.compile(r"(?:attempt|try)\W{1,3}(\d{1,6}) ?(?:/|of) ?\1\b", re.IGNORECASE)
+_LAST_TRY = re.compile(r"(?:attempt|try|retries)\W{1,3}(\d{1,6}) ?(?:/|of) ?\1\b", re.IGNORECASE)
 _FAILURE = re.compile(
     r"\b(?:fail\w*|errors?|exception|cannot|could not|unable|also|too|and|but|full|timeout)\b"
 )
