@@ -34,6 +34,7 @@ class Totals:
     requests: int = 0
     seconds: float = 0
     miscounted: int = 0  # Lost or doubled.
+    rounds: list = field(default_factory=list)  # The percentiles of each.
 
     def add(self, other):
         for name, value in vars(other).items():
@@ -48,7 +49,8 @@ class Totals:
         return self.requests / len(self.latencies)
 
     def percentile(self, rank):
-        return statistics.quantiles(self.latencies, n=100)[rank - 1]
+        # Not pooled: the machine's speed drifts between rounds, which would pass for a long tail.
+        return statistics.median(percentiles[rank - 1] for percentiles in self.rounds)
 
 
 def create_counter(core):
@@ -147,6 +149,7 @@ def run_once(kubeconfig, peer, shape, seconds):
     for part in parts:
         totals.add(part)
     totals.seconds = max(part.seconds for part in parts)
+    totals.rounds = [statistics.quantiles(totals.latencies, n=100)]
     totals.miscounted = abs(read_counter(core, name) - len(totals.latencies))
     return totals
 

@@ -101,7 +101,7 @@ def diff_of_object(kilobytes):
     old = {"data": {f"key-{n}": "x" * 85 for n in range(kilobytes * 10)}}
     new = json.loads(json.dumps(old))
     new["data"][f"key-{kilobytes * 10 - 1}"] = "edited"
-    return plainly(lambda: diff(old, to_json(new)))
+    return lambda: diff(old, to_json(new))
 
 
 def diff_of_list(length):
@@ -110,9 +110,7 @@ def diff_of_list(length):
     new = copy.deepcopy(old)[1:]
     new[length // 2].value = "edited"
     stored = json.loads(json.dumps(to_json({"env": old})))
-    return plainly(
-        lambda: diff(stored, rebase(stored, to_json({"env": old}), to_json({"env": new})))
-    )
+    return lambda: diff(stored, rebase(stored, to_json({"env": old}), to_json({"env": new})))
 
 
 def text_match(length):
@@ -124,11 +122,19 @@ def text_match(length):
     return max(fastest(*cases, number=1, repeat=5))
 
 
+def small_and_large(small, large):
+    """In batches of equal length, as a short batch more easily finds a quiet moment."""
+    ten_small, one_large = fastest(
+        plainly(lambda: [small() for _ in range(10)]), plainly(large), number=1
+    )
+    return ten_small / 10, one_large
+
+
 def growth():
     """Pairs of seconds for a small input, and for one ten times its size."""
     return {
-        "object": fastest(diff_of_object(100), diff_of_object(1000), number=3, repeat=20),
-        "list": fastest(diff_of_list(500), diff_of_list(5000), number=1, repeat=20),
+        "object": small_and_large(diff_of_object(100), diff_of_object(1000)),
+        "list": small_and_large(diff_of_list(500), diff_of_list(5000)),
         "text": [text_match(MAX_TEXT // 10), text_match(MAX_TEXT)],
     }
 
