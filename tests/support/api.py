@@ -30,7 +30,7 @@ def declaration(name, value):
     if isinstance(value, enum.EnumType):
         return f"{name}: {', '.join(f'{item.name}={item.value!r}' for item in value)}"
     is_error = inspect.isclass(value) and issubclass(value, Exception)
-    base = f"  # a {value.__base__.__name__}" if is_error else ""
+    base = f"  # subclass of {value.__base__.__name__}" if is_error else ""
     if is_error and "__init__" not in vars(value):
         return name + base
     # Without annotations, which each version of Python prints in its own way.
