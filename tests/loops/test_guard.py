@@ -92,14 +92,16 @@ def test_standby_and_idle_loop_are_healthy(guard, clock, logged):
     assert not logged("ERROR")
 
 
-def test_silence_is_one_error_for_each_stall(guard, clock, logged):
-    for stalls in (1, 2):
-        guard.heartbeat()
-        assert guard.health().ok
-        clock.sleep(600)
-        assert "No reconcile or heartbeat" in guard.health().reason
-        assert not guard.health()
-        eventually(lambda stalls=stalls: len(logged("ERROR")) == stalls)
+def test_silence_is_one_error_for_each_stall(clock, logged):
+    with ReconcileGuard(600) as guard:
+        for _ in range(2):
+            guard.heartbeat()
+            assert guard.health().ok
+            clock.sleep(600)
+            assert "No reconcile or heartbeat" in guard.health().reason
+            assert not guard.health()
+    # After the block: the watchdog's thread may have seen a stall first, and still be logging it.
+    assert len(logged("ERROR")) == 2
 
 
 def test_hung_thread_is_logged_with_its_stack_though_nobody_polls(logged):
