@@ -8,6 +8,7 @@ from kubernetes import utils
 from kubernetes.aio.utils import retry as aio_retry
 
 import kconflict
+from tests.support.objects import increment
 
 NAMES = ("kconflict", "official helper", "tenacity", "stamina")
 
@@ -16,10 +17,6 @@ stamina.instrumentation.set_on_retry_hooks([])
 
 def is_409(error):
     return getattr(error, "status", None) == 409
-
-
-def increment(config_map):
-    config_map.data["count"] = str(int(config_map.data["count"]) + 1)
 
 
 def read_and_replace(core, name):

@@ -9,9 +9,9 @@ import urllib3
 from kubernetes import client
 
 import kconflict
-from benchmarks import peers
 from benchmarks.contention import create_counter
 from tests.support.control_plane import api_client
+from tests.support.objects import increment
 from tests.support.process import ROOT, Process
 from tests.support.relay import Relay
 
@@ -25,7 +25,7 @@ def frozen_write(plane):
         relay.begin_outage("freeze")
         began = time.monotonic()
         with suppress(urllib3.exceptions.HTTPError):
-            ref.update(peers.increment, timeout=TIMEOUT)
+            ref.update(increment, timeout=TIMEOUT)
         return time.monotonic() - began
 
 

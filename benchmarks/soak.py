@@ -14,9 +14,9 @@ import urllib3
 from kubernetes import client
 
 import kconflict
-from benchmarks import peers
 from benchmarks.contention import create_counter, read_counter
 from tests.support.control_plane import ControlPlane, api_client
+from tests.support.objects import increment
 from tests.support.relay import Relay
 
 PROCESSES, THREADS, COUNTERS = 4, 4, 3
@@ -32,7 +32,7 @@ def write_for(kubeconfig, names, seconds):
         while time.monotonic() < deadline:
             name = random.choice(names)
             try:
-                kconflict.ObjectRef(read, name, "default").update(peers.increment, timeout=3)
+                kconflict.ObjectRef(read, name, "default").update(increment, timeout=3)
                 tally[name, "successes"] += 1
             except kconflict.OutcomeUnknown:
                 tally[name, "unknown"] += 1

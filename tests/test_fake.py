@@ -6,6 +6,7 @@ from kubernetes.client import CoreV1Api, V1ConfigMap, V1ObjectMeta
 
 from kconflict import ObjectRef, OutcomeUnknown
 from kconflict.testing import FakeApiServer
+from tests.support.objects import increment
 from tests.support.rest import Rest
 
 COUNTER = "/api/v1/namespaces/default/configmaps/counter"
@@ -17,10 +18,6 @@ def counter(fake):
     body = V1ConfigMap(metadata=V1ObjectMeta(name="counter"), data={"count": "0"})
     core.create_namespaced_config_map("default", body)
     return ObjectRef(core.read_namespaced_config_map, "counter", "default")
-
-
-def increment(config_map):
-    config_map.data["count"] = str(int(config_map.data["count"]) + 1)
 
 
 def test_conflict_next_lets_a_rival_in_that_many_times(fake, counter):

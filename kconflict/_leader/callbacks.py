@@ -41,12 +41,8 @@ class Callbacks:
     def wait(self, timeout: float) -> bool:
         """Whether both callbacks of the last term have returned in time."""
         deadline = time.monotonic() + timeout
-        for name in ("_term", "_work"):  # In this order, as the one starts the other.
-            if (thread := getattr(self, name)) is not None:
-                thread.join(max(0, deadline - time.monotonic()))
-                if thread.is_alive():
-                    return False
-        return True
+        # In this order, as the one starts the other.
+        return _ends_by(deadline, self._term) and _ends_by(deadline, self._work)
 
     def _serve_term(self, previous: threading.Thread | None, over: threading.Event) -> None:
         if previous is not None and previous.is_alive():
@@ -73,6 +69,13 @@ class Callbacks:
                 callback=name,
                 keep_level=True,
             )
+
+
+def _ends_by(deadline: float, thread: threading.Thread | None) -> bool:
+    if thread is None:
+        return True
+    thread.join(max(0, deadline - time.monotonic()))
+    return not thread.is_alive()
 
 
 def spawn(work: Callable[[], None]) -> threading.Thread:

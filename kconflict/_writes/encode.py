@@ -7,6 +7,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import functools
 import math
 import re
 import uuid
@@ -34,7 +35,8 @@ class ModelJson(Json):
 
 def fields_of(value: Any) -> Mapping[str, Any] | None:
     """A model's fields by their JSON names; None if `value` is no client's model."""
-    if (names := _json_names(type(value))) is not None:
+    cls: type = type(value)
+    if (names := _json_names(cls)) is not None:
         return {name: getattr(value, attribute) for attribute, name in names.items()}
     classes = lineage(value)
     if ("kr8s", "APIObject") in classes:
@@ -53,6 +55,7 @@ def complaint(error: Exception) -> str:
     return " ".join(f"{next(iter(p['loc']), 'input')}: {p['msg']}." for p in problems[:3])
 
 
+@functools.lru_cache(maxsize=1024)
 def _json_names(cls: Any) -> Mapping[str, str] | None:
     """A model class's JSON names by attribute."""
     if names := getattr(cls, "attribute_map", None):  # kubernetes, kubernetes_asyncio
@@ -66,21 +69,22 @@ def _json_names(cls: Any) -> Mapping[str, str] | None:
 
 def _refuse_stray_attributes(model: object) -> None:
     """Some models take any attribute, such as a misspelt field, and would drop it unseen."""
-    if hasattr(type(model), "model_fields"):
+    cls: type = type(model)
+    if hasattr(cls, "model_fields"):
         return  # pydantic has refused it already.
-    known = _json_names(type(model)) or ()
+    known = _json_names(cls) or ()
     for name in getattr(model, "__dict__", ()):
         if name[0] != "_" and name not in known and name not in _NOT_FIELDS:
             cure = f'Write obj["{name}"] = ...' if isinstance(model, dict) else "Check its spelling"
             raise TypeError(
-                f"{type(model).__name__} does not store the attribute {name}, so that edit would "
+                f"{cls.__name__} does not store the attribute {name}, so that edit would "
                 f"be lost. {cure}. Nothing was written."
             )
 
 
 def to_json(value: Any, section: str = "", in_model: bool = False) -> Any:
     """A deep copy in JSON's types. Errors name the top-level `section`, never a key or a value."""
-    cls = type(value)
+    cls: type = type(value)
     if cls is str or cls is int or cls is bool or value is None:
         return value
     if cls is dict or isinstance(value, Mapping):

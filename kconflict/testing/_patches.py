@@ -4,9 +4,9 @@ import copy
 from typing import Any
 
 from kconflict._writes.diff import keys_of, same
+from kconflict._writes.encode import Json
 from kconflict.testing import _statuses
 from kconflict.testing._address import Address
-from kconflict.testing._statuses import Json
 
 
 def apply_patch(at: Address, current: Json, content_type: str, patch: Any) -> Json:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Mapping
 
+from kconflict._writes.encode import Json
 from kconflict.testing import _statuses
-from kconflict.testing._statuses import Json
 
 _TERM = re.compile(r"\s*(!?)([\w./-]+)\s*(?:(!=|==?)\s*([\w.-]*))?\s*")
 _FIELDS = ("metadata.name", "metadata.namespace")

@@ -1,10 +1,7 @@
 """The failures that the fake answers with, in the real server's words."""
 
-from typing import Any
-
+from kconflict._writes.encode import Json
 from kconflict.testing._address import Address
-
-Json = dict[str, Any]
 
 
 class Failure(Exception):

@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Callable
 
 from kconflict._writes.diff import same
+from kconflict._writes.encode import Json
 from kconflict.testing import _statuses
 from kconflict.testing._address import Address
-from kconflict.testing._statuses import Json
 
 _SERVER_OWNED = (
     "uid",

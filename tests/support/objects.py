@@ -46,6 +46,10 @@ def _contents(kind):
     return {"spec": {"replicas": 1}} if kind in (WIDGET, GIZMO) else {}
 
 
+def increment(config_map):
+    config_map.data["count"] = str(int(config_map.data["count"]) + 1)
+
+
 def container(name, **fields):
     return {"name": name, "image": f"example.com/{name}", **fields}
 

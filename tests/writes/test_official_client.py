@@ -15,15 +15,11 @@ from kubernetes import client as k8s
 import kconflict
 from kconflict import ObjectRef, OutcomeUnknown
 from tests.support.control_plane import api_client, eventually
-from tests.support.objects import CONFIG_MAP, DEPLOYMENT, LEASE, WIDGET, Kind
+from tests.support.objects import CONFIG_MAP, DEPLOYMENT, LEASE, WIDGET, Kind, increment
 from tests.support.relay import Relay
 from tests.support.rest import MERGE, Rest
 
 log = logging.getLogger("operator")
-
-
-def increment(config_map):
-    config_map.data["count"] = str(int(config_map.data["count"]) + 1)
 
 
 def read_and_replace(core, item):

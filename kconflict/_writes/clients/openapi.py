@@ -77,13 +77,17 @@ class OpenApiAdapter:
             **self._auth,
         }
 
+    def _with_pool(self, pool: object) -> Any:
+        # Shallow copies share the connections and the credentials, and leave the user's client be.
+        client = copy.copy(self._client)
+        client.rest_client = copy.copy(client.rest_client)
+        client.rest_client.pool_manager = pool
+        return client
+
     def _send(self, request: Request) -> Reply:
         from kconflict._writes.clients.urllib3_pool import BoundedPool
 
-        # Shallow copies share the connections and the credentials, and leave the user's client be.
-        client = copy.copy(self._client)
-        client.rest_client = rest = copy.copy(client.rest_client)
-        rest.pool_manager = BoundedPool(rest.pool_manager, request)
+        client = self._with_pool(BoundedPool(self._client.rest_client.pool_manager, request))
         if self._newer:
             response = client.call_api(*client.param_serialize(**self._arguments(request))).response
             return self._reply(response, response.data)
@@ -100,9 +104,12 @@ class OpenApiAdapter:
     async def _send_async(self, request: Request) -> Reply:
         client, arguments = self._client, self._arguments(request)
         if request.method == "DELETE":
-            from kconflict._writes.clients.aiohttp_pool import sending_once
+            from kconflict._writes.clients.aiohttp_pool import SendOnce
 
-            client = sending_once(client)
+            # The read that comes before every delete has made the session.
+            client = self._with_pool(SendOnce(client.rest_client.pool_manager))
+            # Or `Configuration.retries` would resend it.
+            client.rest_client._effective_retry_options = None
         if self._newer:
             serialised = client.param_serialize(**arguments)
             if inspect.isawaitable(serialised):
