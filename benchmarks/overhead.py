@@ -14,11 +14,11 @@ from kubernetes import client
 
 import kconflict
 from benchmarks.contention import create_counter
+from kconflict._json.diff import diff
+from kconflict._json.encode import to_json
+from kconflict._json.rebase import rebase
 from kconflict._recognise.quotes import MAX_TEXT
-from kconflict._writes.diff import diff
-from kconflict._writes.encode import to_json
-from kconflict._writes.rebase import rebase
-from kconflict._writes.target import Reply
+from kconflict._transport.clients.base import Reply
 from tests.support.control_plane import api_client
 from tests.support.errors import STALE, conflict
 

@@ -16,7 +16,7 @@ import tenacity
 
 from kconflict import _checks, _telemetry
 from kconflict._errors import RetriesExhausted
-from kconflict._log import log
+from kconflict._own_log import log
 from kconflict._recognise.classify import classify, is_conflict
 
 P = ParamSpec("P")

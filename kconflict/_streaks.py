@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kconflict import _checks
-from kconflict._lock import Lock
+from kconflict._concurrency import Lock
 
 MAX_STREAKS = 30_000
 

@@ -19,10 +19,10 @@ except ModuleNotFoundError as error:
     ) from None
 
 from kconflict import _checks, _telemetry
-from kconflict._log import log
 from kconflict._logs.chains import explain
 from kconflict._logs.judge import Decided, Decision
 from kconflict._logs.stdlib import pin_filter
+from kconflict._own_log import log
 from kconflict._recognise.kinds import ConflictInfo
 from kconflict._retry import requeue_delay
 from kconflict._streaks import Escalation, Streaks, check_escalation

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from kconflict._log import log
+from kconflict._own_log import log
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from kconflict import _checks
-from kconflict._log import log
+from kconflict._own_log import log
 
 Callback = Callable[[], object]
 

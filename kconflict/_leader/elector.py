@@ -13,10 +13,10 @@ from typing import Any, Self
 from kconflict import _checks
 from kconflict._leader.callbacks import Callbacks, spawn
 from kconflict._leader.lease import Lease, is_lost_race
-from kconflict._log import log
-from kconflict._recognise.answers import answer_of
-from kconflict._writes.clients.choose import adapter_for
-from kconflict._writes.exchange import code_of
+from kconflict._own_log import log
+from kconflict._recognise.client_errors import answer_of
+from kconflict._transport.clients.choose import adapter_for
+from kconflict._transport.exchange import code_of
 
 _REPEAT_LOG_AFTER = 300
 _SHORTEST_REQUEST = 0.1

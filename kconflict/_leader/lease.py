@@ -8,11 +8,12 @@ import uuid
 from collections.abc import Callable
 from dataclasses import replace
 
+from kconflict._address import Target
+from kconflict._json.encode import Json
 from kconflict._recognise.classify import classify
 from kconflict._recognise.kinds import ConflictKind
-from kconflict._writes.encode import Json
-from kconflict._writes.exchange import is_absent
-from kconflict._writes.target import Adapter, Request, Target
+from kconflict._transport.clients.base import Adapter, Request
+from kconflict._transport.exchange import is_absent
 
 # The timeout for the next request.
 Budget = Callable[[], float]

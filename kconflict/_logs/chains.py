@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Iterator
 
 from kconflict._checks import lineage
-from kconflict._recognise.answers import Answer, answer_of, batch_of
 from kconflict._recognise.classify import is_final
+from kconflict._recognise.client_errors import Answer, answer_of, batch_of
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer
 from kconflict._recognise.text import is_calm
 

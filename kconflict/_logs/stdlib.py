@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from kconflict._lock import Lock
+from kconflict._concurrency import Lock
 from kconflict._logs.judge import Decision, Judge
 from kconflict._logs.structlog_call import event_entry, find_call
 from kconflict._logs.verdict import Entry

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from kconflict._checks import lineage
-from kconflict._recognise.answers import answer_of, batch_of
+from kconflict._recognise.client_errors import answer_of, batch_of
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer, from_status
 from kconflict._recognise.text import conflicts_in
 

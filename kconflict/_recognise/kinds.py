@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from kconflict._recognise.answers import Answer
+from kconflict._recognise.client_errors import Answer
 
 
 class ConflictKind(StrEnum):

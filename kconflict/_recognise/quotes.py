@@ -9,7 +9,7 @@ import json
 import re
 from typing import NamedTuple
 
-from kconflict._recognise.answers import from_body
+from kconflict._recognise.client_errors import from_body
 from kconflict._recognise.kinds import ConflictInfo, from_answer, from_message, from_status
 
 MAX_TEXT = 65_536

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kconflict import _checks
+from kconflict._address import Target
 from kconflict._errors import BadEdit
+from kconflict._json.diff import same
+from kconflict._json.encode import Json, complaint, fields_of, to_json
+from kconflict._json.rebase import rebase
+from kconflict._transport.clients.base import Adapter
+from kconflict._transport.exchange import Stored
 from kconflict._writes import queue
-from kconflict._writes.diff import same
-from kconflict._writes.encode import Json, complaint, fields_of, to_json
-from kconflict._writes.exchange import Stored
-from kconflict._writes.rebase import rebase
-from kconflict._writes.target import Adapter, Target
 
 _MANIFEST_KEYS = {"metadata", "spec", "status", "data", "stringData"}
 _IDENTITY = ("name", "namespace", "uid")

@@ -4,12 +4,12 @@ import logging
 import re
 from typing import Any
 
+from kconflict._address import SUBRESOURCES, Target
 from kconflict._errors import BadEdit
-from kconflict._log import log
-from kconflict._writes.diff import keys_of
-from kconflict._writes.encode import Json
-from kconflict._writes.exchange import Stored
-from kconflict._writes.target import SUBRESOURCES, Target
+from kconflict._json.diff import keys_of
+from kconflict._json.encode import Json
+from kconflict._own_log import log
+from kconflict._transport.exchange import Stored
 
 
 def sections(patch: list[Json]) -> set[str]:

@@ -5,14 +5,14 @@ from typing import Any, TypeVar
 
 from kconflict import _checks
 from kconflict._errors import ObjectReplaced
-from kconflict._recognise.answers import answer_of
+from kconflict._json.diff import diff
+from kconflict._json.encode import Json
 from kconflict._recognise.classify import classify
+from kconflict._recognise.client_errors import answer_of
 from kconflict._recognise.kinds import ConflictKind
+from kconflict._transport.exchange import Stored, code_of, is_absent
 from kconflict._writes import ignored
-from kconflict._writes.diff import diff
 from kconflict._writes.edit import call_back, edit, manifest
-from kconflict._writes.encode import Json
-from kconflict._writes.exchange import Stored, code_of, is_absent
 from kconflict._writes.result import Outcome
 from kconflict._writes.session import Attempt, Ending, LostRace, Session
 

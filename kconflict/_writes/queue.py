@@ -11,8 +11,8 @@ from collections.abc import Hashable
 from contextlib import suppress
 from contextvars import ContextVar
 
+from kconflict._concurrency import Lock
 from kconflict._errors import Reentry
-from kconflict._lock import Lock
 
 _lock = Lock()
 # An ordered set of writers for each object that is being written. The first has the turn.

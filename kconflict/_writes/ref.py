@@ -3,10 +3,10 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Generic, Protocol, TypeVar, overload
 
+from kconflict._concurrency import run_sync
 from kconflict._retry import Policy
+from kconflict._transport.clients.choose import adapter_for
 from kconflict._writes import operations
-from kconflict._writes.clients.choose import adapter_for
-from kconflict._writes.exchange import run_sync
 from kconflict._writes.result import WriteResult
 from kconflict._writes.session import run
 

@@ -1,7 +1,7 @@
 """Name the field managers that changed an object between two reads."""
 
-from kconflict._writes.diff import diff, keys_of
-from kconflict._writes.encode import Json
+from kconflict._json.diff import diff, keys_of
+from kconflict._json.encode import Json
 
 
 def rivals_between(old: Json, new: Json) -> set[str]:

@@ -6,16 +6,18 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from kconflict import _checks, _streaks, _telemetry
+from kconflict._address import Target
+from kconflict._concurrency import resolved
 from kconflict._errors import ObjectReplaced
-from kconflict._log import log
+from kconflict._json.encode import Json
+from kconflict._own_log import log
 from kconflict._recognise.classify import is_conflict
 from kconflict._retry import Policy, Retries
+from kconflict._transport.clients.base import Adapter, Request
+from kconflict._transport.exchange import Stored, exchange, sleep
 from kconflict._writes import queue
-from kconflict._writes.encode import Json
-from kconflict._writes.exchange import Stored, exchange, resolved, sleep
 from kconflict._writes.result import Outcome, WriteResult
 from kconflict._writes.rivals import rivals_between
-from kconflict._writes.target import Adapter, Request, Target
 
 # A request gets the time that is left, within these bounds. Without the lower one, a write sent
 # just before the deadline would be cut off, and turn a clean give-up into an unknown outcome.

@@ -1,15 +1,9 @@
 """What a request's path names."""
 
 import re
-from typing import NamedTuple
-from urllib.parse import unquote
 
-_PATH = re.compile(
-    r"/(?:api|apis/(?P<group>[^/]+))/(?P<version>[^/]+)"
-    # The lookahead keeps /namespaces/x/status a Namespace's own subresource.
-    r"(?:/namespaces/(?P<namespace>[^/]+)(?=/(?!status$|finalize$).))?"
-    r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+))?(?:/(?P<subresource>.+))?/?"
-)
+from kconflict._address import UrlParts
+
 _BUILT_IN_GROUPS = re.compile(r"[^.]*|(?!gateway\.)[\w.]+\.k8s\.io")
 _WITHOUT_STATUS = (
     "ClusterRole ClusterRoleBinding ConfigMap EndpointSlice Endpoints Event Lease NetworkPolicy "
@@ -31,19 +25,7 @@ _KINDS = {_plural(kind): kind for kind in f"{_WITH_STATUS} {_WITHOUT_STATUS}".sp
 _KINDS["endpoints"] = "Endpoints"
 
 
-class Address(NamedTuple):
-    group: str
-    version: str
-    namespace: str
-    plural: str
-    name: str
-    subresource: str
-
-    @classmethod
-    def parse(cls, path: str) -> "Address | None":
-        match = _PATH.fullmatch(path)
-        return cls(*map(unquote, match.groups(""))) if match else None
-
+class Address(UrlParts):
     @property
     def key(self) -> tuple[str, str, str, str]:
         return self.group, self.plural, self.namespace, self.name

@@ -3,8 +3,8 @@
 import copy
 from typing import Any
 
-from kconflict._writes.diff import keys_of, same
-from kconflict._writes.encode import Json
+from kconflict._json.diff import keys_of, same
+from kconflict._json.encode import Json
 from kconflict.testing import _statuses
 from kconflict.testing._address import Address
 

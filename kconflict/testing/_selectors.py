@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
-from kconflict._writes.encode import Json
+from kconflict._json.encode import Json
 from kconflict.testing import _statuses
 
 _TERM = re.compile(r"\s*(!?)([\w./-]+)\s*(?:(!=|==?)\s*([\w.-]*))?\s*")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, urlsplit
 
 from kconflict import _checks
-from kconflict._writes.encode import Json
+from kconflict._json.encode import Json
 from kconflict.testing import _statuses
 from kconflict.testing._address import Address
 from kconflict.testing._http import JsonServer

@@ -1,6 +1,6 @@
 """The failures that the fake answers with, in the real server's words."""
 
-from kconflict._writes.encode import Json
+from kconflict._json.encode import Json
 from kconflict.testing._address import Address
 
 

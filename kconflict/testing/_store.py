@@ -5,8 +5,8 @@ import datetime
 import uuid
 from collections.abc import Callable
 
-from kconflict._writes.diff import same
-from kconflict._writes.encode import Json
+from kconflict._json.diff import same
+from kconflict._json.encode import Json
 from kconflict.testing import _statuses
 from kconflict.testing._address import Address
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from kubernetes import client as k8s
 
 from kconflict import ObjectRef
-from kconflict._writes.diff import diff
-from kconflict._writes.rebase import rebase
+from kconflict._json.diff import diff
+from kconflict._json.rebase import rebase
 from tests.support.objects import WIDGET
 
 keys = st.sampled_from(["a", "b", "name", "", "/", "~", "~0", "~1", "a/b", "0", "-", "é"])

@@ -3,7 +3,7 @@
 import pytest
 
 from kconflict import KConflictError, ObjectReplaced, RetriesExhausted
-from kconflict._writes.exchange import code_of
+from kconflict._transport.exchange import code_of
 from tests.support.clients import dig, put, scale_up
 from tests.support.objects import NODE
 

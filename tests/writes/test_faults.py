@@ -5,7 +5,7 @@ import traceback
 import pytest
 
 from kconflict import OutcomeUnknown, is_conflict
-from kconflict._writes.exchange import code_of
+from kconflict._transport.exchange import code_of
 from tests.support.clients import put, scale_up
 from tests.support.objects import SECRET
 

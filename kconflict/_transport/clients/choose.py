@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from kconflict._writes.clients import dynamic, kr8s, lightkube, official
-from kconflict._writes.target import Adapter
+from kconflict._transport.clients import dynamic, kr8s, lightkube, official
+from kconflict._transport.clients.base import Adapter
 
 _MAX_WRAPPERS = 50
 _FORMS = """\

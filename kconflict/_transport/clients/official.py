@@ -4,9 +4,9 @@ import copy
 import inspect
 from typing import Any, NoReturn
 
-from kconflict._writes.clients.openapi import OpenApiAdapter, package_of
-from kconflict._writes.encode import complaint
-from kconflict._writes.target import Target
+from kconflict._address import Target
+from kconflict._json.encode import complaint
+from kconflict._transport.clients.openapi import OpenApiAdapter, package_of
 
 
 class _Intercepted(Exception):

@@ -7,8 +7,9 @@ import importlib
 import json
 from typing import Any
 
+from kconflict._address import Target
 from kconflict._checks import lineage
-from kconflict._writes.target import Reply, Request, Target
+from kconflict._transport.clients.base import Reply, Request
 
 
 class LightkubeAdapter:

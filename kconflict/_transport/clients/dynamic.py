@@ -3,9 +3,9 @@
 import importlib
 from typing import Any
 
+from kconflict._address import Target
 from kconflict._checks import lineage
-from kconflict._writes.clients.openapi import OpenApiAdapter
-from kconflict._writes.target import Target
+from kconflict._transport.clients.openapi import OpenApiAdapter
 
 _CLIENTS = {("kubernetes", "DynamicClient"), ("kubernetes_asyncio", "DynamicClient")}
 

@@ -1,13 +1,12 @@
-"""Where an object lives, and what an adapter has to do to reach it."""
+"""Which object a URL or a read call names."""
 
-import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote, unquote
 
 from kconflict import _checks
-from kconflict._writes.encode import Json
 
 # The subresources that can be patched, and the paths that each of them applies.
 SUBRESOURCES = {
@@ -17,6 +16,28 @@ SUBRESOURCES = {
     "resize": r"/spec/(\w*[cC]ontainers/\d+/)?(resources|resizePolicy)\b",
     "approval": r"/status\b",
 }
+_PATH = re.compile(
+    r"/(?:api|apis/(?P<group>[^/]+))/(?P<version>[^/]+)"
+    # The lookahead keeps /namespaces/x/status a Namespace's own subresource.
+    r"(?:/namespaces/(?P<namespace>[^/]+)(?=/(?!status$|finalize$).))?"
+    r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+))?(?:/(?P<subresource>.+))?/?"
+)
+
+
+class UrlParts(NamedTuple):
+    """What a request's path names. A part that it lacks is empty."""
+
+    group: str
+    version: str
+    namespace: str
+    plural: str
+    name: str
+    subresource: str
+
+    @classmethod
+    def parse(cls, path: str) -> Self | None:
+        match = _PATH.fullmatch(path)
+        return cls(*map(unquote, match.groups(""))) if match else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,42 +98,3 @@ class Target:
     def __str__(self) -> str:
         name = f"{self.namespace}/{self.name}" if self.namespace else self.name
         return f'{self.resource} "{name}"'
-
-
-class Request(NamedTuple):
-    method: str
-    path: str
-    timeout: float
-    body: Json | list[Json] | None = None
-    resend: bool = True  # Whether the transport may repeat a GET. It never repeats a write.
-
-    @property
-    def content_type(self) -> str:
-        return "application/json-patch+json" if self.method == "PATCH" else "application/json"
-
-    @property
-    def content(self) -> str | None:
-        return None if self.body is None else json.dumps(self.body)
-
-
-class Reply(NamedTuple):
-    content: bytes
-    warnings: str  # The Warning headers, joined.
-
-
-class Adapter(Protocol):
-    """One client's way to make a raw request. Raw, so that no field is lost in a model."""
-
-    is_async: bool
-
-    def locate(self, timeout: float) -> Any:
-        """The `Target`, or an awaitable of it."""
-
-    def send(self, request: Request) -> Any:
-        """The `Reply`, or an awaitable of it. Raises the client's own error. Sends a write once."""
-
-    def decode(self, content: bytes) -> Any:
-        """The object as the user's read call would return it."""
-
-    def with_body(self, error: Any, body: str) -> Exception:
-        """A new error like one that `send` raised, had the response carried `body`."""

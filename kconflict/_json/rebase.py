@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from kconflict._writes.diff import same
-from kconflict._writes.encode import ModelJson
+from kconflict._json.diff import same
+from kconflict._json.encode import ModelJson
 
 # The fields by which Kubernetes' own lists identify their elements, the most telling first.
 _MERGE_KEYS = ("uid", "mountPath", "devicePath", "name", "containerPort", "port", "key", "type")

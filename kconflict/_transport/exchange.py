@@ -1,21 +1,18 @@
 """One request and its meaning. With `queue`, the only place where sync and async differ."""
 
 import asyncio
-import inspect
 import json
 import logging
 import re
 import time
-from collections.abc import Coroutine
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
+from kconflict._address import Target
 from kconflict._errors import OutcomeUnknown
-from kconflict._log import log
-from kconflict._recognise.answers import Answer, answer_of
-from kconflict._writes.encode import Json
-from kconflict._writes.target import Adapter, Reply, Request, Target
-
-T = TypeVar("T")
+from kconflict._json.encode import Json
+from kconflict._own_log import log
+from kconflict._recognise.client_errors import Answer, answer_of
+from kconflict._transport.clients.base import Adapter, Reply, Request
 
 # Other warnings, a webhook's for one, may quote the object.
 _UNKNOWN_FIELD = re.compile(r'unknown field \\"((?:[^"\\]|\\\\)*+)\\"')
@@ -37,26 +34,6 @@ class Stored(NamedTuple):
     @property
     def version(self) -> str:
         return self.json["metadata"]["resourceVersion"]  # type: ignore[no-any-return]
-
-
-def run_sync(work: Coroutine[Any, Any, T]) -> T:
-    """Run the shared coroutine on a sync client, which blocks in place of every await."""
-    try:
-        work.send(None)
-    except StopIteration as finished:
-        return finished.value  # type: ignore[no-any-return]
-    except RuntimeError as error:
-        # Python wraps a StopIteration that leaves a coroutine, such as next() raises in a mutate.
-        if error.args != ("coroutine raised StopIteration",) or error.__cause__ is None:
-            raise
-        original = error.__cause__
-    else:
-        raise AssertionError("A sync write tried to yield to an event loop.")
-    raise original
-
-
-async def resolved(value: Any) -> Any:
-    return await value if inspect.iscoroutine(value) else value
 
 
 async def sleep(adapter: Adapter, seconds: float) -> None:

@@ -9,7 +9,8 @@ import json
 from typing import Any
 
 from kconflict import _checks
-from kconflict._writes.target import Reply, Request, Target
+from kconflict._address import Target
+from kconflict._transport.clients.base import Reply, Request
 
 
 class Kr8sAdapter:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kconflict._writes.encode import Json
+from kconflict._json.encode import Json
 
 # The server takes 10,000 operations. Past this many, a container is sent whole.
 _MAX_OPERATIONS = 250

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import urllib3
 
-from kconflict._writes.target import Request
+from kconflict._transport.clients.base import Request
 
 
 class _RetryUntil(urllib3.Retry):

@@ -12,8 +12,9 @@ import json
 from types import SimpleNamespace
 from typing import Any
 
+from kconflict._address import Target
 from kconflict._checks import lineage
-from kconflict._writes.target import Reply, Request, Target
+from kconflict._transport.clients.base import Reply, Request
 
 
 def package_of(api_client: object) -> str:
@@ -85,7 +86,7 @@ class OpenApiAdapter:
         return client
 
     def _send(self, request: Request) -> Reply:
-        from kconflict._writes.clients.urllib3_pool import BoundedPool
+        from kconflict._transport.clients.urllib3_pool import BoundedPool
 
         client = self._with_pool(BoundedPool(self._client.rest_client.pool_manager, request))
         if self._newer:
@@ -104,7 +105,7 @@ class OpenApiAdapter:
     async def _send_async(self, request: Request) -> Reply:
         client, arguments = self._client, self._arguments(request)
         if request.method == "DELETE":
-            from kconflict._writes.clients.aiohttp_pool import SendOnce
+            from kconflict._transport.clients.aiohttp_pool import SendOnce
 
             # The read that comes before every delete has made the session.
             client = self._with_pool(SendOnce(client.rest_client.pool_manager))

@@ -1,0 +1,1 @@
+"""Encode, compare and merge JSON documents. No I/O."""

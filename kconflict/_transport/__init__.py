@@ -1,0 +1,1 @@
+"""Raw requests through whichever client the user has, and what their answers mean."""
