@@ -11,7 +11,8 @@ from kubernetes import client
 
 from benchmarks import contention, overhead, recovery, report
 from benchmarks.report import at_least, at_most, versus
-from tests.support.control_plane import ControlPlane, api_client
+from tests.support.control_plane import ControlPlane
+from tests.support.helpers import api_client
 from tests.support.process import ROOT
 
 PAGE = ROOT / "docs" / "benchmarks.md"

@@ -15,7 +15,7 @@ from kubernetes.aio import config as aio_config
 
 import kconflict
 from benchmarks import peers
-from tests.support.control_plane import api_client
+from tests.support.helpers import api_client
 
 # Processes, and threads in each. None stands for coroutines.
 SHAPES = {

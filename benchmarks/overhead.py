@@ -19,8 +19,8 @@ from kconflict._json.encode import to_json
 from kconflict._json.rebase import rebase
 from kconflict._recognise.quotes import MAX_TEXT
 from kconflict._transport.clients.base import Reply
-from tests.support.control_plane import api_client
 from tests.support.errors import STALE, conflict
+from tests.support.helpers import api_client
 
 
 def fastest(*cases, number, repeat=60):

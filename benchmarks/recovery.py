@@ -10,7 +10,7 @@ from kubernetes import client
 
 import kconflict
 from benchmarks.contention import create_counter
-from tests.support.control_plane import api_client
+from tests.support.helpers import api_client
 from tests.support.objects import increment
 from tests.support.process import ROOT, Process
 from tests.support.relay import Relay

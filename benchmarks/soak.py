@@ -15,7 +15,8 @@ from kubernetes import client
 
 import kconflict
 from benchmarks.contention import create_counter, read_counter
-from tests.support.control_plane import ControlPlane, api_client
+from tests.support.control_plane import ControlPlane
+from tests.support.helpers import api_client
 from tests.support.objects import increment
 from tests.support.relay import Relay
 

@@ -9,7 +9,8 @@ import structlog
 
 import kconflict
 from tests.support import binaries, objects
-from tests.support.control_plane import ControlPlane, api_client
+from tests.support.control_plane import ControlPlane
+from tests.support.helpers import api_client
 from tests.support.relay import Relay
 from tests.support.rest import Rest
 

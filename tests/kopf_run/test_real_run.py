@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.support import objects
-from tests.support.control_plane import eventually, free_port, write_kubeconfig
+from tests.support.helpers import eventually, free_port, write_kubeconfig
 from tests.support.process import ROOT, Process
 from tests.support.rest import Rest
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 import urllib3
 
-from tests.support.control_plane import eventually
+from tests.support.helpers import eventually
 from tests.support.objects import CONFIG_MAP
 from tests.support.process import ROOT, Process
 

@@ -6,8 +6,8 @@ import structlog
 
 import kconflict
 from kconflict import Escalation, ReconcileGuard, RetriesExhausted
-from tests.support.control_plane import eventually
 from tests.support.errors import api_error, caused, conflict
+from tests.support.helpers import eventually
 
 
 @pytest.fixture

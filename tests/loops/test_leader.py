@@ -10,7 +10,7 @@ import pytest
 from kubernetes.client import CoordinationV1Api
 
 from kconflict import LeaderElector
-from tests.support.control_plane import api_client, eventually
+from tests.support.helpers import api_client, eventually
 from tests.support.objects import LEASE
 from tests.support.process import Process
 

@@ -9,7 +9,7 @@ import re
 import threading
 
 import kconflict
-from tests.support.control_plane import api_client
+from tests.support.helpers import api_client
 from tests.support.objects import DEPLOYMENT, GIZMO, NODE, WIDGET
 
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from tests.support.control_plane import eventually
+from tests.support.helpers import eventually
 
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 

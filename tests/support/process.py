@@ -6,7 +6,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from tests.support.control_plane import eventually
+from tests.support.helpers import eventually
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 
-from tests.support.control_plane import free_port, write_kubeconfig
+from tests.support.helpers import free_port, write_kubeconfig
 
 _HOP_HEADERS = {"connection", "content-length", "transfer-encoding", "host", "accept-encoding"}
 

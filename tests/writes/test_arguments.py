@@ -17,8 +17,8 @@ from lightkube.generic_resource import create_namespaced_resource
 from lightkube.resources.core_v1 import ConfigMap
 
 from kconflict import AsyncObjectRef, KConflictError, ObjectRef, retry_on_conflict
-from tests.support.control_plane import write_kubeconfig
 from tests.support.errors import api_error
+from tests.support.helpers import write_kubeconfig
 from tests.support.objects import CONFIG_MAP, WIDGET, Thing
 from tests.support.rest import Rest
 

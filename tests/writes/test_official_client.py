@@ -14,7 +14,7 @@ from kubernetes import client as k8s
 
 import kconflict
 from kconflict import ObjectRef, OutcomeUnknown
-from tests.support.control_plane import api_client, eventually
+from tests.support.helpers import api_client, eventually
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, LEASE, WIDGET, Kind, increment
 from tests.support.relay import Relay
 from tests.support.rest import MERGE, Rest

@@ -12,7 +12,7 @@ from kubernetes_asyncio import client as k8s_asyncio
 
 from kconflict import AsyncObjectRef, KConflictError, ObjectRef, RetriesExhausted
 from kconflict._writes import queue
-from tests.support.control_plane import eventually
+from tests.support.helpers import eventually
 from tests.support.objects import CONFIG_MAP, Thing
 from tests.support.rest import Rest
 

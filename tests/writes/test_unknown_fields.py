@@ -8,7 +8,7 @@ from kubernetes import client as k8s
 from lightkube.resources.apps_v1 import Deployment
 
 from kconflict import ObjectRef
-from tests.support.control_plane import write_kubeconfig
+from tests.support.helpers import write_kubeconfig
 from tests.support.objects import DEPLOYMENT, Kind, Thing, container
 from tests.support.rest import Rest
 
