@@ -20,8 +20,8 @@ except ModuleNotFoundError as error:
 
 from kconflict import _checks, _telemetry
 from kconflict._logs.chains import explain
-from kconflict._logs.judge import Decided, Decision
-from kconflict._logs.stdlib import pin_filter
+from kconflict._logs.decide import Decided, Decision
+from kconflict._logs.hosts.install import pin_filter
 from kconflict._own_log import log
 from kconflict._recognise.kinds import ConflictInfo
 from kconflict._retry import requeue_delay

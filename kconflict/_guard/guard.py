@@ -11,7 +11,7 @@ from kconflict import _checks, _telemetry
 from kconflict._guard.watchdog import Health, Watchdog
 from kconflict._json.encode import fields_of
 from kconflict._logs.chains import explain
-from kconflict._logs.judge import Decision
+from kconflict._logs.decide import Decision
 from kconflict._own_log import LOGGER, log
 from kconflict._retry import requeue_delay
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation, Streaks, check_escalation

@@ -15,8 +15,8 @@ from typing import Any
 
 import structlog
 
-from kconflict._logs.judge import Decision
-from kconflict._logs.verdict import Entry
+from kconflict._logs.decide import Decision
+from kconflict._logs.entry import Entry
 
 _CALL = structlog.BoundLoggerBase._proxy_to_logger.__code__
 _RUNNING_PROCESSORS = structlog.BoundLoggerBase._process_event.__code__

@@ -8,9 +8,9 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict
 
-from kconflict._logs.judge import Decision, Judge
-from kconflict._logs.stdlib import record_entry, relabel
-from kconflict._logs.structlog_call import Call, call_site, event_entry, find_call
+from kconflict._logs.decide import Decision, Judge
+from kconflict._logs.hosts.filter import record_entry, relabel
+from kconflict._logs.hosts.structlog_call import Call, call_site, event_entry, find_call
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation
 
 _ERROR_METHODS = frozenset({"error", "exception", "err"})

@@ -1,18 +1,17 @@
 """The one verdict behind the processor and the filter: do conflicts explain all of a record?"""
 
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
 from kconflict._logs.chains import explain
+from kconflict._logs.entry import Entry
+from kconflict._logs.evidence import reported
 from kconflict._recognise.classify import is_conflict
 from kconflict._recognise.kinds import ConflictInfo, all_stale, from_status
 from kconflict._recognise.quotes import MAX_TEXT
 from kconflict._recognise.text import TRACEBACK, conflicts_in, is_calm, is_plain
 
-_ERROR_FIELDS = frozenset({"error", "err", "exception", "exc", "errors", "exceptions"})
 _MESSAGE_FIELDS = frozenset({"message", "msg", "reason"})
-_COLLECTIONS = (list, tuple, set, frozenset)
 # These log an exception only when it has escaped from the code that could have retried.
 _LAST_RESORT_LOGGERS = (
     "aiohttp.server.",
@@ -32,24 +31,6 @@ _LAST_RESORT_LOGGERS = (
 )
 
 
-class Entry(NamedTuple):
-    """An ERROR record or event, whichever library made it."""
-
-    logger: str
-    message: object
-    fields: Mapping[str, Any]  # With `exc_info` and the `%` arguments.
-
-
-def exception_in(exc_info: object) -> BaseException | None:
-    if exc_info is True:
-        return sys.exception()
-    if isinstance(exc_info, (tuple, list)) and len(exc_info) == 3:
-        return exc_info[1] if isinstance(exc_info[1], BaseException) else None
-    if isinstance(exc_info, BaseException):
-        return exc_info
-    return sys.exception() if exc_info else None
-
-
 def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[ConflictInfo]:
     """The stale conflicts that explain all of `entry`. Empty if it has to keep its level."""
     if entry.logger and f"{entry.logger}.".startswith(_LAST_RESORT_LOGGERS):
@@ -58,7 +39,7 @@ def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[ConflictInfo]:
     errors: list[BaseException] = []
     texts: list[str] = []
     found: list[ConflictInfo] = []
-    for item in _reported(entry):
+    for item in reported(entry):
         if isinstance(item, BaseException):
             errors.append(item)
         elif isinstance(item, str):
@@ -105,45 +86,6 @@ def _other_texts_are_calm(entry: Entry, name: str | None) -> bool:
         if str(key).endswith(("_error", "_err", "_exception")) and not is_conflict(value):
             return False
     return True
-
-
-def _reported(entry: Entry) -> Iterator[object]:
-    """Everything in the record, apart from its message, that claims to be an error."""
-    if isinstance(entry.message, BaseException):
-        yield entry.message
-    for key, value in entry.fields.items():
-        if key == "exc_info":
-            if (error := exception_in(value)) is not None:
-                yield error
-        elif key in _ERROR_FIELDS and not _is_errors_by_name(value):
-            # A flag or a status code beside the error adds nothing to it.
-            if value not in (None, "", True, False, 409):
-                yield from _members(value) if isinstance(value, _COLLECTIONS) else (value,)
-        elif not isinstance(value, (str, int)):
-            yield from _exceptions_in(value, arguments=key in ("args", "positional_args"))
-
-
-def _is_errors_by_name(value: object) -> bool:
-    return isinstance(value, dict) and all(isinstance(v, BaseException) for v in value.values())
-
-
-def _members(collection: Any) -> Iterator[object]:
-    # asyncio.gather(return_exceptions=True) leaves None for each success.
-    return (member for member in collection if member is not None)
-
-
-def _exceptions_in(value: object, *, arguments: bool = False, depth: int = 3) -> Iterator[object]:
-    if isinstance(value, BaseException):
-        yield value
-    elif depth and isinstance(value, (dict, *_COLLECTIONS)):
-        members = list(value.values() if isinstance(value, dict) else value)
-        is_list = not arguments and not isinstance(value, dict)
-        is_error_list = is_list and any(isinstance(one, BaseException) for one in members)
-        for member in members:
-            if not isinstance(member, str):
-                yield from _exceptions_in(member, depth=depth - 1)
-            elif is_error_list:
-                yield member
 
 
 def _quotes(text: str, error: BaseException) -> bool:

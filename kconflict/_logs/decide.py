@@ -6,8 +6,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from kconflict import _telemetry
-from kconflict._logs import kopf_lines
-from kconflict._logs.verdict import Entry, harmless_conflicts
+from kconflict._logs.entry import Entry
+from kconflict._logs.harmless import harmless_conflicts
+from kconflict._logs.hosts import kopf_lines
 from kconflict._recognise.kinds import ConflictInfo
 from kconflict._streaks import Escalation, Tally, add_to_streak, check_escalation
 

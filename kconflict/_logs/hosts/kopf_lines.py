@@ -5,7 +5,7 @@ import sys
 
 from kconflict._checks import lineage
 from kconflict._logs.chains import explain
-from kconflict._logs.verdict import Entry, exception_in
+from kconflict._logs.entry import Entry, exception_in
 from kconflict._recognise.kinds import ConflictInfo, all_stale
 from kconflict._recognise.text import conflicts_in
 

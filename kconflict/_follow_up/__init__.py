@@ -1,0 +1,1 @@
+"""Watch whether a downgraded conflict is retried, and report it if not."""

@@ -1,0 +1,1 @@
+"""Where records come from: the stdlib, structlog and kopf."""
