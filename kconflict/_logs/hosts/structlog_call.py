@@ -20,6 +20,7 @@ from kconflict._logs.entry import Entry
 
 _CALL = structlog.BoundLoggerBase._proxy_to_logger.__code__
 _RUNNING_PROCESSORS = structlog.BoundLoggerBase._process_event.__code__
+_LIBRARIES = ("structlog", "kconflict._logs", __package__)
 _MAX_DEPTH = 12
 _DECISION = "kconflict.decision"
 # Where structlog starts to look for the caller's file and line.
@@ -123,6 +124,6 @@ def event_entry(logger: object, event: Any, fields: Mapping[str, Any]) -> Entry:
 
 def call_site(frame: FrameType) -> tuple[str, int]:
     frame = _calling_frame.get(frame)
-    while frame.f_back and frame.f_globals.get("__package__") in ("structlog", __package__):
+    while frame.f_back and frame.f_globals.get("__package__") in _LIBRARIES:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
