@@ -14,3 +14,23 @@ nav:
   - benchmarks.md
   - api.md
   - architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            members_order: source
+            inherited_members: true
+            filters: ["!^_"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_signature_annotations: true
+            docstring_section_style: list
+            docstring_options:
+              # A private base class or an overload holds some of the types.
+              warn_missing_types: false

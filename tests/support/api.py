@@ -1,66 +1,116 @@
-"""The public API, as a snapshot and as the reference page. Running this rewrites the page."""
+"""The public API, and what breaks a release's callers. Running this prints the snapshot."""
 
 import enum
 import importlib
 import inspect
 import re
+from inspect import Parameter
 
-from tests.support.process import ROOT
+import kconflict
 
-PAGE = ROOT / "docs" / "api.md"
 MODULES = ("kconflict", "kconflict.kopf", "kconflict.testing")
-_SECTION = re.compile(r"^(Args|Attributes|Raises):\n((?:    .*\n?)+)", re.MULTILINE)
+_LINE = re.compile(
+    r"(?P<is_async>async )?(?P<name>[\w.]+)(?P<parameters>\(.*\))?"
+    r"(?:: (?P<items>.*))?(?:  # subclass of (?P<base>\w+))?"
+)
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def exports():
+    """The dotted name of everything in an `__all__`, and the thing."""
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield f"{module.__name__}.{name}", getattr(module, name)
 
 
 def members():
-    """The dotted name of each public class, function, method and property, and the thing."""
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            value = getattr(module, name)
-            yield f"{module.__name__}.{name}", value
-            for attribute, member in vars(value).items() if inspect.isclass(value) else ():
-                is_code = inspect.isfunction(member) or isinstance(member, property)
-                if is_code and not attribute.startswith("_"):
-                    yield f"{module.__name__}.{name}.{attribute}", member
+    """The exports, and their methods and properties, inherited ones included."""
+    for name, value in exports():
+        yield name, value
+        for attribute, member in inspect.getmembers(value) if inspect.isclass(value) else ():
+            code = member.fget if isinstance(member, property) else member
+            is_ours = inspect.isroutine(code) and "kconflict" in str(inspect.getmodule(code))
+            if is_ours and not attribute.startswith("_"):
+                yield f"{name}.{attribute}", member
 
 
 def declaration(name, value):
+    """A line of the snapshot."""
     if isinstance(value, property):
         return name
     if isinstance(value, enum.EnumType):
         return f"{name}: {', '.join(f'{item.name}={item.value!r}' for item in value)}"
     is_error = inspect.isclass(value) and issubclass(value, Exception)
     base = f"  # subclass of {value.__base__.__name__}" if is_error else ""
-    if is_error and "__init__" not in vars(value):
+    if is_error and not inspect.isfunction(value.__init__):
         return name + base
-    # Without annotations, which each version of Python prints in its own way.
-    signature = inspect.signature(value)
-    parameters = [
-        p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
-    ]
-    text = str(signature.replace(parameters=parameters, return_annotation=signature.empty))
-    text = re.sub(r"Ellipsis|<_Default.*?>", "...", text)
+    text = str(inspect.Signature(_parameters(value))).replace("Ellipsis", "...")
     return f"{'async ' * inspect.iscoroutinefunction(value)}{name}{text}{base}"
 
 
-def _as_list(section):
-    entries = re.split(r"\n    (?! )", section[2].strip())
-    pairs = (" ".join(entry.split()).split(": ", 1) for entry in entries)
-    return f"{section[1]}:\n\n" + "".join(f"- `{name}`: {text}\n" for name, text in pairs)
+def name_in(line):
+    return _LINE.fullmatch(line)["name"]
 
 
-def reference():
-    parts = ["# API reference", "<!-- Made from the docstrings by tests/support/api.py. -->"]
-    for name, value in members():
-        module = max((m for m in MODULES if name.startswith(f"{m}.")), key=len)
-        title = name.removeprefix(f"{module}.")
-        parts += [
-            f"{'###' if '.' in title else '##'} {title}",
-            f"```text\n{declaration(title if '.' in title else name, value)}\n```",
-            _SECTION.sub(_as_list, inspect.getdoc(value)).strip(),
-        ]
-    return "\n\n".join(parts) + "\n"
+def breaks(line, value):
+    """The reasons why code written against a line of the snapshot could fail on `value`."""
+    old = _LINE.fullmatch(line)
+    if bool(old["is_async"]) != inspect.iscoroutinefunction(value):
+        yield "changed between sync and async"
+    if old["base"] and old["base"] not in [base.__name__ for base in value.__mro__]:
+        yield f"is no longer a {old['base']}"
+    if old["items"]:
+        items = {f"{item.name}={item.value!r}" for item in value}
+        yield from (f"lost {item}" for item in old["items"].split(", ") if item not in items)
+    elif old["parameters"]:
+        released = _parameters(eval(f"lambda {old['parameters'][1:-1]}: 0", dict(vars(kconflict))))
+        yield from _broken_calls(released, _parameters(value))
+        if len(getattr(value, "_fields", released)) != len(released):
+            yield "no longer unpacks into as many values"
+    elif not old["base"] and not isinstance(value, property):
+        yield "is no longer a property"
+    elif old["base"] and inspect.isfunction(value.__init__):
+        yield from _broken_calls(_parameters(lambda *args: 0), _parameters(value))
+
+
+def _parameters(function):
+    """Without annotations, and with `...` for a default that is a private marker."""
+    return [
+        Parameter(p.name, p.kind, default=... if _is_private(p.default) else p.default)
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self"
+    ]
+
+
+def _is_private(default):
+    return type(default).__name__.startswith("_")
+
+
+def _broken_calls(released, current):
+    unmatched = list(current)
+    for position, old in enumerate(released):
+        new = next((p for at, p in enumerate(current) if _serves(p, old, at == position)), None)
+        if new is None:
+            yield f"{old.name} was removed, renamed or moved"
+            continue
+        unmatched.remove(new)
+        if old.default is not old.empty and new.default != old.default:
+            yield f"{old.name} has another default"
+    for new in unmatched:
+        if new.default is new.empty and new.kind not in _VARIADIC:
+            yield f"{new.name} is new and required"
+
+
+def _serves(new, old, same_position):
+    """Whether `new` takes the argument in every way that `old` did."""
+    if old.kind in _POSITIONAL and not same_position:
+        return False
+    if old.kind in _VARIADIC:
+        return new.kind is old.kind
+    same_name = new.name == old.name or old.kind is Parameter.POSITIONAL_ONLY
+    return same_name and new.kind in (old.kind, Parameter.POSITIONAL_OR_KEYWORD)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(reference())
+    print(*(declaration(name, value) for name, value in members()), sep="\n")
