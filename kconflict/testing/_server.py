@@ -9,10 +9,10 @@ from kconflict import _checks
 from kconflict._json.encode import Json
 from kconflict.testing import _statuses
 from kconflict.testing._address import Address
+from kconflict.testing._fake.patches import apply_patch
+from kconflict.testing._fake.selectors import selector
+from kconflict.testing._fake.store import Store
 from kconflict.testing._http import JsonServer
-from kconflict.testing._patches import apply_patch
-from kconflict.testing._selectors import selector
-from kconflict.testing._store import Store
 
 _VERSION = {"major": "1", "minor": "34", "gitVersion": "v1.34.0"}
 
