@@ -4,14 +4,13 @@ import argparse
 import os
 import platform
 import re
-import tempfile
 from importlib.metadata import version
 
 from kubernetes import client
 
 from benchmarks import contention, overhead, recovery, report
 from benchmarks.report import at_least, at_most, versus
-from tests.support.control_plane import ControlPlane
+from kconflict.testing._real.control_plane import ControlPlane
 from tests.support.helpers import api_client
 from tests.support.process import ROOT
 
@@ -69,7 +68,7 @@ def main():
     parser.add_argument("--write", action="store_true", help="update the page and its chart")
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder, ControlPlane(folder) as plane:
+    with ControlPlane() as plane:
         server = client.VersionApi(api_client(plane.kubeconfig)).get_code().git_version
         results = contention.measure(plane.kubeconfig, args.rounds, args.seconds)
         targets = [

@@ -6,7 +6,6 @@ import logging
 import multiprocessing
 import random
 import sys
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -15,7 +14,7 @@ from kubernetes import client
 
 import kconflict
 from benchmarks.contention import create_counter, read_counter
-from tests.support.control_plane import ControlPlane
+from kconflict.testing._real.control_plane import ControlPlane
 from tests.support.helpers import api_client
 from tests.support.objects import increment
 from tests.support.relay import Relay
@@ -57,8 +56,7 @@ def main():
     seconds = parser.parse_args().seconds
     spawn = multiprocessing.get_context("spawn")  # The relay's threads must not be forked.
     with (
-        tempfile.TemporaryDirectory() as folder,
-        ControlPlane(folder) as plane,
+        ControlPlane() as plane,
         Relay(plane) as relay,
         ProcessPoolExecutor(PROCESSES, spawn, quiet) as pool,
     ):

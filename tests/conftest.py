@@ -8,8 +8,9 @@ import pytest
 import structlog
 
 import kconflict
-from tests.support import binaries, objects
-from tests.support.control_plane import ControlPlane
+from kconflict.testing._real import programs
+from kconflict.testing._real.control_plane import ControlPlane
+from tests.support import objects
 from tests.support.helpers import api_client
 from tests.support.relay import Relay
 from tests.support.rest import Rest
@@ -35,18 +36,19 @@ def program():
 
     def find(name):
         try:
-            return binaries.find(name)
-        except binaries.Unavailable as error:
+            return str(programs.find(name))
+        except RuntimeError as error:
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
 
     return find
 
 
 @pytest.fixture(scope="session")
-def plane(program, tmp_path_factory):
+def plane(program):
+    """kube-apiserver itself, without the proxy that RealApiServer puts before it."""
     program("etcd")
     program("kube-apiserver")
-    with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
+    with ControlPlane() as plane:
         rest = Rest(plane.url, plane.token, plane.ca)
         for kind in (objects.WIDGET, objects.GIZMO):
             objects.install_crd(rest, objects.crd(kind))

@@ -42,7 +42,7 @@ def test_lost_response_is_that_of_a_write_which_committed(fake, counter):
         ("GET", "/api/v1/configmaps?watch=true"),
         ("GET", "/api/v1/configmaps?labelSelector=a+in+(b)"),
         ("GET", "/api/v1/pods?fieldSelector=spec.nodeName%3Da"),
-        ("GET", "/apis/apps/v1/namespaces/default/deployments/web/scale"),
+        ("GET", "/apis/apps/v1/namespaces/default/deployments/web/proxy"),
         ("DELETE", "/api/v1/namespaces/default/configmaps"),
         ("DELETE", f"{COUNTER}?dryRun=All"),
         ("PATCH", COUNTER, {}, "application/apply-patch+yaml"),

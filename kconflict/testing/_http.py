@@ -1,37 +1,85 @@
-"""A loopback HTTP server for JSON that can drop an answer, and that stops at once."""
+"""A loopback HTTP server that can stream or drop an answer, and that stops at once."""
 
 import json
 import socket
 import socketserver
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from email.message import Message
 from http.server import BaseHTTPRequestHandler
-from typing import Any
+from typing import Any, NamedTuple, Self
+from urllib.parse import parse_qsl
 
-# (method, URL, content type, body) to (code, JSON), or to None to hang up instead.
-Respond = Callable[[str, str, str, bytes], tuple[int, Any] | None]
+
+class Request(NamedTuple):
+    method: str
+    target: str  # The path and the query.
+    headers: Message
+    body: bytes = b""
+    ends: tuple[tuple[str, int], ...] = ()  # The client's address, and ours.
+
+    @property
+    def path(self) -> str:
+        return self.target.partition("?")[0]
+
+    @property
+    def query(self) -> dict[str, str]:
+        return dict(parse_qsl(self.target.partition("?")[2]))
+
+
+class Response(NamedTuple):
+    code: int
+    headers: Sequence[tuple[str, str]]
+    body: bytes | Iterator[bytes]
+
+    @classmethod
+    def of(cls, code: int, document: Any, *headers: tuple[str, str]) -> Self:
+        content = json.dumps(document, separators=(",", ":")).encode()
+        return cls(code, [("Content-Type", "application/json"), *headers], content)
+
+    def read(self) -> bytes:
+        return self.body if isinstance(self.body, bytes) else b"".join(self.body)
 
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    server: "JsonServer"
+    server: "HttpServer"
 
     def _serve(self) -> None:
-        body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
-        answer = self.server.respond(self.command, self.path, self.headers.get_content_type(), body)
-        if answer is None:
-            self.close_connection = True
-            return
-        content = json.dumps(answer[1], separators=(",", ":")).encode()
-        self.send_response(answer[0])
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
+        ends = (self.client_address, self.connection.getsockname())
+        request = Request(self.command, self.path, self.headers, self._body(), ends)
+        response = self.server.respond(request)
+        self.send_response(response.code)
+        for header in response.headers:
+            self.send_header(*header)
+        if self.command == "HEAD":
+            self.end_headers()
+        elif isinstance(response.body, bytes):
+            self.send_header("Content-Length", str(len(response.body)))
+            self.end_headers()
+            self.wfile.write(response.body)
+        else:
+            self._stream(response.body)
 
-    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _serve
+    do_GET = do_HEAD = do_OPTIONS = do_POST = do_PUT = do_PATCH = do_DELETE = _serve
+
+    def _body(self) -> bytes:
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length") or 0))
+        body = b""
+        while size := int(self.rfile.readline(), 16):
+            body += self.rfile.read(size + 2)[:size]
+        self.rfile.readline()
+        return body
+
+    def _stream(self, chunks: Iterator[bytes]) -> None:
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for chunk in chunks:
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+        self.wfile.write(b"0\r\n\r\n")
 
     def handle(self) -> None:
         with suppress(ConnectionError):
@@ -41,16 +89,19 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-class JsonServer(socketserver.ThreadingTCPServer):
+class HttpServer(socketserver.ThreadingTCPServer):
+    """To hang up in place of an answer, `respond` raises ConnectionError."""
+
     daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, respond: Respond) -> None:
+    def __init__(self, respond: Callable[[Request], Response]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.respond = respond
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self._connections: set[Any] = set()
         threading.Thread(
-            target=self.serve_forever, args=(0.02,), name="kconflict-fake", daemon=True
+            target=self.serve_forever, args=(0.02,), name="kconflict-testing", daemon=True
         ).start()
 
     def process_request(self, request: Any, client_address: Any) -> None:

@@ -1,24 +1,23 @@
-"""The fake API server: routing, and the faults that a test can order."""
+"""The interface that both test servers have."""
 
-import json
-import threading
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple, Self
-from urllib.parse import parse_qsl, urlsplit
 
-from kconflict import _checks
 from kconflict._json.encode import Json
-from kconflict.testing import _statuses
 from kconflict.testing._address import Address
-from kconflict.testing._fake.patches import apply_patch
-from kconflict.testing._fake.selectors import selector
-from kconflict.testing._fake.store import Store
-from kconflict.testing._http import JsonServer
-
-_VERSION = {"major": "1", "minor": "34", "gitVersion": "v1.34.0"}
+from kconflict.testing._faults import Faults
+from kconflict.testing._http import HttpServer, Request, Response
+from kconflict.testing._kubeconfig import write_kubeconfig
+from kconflict.testing._rival import Rival
 
 
+# Pickles made by 1.0.0 look for it in this module.
 class RecordedRequest(NamedTuple):
-    """One request that a `FakeApiServer` served.
+    """One request that a test server answered.
 
     Attributes:
         method: Such as `"PATCH"`.
@@ -31,44 +30,53 @@ class RecordedRequest(NamedTuple):
     status: int
 
 
-class FakeApiServer:
-    """An in-memory Kubernetes API server on loopback, for the length of a `with` block.
-
-    It serves create, get, list, replace, patch and delete for any resource, with the real rules
-    for resourceVersion, uid, finalizers and `/status`. What it does not model gets a 501.
-
-    Attributes:
-        requests: Every request so far, in order.
-
-    Raises:
-        RuntimeError: `url` or `api_client()` is used outside the block.
-    """
+class ApiServer(ABC):
+    """Records requests and injects faults, in front of whatever `_send` reaches."""
 
     def __init__(self) -> None:
         self.requests: list[RecordedRequest] = []
-        self._store = Store()
-        self._lock = threading.Lock()
-        self._conflicts = 0
-        self._answers_to_lose = 0
-        self._http: JsonServer | None = None
+        """Every request so far, in the order of their answers."""
+        self._faults = Faults(self._send, Rival(self._send, self._touch))
+        self._token = "unused"
+        self._folder: Path | None = None  # None is the system's temporary folder.
+        self._http: HttpServer | None = None
+        self._kubeconfig: str | None = None
+        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         if self._http is not None:
-            raise RuntimeError("This FakeApiServer is running already.")
-        self._http = JsonServer(self._respond)
+            raise RuntimeError(f"This {type(self).__name__} is running already.")
+        with ExitStack() as cleanup:
+            self._start(cleanup)
+            self._http = HttpServer(self._respond)
+            cleanup.callback(self._http.stop)
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        if self._http is not None:
-            self._http.stop()
-            self._http = None
+        rival_error = self._faults.take_rival_error()
+        self._cleanup.close()
+        self._http = self._kubeconfig = None
+        if rival_error is not None and exc_info[0] is not KeyboardInterrupt:
+            raise rival_error
 
     @property
     def url(self) -> str:
-        """The base URL, for any client."""
+        """The base URL, for any client. It is plain HTTP, and needs no credentials."""
         if self._http is None:
-            raise RuntimeError("The server is not running. Use `with FakeApiServer() as server:`.")
-        return f"http://127.0.0.1:{self._http.server_address[1]}"
+            name = type(self).__name__
+            raise RuntimeError(f"The server is not running. Use `with {name}() as server:`.")
+        return self._http.url
+
+    @property
+    def kubeconfig(self) -> str:
+        """The path of a kubeconfig for this server alone. The file goes when the block ends."""
+        url = self.url
+        if self._kubeconfig is None:
+            folder = tempfile.TemporaryDirectory(prefix="kconflict-", dir=self._folder)
+            path = Path(self._cleanup.enter_context(folder), "kubeconfig")
+            self._kubeconfig = write_kubeconfig(path, url, self._token)
+        return self._kubeconfig
 
     def api_client(self) -> Any:
         """A new `kubernetes.client.ApiClient` that reaches this server and nothing else."""
@@ -77,98 +85,69 @@ class FakeApiServer:
         configuration = client.Configuration(host=self.url)
         configuration.proxy = None  # Newer clients take one from the environment.
         configuration.connection_pool_maxsize = 64
-        return client.ApiClient(configuration)
+        return client.ApiClient(configuration, "Authorization", f"Bearer {self._token}")
 
-    def conflict_next(self, count: int = 1) -> None:
+    def conflict_next(
+        self,
+        count: int = 1,
+        rival: Callable[[dict[str, Any]], object] | None = None,
+        *,
+        resource: str | None = None,
+    ) -> None:
         """Let a rival in before each of the next `count` writes to an existing object.
 
-        The rival only moves the resourceVersion, so a write that carries none still succeeds.
-        This replaces an earlier count.
+        A write that carries no resourceVersion still succeeds. This replaces an earlier order.
+
+        Args:
+            count: How many writes.
+            rival: Edits the stored object, a dict, in place. Without it only the resourceVersion
+                moves. If it raises, the write gets a 400, and the exception is raised again when
+                the `with` block ends.
+            resource: Count only writes to this resource, such as `"deployments"`.
 
         Raises:
-            TypeError, ValueError: `count` is not a whole number of 0 or more.
+            TypeError, ValueError: A bad argument.
         """
-        _checks.count("count", count, least=0)
-        with self._lock:
-            self._conflicts = count
+        self._faults.order_conflicts(count, rival, resource)
 
-    def lose_next_response(self) -> None:
-        """Close the connection in place of the answer to the next write that commits."""
-        with self._lock:
-            self._answers_to_lose += 1
+    def fail_next(self, status: int, *, resource: str | None = None) -> None:
+        """Answer the next write with a failure, and do not apply it. Each call fails one write.
 
-    def _respond(
-        self, method: str, url: str, content_type: str, body: bytes
-    ) -> tuple[int, Json] | None:
-        parts = urlsplit(url)
-        with self._lock:
-            try:
-                query = dict(parse_qsl(parts.query))
-                answer = self._serve(
-                    method, parts.path, query, content_type, _decode(content_type, body)
-                )
-                code = 201 if method == "POST" else 200
-            except _statuses.Failure as failure:
-                code, answer = failure.code, failure.body
-            except (AttributeError, TypeError):
-                code, answer = 400, _statuses.bad_request("the object has the wrong shape").body
-            self.requests.append(RecordedRequest(method, parts.path, code))
-            if method != "GET" and code < 300 and self._answers_to_lose:
-                self._answers_to_lose -= 1
-                return None
-        return code, answer
+        Args:
+            status: From 400 to 599. A 429 comes with `Retry-After: 1`.
+            resource: Wait for a write to this resource, such as `"deployments"`.
 
-    def _serve(
-        self, method: str, path: str, query: dict[str, str], content_type: str, body: Any
-    ) -> Json:
-        if path.rstrip("/") == "/version":  # kr8s asks before anything else.
-            return _VERSION
-        at, store = _address(path), self._store
-        options = query | (body if method == "DELETE" and isinstance(body, dict) else {})
-        _refuse_unmodelled(options)
-        if not at.name:
-            if method == "GET":
-                return store.list(at, selector(query))
-            if method == "POST":
-                return store.create(at, body)
-        elif method == "GET":
-            return store.get(at)
-        elif method in ("PUT", "PATCH") or (method == "DELETE" and not at.subresource):
-            if self._conflicts and at in store:
-                self._conflicts -= 1
-                store.touch(at)
-            if method == "PUT":
-                return store.replace(at, body)
-            if method == "PATCH":
-                return store.update(at, apply_patch(at, store.get(at), content_type, body))
-            return store.delete(at, options)
-        raise _statuses.not_modelled(f"{method} on this path")
+        Raises:
+            TypeError, ValueError: A bad argument.
+        """
+        self._faults.order_failure(status, resource)
 
+    def lose_next_response(self, *, resource: str | None = None) -> None:
+        """Close the connection in place of the answer to the next write that commits.
 
-def _address(path: str) -> Address:
-    at = Address.parse(path)
-    if at is None:
-        raise _statuses.not_modelled("discovery, or any other path that names no resource")
-    if at.subresource not in ("", "status"):
-        raise _statuses.not_modelled(f"the /{at.subresource} subresource")
-    if at.subresource and not at.has_status:
-        raise _statuses.no_such_path()
-    return at
+        Args:
+            resource: Wait for a write to this resource, such as `"deployments"`.
 
+        Raises:
+            TypeError, ValueError: A bad argument.
+        """
+        self._faults.order_loss(resource)
 
-def _decode(content_type: str, body: bytes) -> Any:
-    if content_type.startswith("application/apply-patch"):
-        raise _statuses.not_modelled("server-side apply")
-    try:
-        return json.loads(body) if body else None
-    except ValueError:
-        raise _statuses.bad_request("the request body is not JSON") from None
+    def _respond(self, request: Request) -> Response:
+        response, is_lost = self._faults.serve(request)
+        self.requests.append(RecordedRequest(request.method, request.path, response.code))
+        if is_lost:
+            raise ConnectionAbortedError
+        return response
 
+    @abstractmethod
+    def _start(self, cleanup: ExitStack) -> None:
+        """Start what `_send` needs, and leave its end to `cleanup`."""
 
-def _refuse_unmodelled(options: Json) -> None:
-    if options.get("watch", "").lower() in ("true", "1"):
-        raise _statuses.not_modelled("watch")
-    if options.get("dryRun"):
-        raise _statuses.not_modelled("dry runs")
-    if options.get("propagationPolicy") in ("Foreground", "Orphan"):
-        raise _statuses.not_modelled("the garbage collector")
+    @abstractmethod
+    def _send(self, request: Request) -> Response:
+        """Answer a request, with no faults and no record."""
+
+    @abstractmethod
+    def _touch(self, rival: Rival, at: Address, item: Json) -> None:
+        """Move the version of an object, which a write that changes nothing would not do."""

@@ -1,7 +1,8 @@
-"""The failures that the fake answers with, in the real server's words."""
+"""The failures that the test servers make up, in the real server's words."""
 
 from kconflict._json.encode import Json
 from kconflict.testing._address import Address
+from kconflict.testing._http import Response
 
 
 class Failure(Exception):
@@ -19,18 +20,28 @@ class Failure(Exception):
             "code": code,
         }
 
+    def response(self) -> Response:
+        wait = self.body.get("details", {}).get("retryAfterSeconds")
+        return Response.of(self.code, self.body, *([("Retry-After", str(wait))] if wait else []))
+
 
 def details(at: Address, kind: str) -> Json:
-    return {"name": at.name, **({"group": at.group} if at.group else {}), "kind": kind}
+    named = {"name": at.name, "group": at.group, "kind": kind}
+    return {key: value for key, value in named.items() if value}
 
 
 def not_modelled(what: str) -> Failure:
-    message = f"FakeApiServer does not model {what}. Test this against a real API server."
+    message = f"FakeApiServer does not model {what}. Use kconflict.testing.RealApiServer."
     return Failure(501, "NotImplemented", message)
 
 
 def bad_request(message: str) -> Failure:
     return Failure(400, "BadRequest", message)
+
+
+def internal_error(why: str) -> Failure:
+    causes = [{"message": why}]
+    return Failure(500, "InternalError", f"Internal error occurred: {why}", {"causes": causes})
 
 
 def no_such_path() -> Failure:

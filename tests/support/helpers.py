@@ -1,31 +1,13 @@
 """Ports, kubeconfigs, clients and waiting."""
 
-import json
-import socket
 import time
-from pathlib import Path
 
 from kubernetes import client, config
 
+from kconflict.testing._kubeconfig import write_kubeconfig
+from kconflict.testing._real.control_plane import reserve_port as free_port
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def write_kubeconfig(path, server, token, ca=None):
-    cluster = {"server": server, **({"certificate-authority": str(ca)} if ca else {})}
-    context = {"cluster": "local", "user": "local", "namespace": "default"}
-    kubeconfig = {
-        "apiVersion": "v1",
-        "kind": "Config",
-        "current-context": "local",
-        "clusters": [{"name": "local", "cluster": cluster}],
-        "users": [{"name": "local", "user": {"token": token}}],
-        "contexts": [{"name": "local", "context": context}],
-    }
-    Path(path).write_text(json.dumps(kubeconfig))
-    return str(path)
+__all__ = ["api_client", "eventually", "free_port", "write_kubeconfig"]
 
 
 def api_client(kubeconfig, **settings):

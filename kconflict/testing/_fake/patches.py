@@ -7,6 +7,7 @@ from kconflict._json.diff import keys_of, same
 from kconflict._json.encode import Json
 from kconflict.testing import _statuses
 from kconflict.testing._address import Address
+from kconflict.testing._fake.merge import merge
 
 
 def apply_patch(at: Address, current: Json, content_type: str, patch: Any) -> Json:
@@ -14,34 +15,23 @@ def apply_patch(at: Address, current: Json, content_type: str, patch: Any) -> Js
         if not isinstance(patch, list):
             raise _statuses.bad_request("error decoding patch: a JSON patch is a list")
         return _json_patch(current, patch)
-    if content_type == "application/strategic-merge-patch+json" and at.is_built_in:
-        # Without lists and directives, it is a merge patch. With them it needs the schema.
-        if _needs_schema(patch):
-            raise _statuses.not_modelled("a strategic merge patch with lists or $ directives")
-    elif content_type != "application/merge-patch+json":
+    is_strategic = content_type == "application/strategic-merge-patch+json" and at.is_built_in
+    if not is_strategic and content_type != "application/merge-patch+json":
         raise _statuses.unsupported_patch_type()
     if not isinstance(patch, dict):
         raise _statuses.bad_request("error decoding patch: a merge patch is an object")
-    merged: Json = _merge(copy.deepcopy(current), patch)
+    # An object that was read has a uid. The merge keys are known for the built-in kinds alone.
+    is_whole = at.kind and "uid" in (patch.get("metadata") or {})
+    if is_strategic and not is_whole and _has_list(patch):
+        raise _statuses.not_modelled("lists in a strategic merge patch that is not a whole object")
+    merged: Json = merge(current, patch, current["kind"] if is_strategic else None)
     return merged
 
 
-def _needs_schema(patch: Any) -> bool:
+def _has_list(patch: Any) -> bool:
     if isinstance(patch, dict):
-        return any(key.startswith("$") or _needs_schema(value) for key, value in patch.items())
+        return any(map(_has_list, patch.values()))
     return isinstance(patch, list)
-
-
-def _merge(current: Any, patch: Any) -> Any:
-    if not isinstance(patch, dict):
-        return patch
-    merged = current if isinstance(current, dict) else {}
-    for key, value in patch.items():
-        if value is None:
-            merged.pop(key, None)
-        else:
-            merged[key] = _merge(merged.get(key), value)
-    return merged
 
 
 def _json_patch(current: Json, operations: list[Json]) -> Json:
@@ -73,5 +63,10 @@ def _apply(document: Json, operation: Json) -> None:
         parent[key] = operation["value"]
     elif kind == "remove":
         del parent[key]
-    elif kind != "test" or not same(parent[key], operation["value"]):
+    elif kind != "test" or not same(_tested(parent, key), operation["value"]):
         raise ValueError(kind)
+
+
+def _tested(parent: Any, key: Any) -> Any:
+    """To the real server, a key that a map lacks holds null."""
+    return parent.get(key) if isinstance(parent, dict) else parent[key]

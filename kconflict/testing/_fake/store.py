@@ -9,6 +9,7 @@ from kconflict._json.diff import same
 from kconflict._json.encode import Json
 from kconflict.testing import _statuses
 from kconflict.testing._address import Address
+from kconflict.testing._fake import resources
 
 _SERVER_OWNED = (
     "uid",
@@ -46,11 +47,22 @@ class Store:
     """Not thread-safe. A stored object is replaced, never edited, so it can be handed out."""
 
     def __init__(self) -> None:
-        self._objects: dict[tuple[str, str, str, str], Json] = {}
+        self._objects: resources.Objects = {}
         self._version = 0
 
     def __contains__(self, at: Address) -> bool:
         return at.key in self._objects
+
+    def subresources(self, at: Address) -> Json | None:
+        return resources.subresources(self._objects, at)
+
+    def has_status(self, at: Address) -> bool:
+        """A custom resource has the subresource, unless a created CRD says otherwise."""
+        declared = self.subresources(at)
+        return declared is None or "status" in declared
+
+    def discovery(self, api_version: str) -> Json:
+        return resources.discovery(self._objects, api_version)
 
     def get(self, at: Address) -> Json:
         if at not in self:
@@ -88,8 +100,9 @@ class Store:
         for key in _SERVER_OWNED:
             metadata.pop(key, None)
         metadata.update(uid=str(uuid.uuid4()), creationTimestamp=_now())
-        if at.has_status:
+        if self.has_status(at) or not at.kind:
             metadata["generation"] = 1
+        if self.has_status(at):
             new.pop("status", None)
             if at.is_built_in:
                 new["status"] = dict.fromkeys(_REQUIRED_COUNTS.get(at.plural, "").split(), 0)
@@ -111,7 +124,7 @@ class Store:
         _check_update(at, old, new["metadata"])
         if at.subresource:
             new = _with_status_of(new, {**old, "metadata": dict(old["metadata"])})
-        elif at.has_status:
+        elif self.has_status(at):
             new = _with_status_of(old, new)
         for key in _SERVER_OWNED:
             new["metadata"].pop(key, None)
@@ -121,7 +134,8 @@ class Store:
             return new
         if same(old, new):
             return old
-        if at.has_status and not same(_desired(old), _desired(new)):
+        moved = not at.subresource and not same(_desired(old), _desired(new))
+        if moved and "generation" in new["metadata"]:
             new["metadata"]["generation"] += 1
         return self._save(at, new)
 
@@ -136,7 +150,7 @@ class Store:
             return old
         if metadata.get("finalizers"):
             marks: Json = {"deletionTimestamp": _now(), "deletionGracePeriodSeconds": 0}
-            if at.has_status:
+            if "generation" in metadata:
                 marks["generation"] = metadata["generation"] + 1
             return self._save(at, {**old, "metadata": metadata | marks})
         del self._objects[at.key]
@@ -152,7 +166,8 @@ class Store:
 
     def touch(self, at: Address) -> None:
         """A rival's write, which changes nothing but the version."""
-        self._save(at, self.get(at))
+        if at in self:
+            self._save(at, self.get(at))
 
     def _save(self, at: Address, new: Json) -> Json:
         self._version += 1
@@ -211,7 +226,7 @@ def _with_status_of(source: Json, item: Json) -> Json:
 
 
 def _desired(item: Json) -> Json:
-    return {key: value for key, value in item.items() if key not in ("metadata", "status")}
+    return {key: value for key, value in item.items() if key != "metadata"}
 
 
 def _is_deleting(item: Json) -> bool:

@@ -1,0 +1,68 @@
+"""Which resources the fake serves, and with which subresources."""
+
+from collections.abc import Iterator
+
+from kconflict._json.encode import Json
+from kconflict.testing import _statuses
+from kconflict.testing._address import Address
+from kconflict.testing._kinds import BY_API_VERSION, BY_PLURAL, Resource
+
+Objects = dict[tuple[str, str, str, str], Json]
+
+_CRDS = ("apiextensions.k8s.io", "customresourcedefinitions")
+_SCALABLE = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet")
+_SCALE = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
+_VERBS = ["create", "delete", "get", "list", "patch", "update"]
+
+
+def subresources(objects: Objects, at: Address) -> Json | None:
+    """As a CRD spells them. None for a custom resource whose CRD was not created."""
+    if at.kind:
+        status: Json = {"status": {}} if BY_PLURAL[at.plural].has_status else {}
+        return status | ({"scale": _SCALE} if at.kind in _SCALABLE else {})
+    crd = objects.get((*_CRDS, "", at.qualified(at.plural)), {})
+    if (version := _served(crd, at.version)) is None:
+        return None
+    return {k: v for k, v in (version.get("subresources") or {}).items() if v is not None}
+
+
+def discovery(objects: Objects, api_version: str) -> Json:
+    # Of several entries for one plural, the last is the best informed.
+    found = [*_held(objects, api_version), *_declared(objects, api_version)]
+    resources = {one.plural: one for one in found + BY_API_VERSION.get(api_version, [])}
+    if not resources:
+        raise _statuses.no_such_path()
+    return {
+        "kind": "APIResourceList",
+        "apiVersion": "v1",
+        "groupVersion": api_version,
+        "resources": [
+            {
+                "name": one.plural,
+                "singularName": one.kind.lower(),
+                "namespaced": one.namespaced,
+                "kind": one.kind,
+                "verbs": _VERBS,
+            }
+            for one in resources.values()
+        ],
+    }
+
+
+def _held(objects: Objects, api_version: str) -> Iterator[Resource]:
+    for (_, plural, namespace, _), item in objects.items():
+        if item["apiVersion"] == api_version:
+            yield Resource(plural, item["kind"], bool(namespace))
+
+
+def _declared(objects: Objects, api_version: str) -> Iterator[Resource]:
+    group, _, version = api_version.rpartition("/")
+    for key, crd in objects.items():
+        if key[:2] == _CRDS and _served(crd, version) and crd["spec"].get("group") == group:
+            names, scope = crd["spec"]["names"], crd["spec"].get("scope")
+            yield Resource(names["plural"], names["kind"], scope != "Cluster")
+
+
+def _served(crd: Json, name: str) -> Json | None:
+    versions = (crd.get("spec") or {}).get("versions") or ()
+    return next((one for one in versions if one.get("name") == name and one.get("served")), None)

@@ -1,0 +1,137 @@
+"""The fake API server: which request does what to the store."""
+
+import json
+import re
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+from kconflict._json.encode import Json
+from kconflict.testing import _statuses
+from kconflict.testing._address import Address
+from kconflict.testing._fake import scale
+from kconflict.testing._fake.merge import merge
+from kconflict.testing._fake.patches import apply_patch
+from kconflict.testing._fake.selectors import selector
+from kconflict.testing._fake.store import Store
+from kconflict.testing._http import Request, Response
+from kconflict.testing._rival import Rival
+from kconflict.testing._server import ApiServer
+
+_VERSION = {"major": "1", "minor": "34", "gitVersion": "v1.34.0"}
+_DISCOVERY = re.compile(r"/api/([^/]+)/?|/apis/([^/]+/[^/]+)/?")
+
+
+class FakeApiServer(ApiServer):
+    """An in-memory Kubernetes API server on loopback, for the length of a `with` block.
+
+    It serves create, get, list, replace, patch and delete for any resource, with the real rules
+    for resourceVersion, uid, finalizers, `/status` and `/scale`. What it does not model gets a 501.
+
+    Raises:
+        RuntimeError: `url`, `kubeconfig` or `api_client()` is used outside the block.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._store = Store()
+        self._lock = threading.Lock()
+
+    def _start(self, cleanup: ExitStack) -> None:
+        pass
+
+    def _send(self, request: Request) -> Response:
+        try:
+            with self._lock:
+                answer = _serve(self._store, request)
+        except _statuses.Failure as failure:
+            return failure.response()
+        except (AttributeError, KeyError, TypeError):
+            return _statuses.bad_request("the object has the wrong shape").response()
+        return Response.of(201 if request.method == "POST" else 200, answer)
+
+    def _touch(self, rival: Rival, at: Address, item: Json) -> None:
+        with self._lock:
+            self._store.touch(at)
+
+
+def _serve(store: Store, request: Request) -> Json:
+    if request.path.rstrip("/") == "/version":  # kr8s asks before anything else.
+        return _VERSION
+    if request.method == "GET" and (match := _DISCOVERY.fullmatch(request.path)):
+        return store.discovery(match[1] or match[2])
+    at = Address.parse(request.path)
+    if at is None:
+        raise _statuses.not_modelled("the list of API groups, or another path without a resource")
+    body = _decode(request)
+    _refuse_unmodelled(_options(request, body))
+    if not at.name:
+        return _serve_collection(store, request, at, body)
+    if at.subresource:
+        _check_subresource(store, request, at)
+    if at.subresource == "scale":
+        return _serve_scale(store, request, at._replace(subresource=""), body)
+    return _serve_object(store, request, at, body)
+
+
+def _serve_collection(store: Store, request: Request, at: Address, body: Any) -> Json:
+    if request.method == "GET":
+        return store.list(at, selector(request.query))
+    if request.method == "POST":
+        return store.create(at, body)
+    raise _statuses.not_modelled(f"{request.method} on a collection")
+
+
+def _serve_object(store: Store, request: Request, at: Address, body: Any) -> Json:
+    if request.method == "GET":
+        return store.get(at)
+    if request.method == "PUT":
+        return store.replace(at, body)
+    if request.method == "PATCH":
+        content_type = request.headers.get_content_type()
+        return store.update(at, apply_patch(at, store.get(at), content_type, body))
+    if request.method == "DELETE":
+        return store.delete(at, _options(request, body))
+    raise _statuses.not_modelled(f"{request.method} on an object")
+
+
+def _serve_scale(store: Store, request: Request, at: Address, body: Any) -> Json:
+    item, paths = store.get(at), (store.subresources(at) or {})["scale"]
+    if request.method == "PATCH":
+        current = scale.view(at, item, paths, strict=False)
+        body = apply_patch(at, current, request.headers.get_content_type(), body)
+    if request.method != "GET":
+        item = store.update(at, merge(item, scale.as_merge_patch(body, paths)))
+    return scale.view(at, item, paths)
+
+
+def _check_subresource(store: Store, request: Request, at: Address) -> None:
+    if at.subresource not in ("status", "scale") or request.method not in ("GET", "PUT", "PATCH"):
+        raise _statuses.not_modelled(f"{request.method} on the /{at.subresource} subresource")
+    declared = store.subresources(at)
+    if declared is None and at.subresource == "scale":
+        raise _statuses.not_modelled("/scale of a custom resource whose CRD was not created")
+    if declared is not None and at.subresource not in declared:
+        raise _statuses.no_such_path() if at.kind else _statuses.not_found(at)
+
+
+def _decode(request: Request) -> Any:
+    if request.headers.get_content_type().startswith("application/apply-patch"):
+        raise _statuses.not_modelled("server-side apply")
+    try:
+        return json.loads(request.body) if request.body else None
+    except ValueError:
+        raise _statuses.bad_request("the request body is not JSON") from None
+
+
+def _options(request: Request, body: Any) -> Json:
+    return request.query | (body if request.method == "DELETE" and isinstance(body, dict) else {})
+
+
+def _refuse_unmodelled(options: Json) -> None:
+    if options.get("watch", "").lower() in ("true", "1"):
+        raise _statuses.not_modelled("watch")
+    if options.get("dryRun"):
+        raise _statuses.not_modelled("dry runs")
+    if options.get("propagationPolicy") in ("Foreground", "Orphan"):
+        raise _statuses.not_modelled("the garbage collector")

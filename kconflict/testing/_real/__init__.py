@@ -1,0 +1,1 @@
+"""kube-apiserver and etcd, as a test server."""

@@ -1,0 +1,100 @@
+"""The real API server, behind a proxy that passes every request on."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+
+import urllib3
+
+from kconflict._json.encode import Json
+from kconflict.testing import _rival
+from kconflict.testing._address import Address
+from kconflict.testing._http import Request, Response
+from kconflict.testing._real import access
+from kconflict.testing._real.control_plane import ControlPlane
+from kconflict.testing._server import ApiServer
+from kconflict.testing._statuses import Failure
+
+# Each side of the proxy sets its own.
+_NOT_PASSED_ON = ("connection", "content-length", "date", "host", "transfer-encoding")
+_TOUCHER = f"{_rival.NAME}-touch"
+_UNTRUSTED = "Unauthorized. Use server.kubeconfig or server.api_client(), which have the token."
+
+
+class RealApiServer(ApiServer):
+    """A kube-apiserver and etcd of its own on loopback, for the length of a `with` block.
+
+    It starts empty, in about 3 s. The programs come from the folder in `KUBEBUILDER_ASSETS`, or
+    else the extra `kconflict[testing]` installs them once. No controller or kubelet runs.
+
+    Raises:
+        RuntimeError: The programs are missing or do not start; or `url`, `kubeconfig` or
+            `api_client()` is used outside the block.
+    """
+
+    def _start(self, cleanup: ExitStack) -> None:
+        plane = cleanup.enter_context(ControlPlane())
+        self._token, self._folder = plane.token, plane.folder
+        # A smaller pool would log a warning under a test's load.
+        self._pool = urllib3.HTTPSConnectionPool(
+            "127.0.0.1", plane.port, ca_certs=str(plane.ca), maxsize=1000, retries=False
+        )
+        cleanup.callback(self._pool.close)
+
+    def _respond(self, request: Request) -> Response:
+        if not _has_token(request) and not access.is_trusted(request):
+            return Failure(401, "Unauthorized", _UNTRUSTED).response()
+        return super()._respond(request)
+
+    def _send(self, request: Request) -> Response:
+        headers = urllib3.HTTPHeaderDict(_passed_on(request.headers.items()))
+        # Any other token goes on as it is, so that a test can try its operator's RBAC.
+        if not _has_token(request):
+            headers["Authorization"] = f"Bearer {self._token}"
+        try:
+            answer = self._pool.urlopen(
+                request.method,
+                request.target,
+                request.body or None,
+                headers,
+                redirect=False,
+                timeout=None,
+                preload_content=False,
+                decode_content=False,
+            )
+            body = _chunks(answer) if answer.chunked else answer.read()
+        except urllib3.exceptions.HTTPError as error:
+            raise ConnectionAbortedError("kube-apiserver did not answer.") from error
+        return Response(answer.status, _passed_on(answer.headers.items()), body)
+
+    def _touch(self, rival: _rival.Rival, at: Address, item: Json) -> None:
+        # Not a label or an annotation: kopf takes those for an update, and a Deployment for a new
+        # generation. The rival claims a field that does not exist, and each time another.
+        metadata = item["metadata"]
+        mark = {
+            "manager": _TOUCHER,
+            "operation": "Update",
+            "apiVersion": at.api_version,
+            "fieldsType": "FieldsV1",
+            "fieldsV1": {f"f:touched-at-{metadata['resourceVersion']}": {}},
+        }
+        others = [e for e in metadata.get("managedFields", ()) if e.get("manager") != _TOUCHER]
+        metadata["managedFields"] = [*others, mark]
+        rival.put(at.object_path, item)
+
+
+def _has_token(request: Request) -> bool:
+    return len(request.headers.get("Authorization", "").split()) > 1
+
+
+def _passed_on(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers if name.lower() not in _NOT_PASSED_ON]
+
+
+def _chunks(answer: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
+    """As they arrive, for a watch."""
+    try:
+        yield from answer.stream(None, decode_content=False)
+    except urllib3.exceptions.HTTPError as error:
+        raise ConnectionAbortedError("kube-apiserver did not finish its answer.") from error
+    finally:
+        answer.close()
