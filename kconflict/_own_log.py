@@ -1,7 +1,10 @@
 """The library's own log lines: a constant message plus fields."""
 
 import logging
+import sys
 from typing import Any
+
+from kconflict._checks import lineage
 
 LOGGER = logging.getLogger("kconflict")
 
@@ -14,12 +17,58 @@ def log(
     exc_info: BaseException | None = None,
     **fields: object,
 ) -> None:
-    """Write to a stdlib or a structlog logger."""
+    """Write to a stdlib, structlog or loguru logger."""
+    if not isinstance(to, logging.Logger) or to.isEnabledFor(level):
+        caller = sys._getframe(1)
+        code = caller.f_code
+        log_at(
+            (code.co_filename, caller.f_lineno, code.co_name), to, level, message, fields, exc_info
+        )
+
+
+def log_at(
+    site: tuple[str, int, str],
+    to: Any,
+    level: int,
+    message: str,
+    fields: dict[str, object],
+    exc_info: BaseException | None = None,
+    unprinted: dict[str, object] | None = None,
+) -> None:
+    """As if from `site`: a file, a line and a function."""
+    everything = fields | (unprinted or {})
+    # The usual formats of the stdlib and loguru print no extras, so these go into the text too.
+    template = message + "".join(f" {name}=%s" for name in fields)
+    values = tuple(fields.values())
     if isinstance(to, logging.Logger | logging.LoggerAdapter):
-        # The usual stdlib formats print no extras, so the fields go into the text as well.
-        template = message + "".join(f" {name}=%s" for name in fields)
-        to.log(level, template, *fields.values(), exc_info=exc_info, extra=fields, stacklevel=2)
+        _to_stdlib(site, to, level, template, values, exc_info, everything)
+    elif ("loguru", "Logger") in lineage(to):
+        to = to.bind(**everything).opt(exception=exc_info, depth=2)
+        to.log(logging.getLevelName(level), template % values)
     else:
         if exc_info is not None:
-            fields["exc_info"] = exc_info
-        getattr(to, logging.getLevelName(level).lower())(message, **fields)
+            everything["exc_info"] = exc_info
+        getattr(to, logging.getLevelName(level).lower())(message, **everything)
+
+
+def _to_stdlib(
+    site: tuple[str, int, str],
+    to: Any,
+    level: int,
+    template: str,
+    values: tuple[object, ...],
+    error: BaseException | None,
+    fields: dict[str, object],
+) -> None:
+    if not to.isEnabledFor(level):
+        return
+    keywords: Any = {"extra": dict(fields)}
+    while isinstance(to, logging.LoggerAdapter):
+        template, keywords = to.process(template, keywords)
+        to = to.logger
+    extra = {**(keywords.get("extra") or {}), **fields}  # An adapter replaces `extra` by its own.
+    exc_info = None if error is None else (type(error), error, error.__traceback__)
+    file, line, function = site
+    to.handle(
+        to.makeRecord(to.name, level, file, line, template, values, exc_info, function, extra)
+    )

@@ -23,7 +23,7 @@ class Escalation:
 
     Conflicts on one object form a streak. Once it has `after` conflicts and has lasted `lasting`
     seconds, one record per `lasting` seconds keeps its ERROR level. A streak ends with a
-    successful `ObjectRef` write, or after `forget_after` quiet seconds. Processors and filters
+    successful write, or after `forget_after` quiet seconds. Processors and filters
     that share an `Escalation`, as they share the default one, share its streaks.
 
     Raises:
@@ -41,10 +41,15 @@ class Escalation:
 
     @cached_property
     def _streaks(self) -> "Streaks":
-        streaks = Streaks(self.forget_after)
-        with _lock:
-            _object_streaks.add(streaks)
-        return streaks
+        return object_streaks(self.forget_after)
+
+    def __getstate__(self) -> dict[str, object]:
+        # Streaks are by this process's hashes and clock, so a copy starts without any.
+        return {name: value for name, value in vars(self).items() if name != "_streaks"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        vars(self).pop("_streaks", None)  # A pickle of 1.0.0 has them.
 
 
 DEFAULT_ESCALATION = Escalation()
@@ -97,6 +102,9 @@ class Streaks:
                 streak.reported = now
             return Tally(streak.length, escalated)
 
+    def __len__(self) -> int:
+        return len(self._table)
+
     def end(self, key: Hashable) -> None:
         with _lock:
             self._table.pop(hash(key), None)
@@ -105,13 +113,24 @@ class Streaks:
 _object_streaks: weakref.WeakSet[Streaks] = weakref.WeakSet()
 
 
+def object_streaks(forget_after: float = math.inf) -> Streaks:
+    """A table by (resource, namespace, name, subresource), whose streaks a write ends."""
+    streaks = Streaks(forget_after)
+    with _lock:
+        _object_streaks.add(streaks)
+    return streaks
+
+
 def add_to_streak(escalation: Escalation, key: Hashable) -> Tally:
     return escalation._streaks.add(key, escalation)
 
 
-def end_streaks(resource: str, namespace: str | None, name: str) -> None:
+def end_streaks(resource: str, namespace: str | None, name: str, subresource: str = "") -> None:
     """The object was written, so whatever conflicted with it before was not stuck."""
+    # Where the request was not seen, its subresource is unknown, and perhaps its namespace.
+    unknown = (resource, namespace, name, None), (resource, None, name, None)
     with _lock:
-        for streaks in _object_streaks:
-            streaks.end((resource, namespace, name))
-            streaks.end((resource, None, name))  # A Status does not name the namespace.
+        for streaks in list(_object_streaks):
+            if streaks:
+                for key in ((resource, namespace, name, subresource), *unknown):
+                    streaks.end(key)

@@ -25,6 +25,9 @@ _downgrades = _meter.create_counter(
 _escalations = _meter.create_counter(
     "kconflict.log.escalations", "{record}", "Errors logged for a conflict that does not end."
 )
+_unretried = _meter.create_counter(
+    "kconflict.log.unretried", "{record}", "Reports of a downgraded conflict with no retry."
+)
 
 
 def _labels(resource: str | None) -> dict[str, str]:
@@ -37,6 +40,10 @@ def count_downgrade(resource: str | None) -> None:
 
 def count_escalation(resource: str | None) -> None:
     _escalations.add(1, _labels(resource))
+
+
+def count_unretried(resource: str | None) -> None:
+    _unretried.add(1, _labels(resource))
 
 
 class Operation:

@@ -85,7 +85,7 @@ class Judge:
         namespace, handled = _whereabouts(entry.fields)
         decisions: dict[Hashable, Decision] = {}
         for conflict in conflicts:
-            key = (conflict.resource, namespace, conflict.name or (call_site(), handled))
+            key = (conflict.resource, namespace, conflict.name or (call_site(), handled), None)
             if key not in decisions:
                 decisions[key] = Decision(conflict, add_to_streak(self.escalation, key))
         return min(decisions.values(), key=attrgetter("downgrade")).counted()

@@ -89,6 +89,15 @@ def answer_of(error: BaseException) -> Answer | None:
     return None
 
 
+def headers_of(error: BaseException) -> object:
+    """The very object that held the headers of the response behind `error`, else None."""
+    if (headers := getattr(error, "headers", None)) is not None:
+        return headers
+    # pykube's error has no response, but that of requests, which it was handling, has.
+    holder = error if hasattr(error, "response") else error.__context__
+    return getattr(getattr(holder, "response", None), "headers", None)
+
+
 def batch_of(error: BaseException) -> list[BaseException]:
     """The errors that the official `create_from_yaml` and `create_from_dict` collect in one."""
     if type(error).__name__ == "FailToCreateError":

@@ -1,0 +1,285 @@
+"""The downgraded conflicts that still wait for their retry."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kconflict._address import Target
+from kconflict._concurrency import Lock
+from kconflict._follow_up import sightings
+from kconflict._follow_up.alarm import Alarm
+from kconflict._follow_up.report import Origin, Report
+from kconflict._follow_up.sightings import Place, Sighting
+from kconflict._streaks import Escalation, Tally, end_streaks
+
+MAX_ENTRIES = 10_000
+_MAX_RUNS = 100  # Of one entry. Past that, only a write settles it.
+# An object is stuck at this many conflicts without a write, unless they all came in one burst:
+# within this share of `retry_within`.
+_STUCK_AFTER, _BURST = 10, 2 / 3
+_SEVERAL = object()
+
+
+class Retry(NamedTuple):
+    """The run that a conflict failed: a handler's on one object, a guard key's, or one call's."""
+
+    run: Hashable
+    delay: float = 0
+    announced: bool = True  # So the next process takes it up, if this one ends.
+
+
+class Terms(NamedTuple):
+    """Who follows a conflict, and for how long."""
+
+    owner: object
+    within: float
+    escalation: Escalation | None
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    place: Place
+    terms: Terms
+    since: float  # The first conflict, or the last ERROR.
+    origin: Origin | None = None  # None once reported. The entry then only keeps the count.
+    deadline: float = 0
+    conflicts: int = 0
+    unlogged: int = 0  # The 409s since the last record.
+    certain: bool = False
+    touched: bool = False
+    told: int = logging.NOTSET  # The level at which the user has heard of it.
+    # The 409 that has failed no run, so that only a write makes up for it; or _SEVERAL.
+    loose: object = None
+    runs: dict[Hashable, bool] = field(default_factory=dict)  # And whether each was announced.
+
+
+_lock = Lock()
+_entries: dict[_Entry, None] = {}
+_reported: dict[_Entry, None] = {}  # These make room, oldest first.
+_by_object: dict[tuple[object, ...], list[_Entry]] = {}
+_by_run: dict[Hashable, list[_Entry]] = {}
+_by_loose: dict[object, _Entry] = {}
+
+
+def follow(
+    seen: Sighting, terms: Terms, tally: Tally, retry: Retry | None, origin: Callable[[], Origin]
+) -> Tally | None:
+    """Wait for the retry of a conflict. Returns whether it escalates; None if it does not fit."""
+    if seen.retried:
+        return tally
+    with _lock:
+        if _alarm.exited:
+            return None
+        now = time.monotonic()
+        # A conflict that was logged and then raised is one conflict.
+        entry = _by_loose.get(seen.identity) if retry else None
+        if entry is None:
+            if (entry := _find(seen.place, terms) or _add(seen.place, terms, now)) is None:
+                return None
+            entry.conflicts += 1
+        if entry.origin is None:
+            tally = _reopen(entry, tally, origin(), now)
+        entry.unlogged, entry.touched = 0, seen.touched
+        entry.certain |= seen.certain
+        if retry:
+            _tie(entry, seen.identity, retry)
+        elif entry.loose != seen.identity:
+            _set_loose(entry, seen.identity if entry.loose is None else _SEVERAL)
+        _extend(entry, now + terms.within + (retry.delay if retry else 0))
+        if not tally.escalated and _is_stuck(entry, entry.conflicts, now):
+            tally = Tally(entry.conflicts, escalated=True)
+        if tally.escalated:
+            entry.since, entry.told = now, logging.ERROR
+        return tally
+
+
+def failed(seen: Sighting, retry: Retry) -> None:
+    """A conflict failed a run. If it was logged on its way there, a later run settles it."""
+    with _lock:
+        if (entry := _by_loose.get(seen.identity)) is not None:
+            _tie(entry, seen.identity, retry)
+            _extend(entry, time.monotonic() + entry.terms.within + retry.delay)
+
+
+def succeeded(run: Hashable) -> None:
+    if run in _by_run:
+        with _lock:
+            for entry in _by_run.pop(run, ()):
+                entry.runs.pop(run, None)
+                if not entry.runs and entry.loose is None:
+                    _remove(entry)
+
+
+def wrote(target: Target, subresource: str) -> None:
+    """An `ObjectRef` write ended well, or found nothing to do."""
+    requested(_place_of(target, subresource), wrote=True)
+
+
+def read(target: Target) -> None:
+    requested(_place_of(target, ""), wrote=False)
+
+
+def requested(place: Place, *, wrote: bool) -> None:
+    """The object was read, or written successfully."""
+    sightings.requested(place, wrote=wrote)
+    if wrote:
+        end_streaks(place.resource, place.namespace, place.name, place.subresource or "")
+    if _by_object:
+        with _lock:
+            for entry in _about(place):
+                if wrote and entry.place.subresource in (None, place.subresource):
+                    _remove(entry)
+                else:
+                    entry.touched = True
+
+
+def refused(place: Place) -> None:
+    """A further 409 shows that something retries, even if it is not logged."""
+    with _lock:
+        now = time.monotonic()
+        for entry in _about(place):
+            if entry.origin and entry.place.subresource in (None, place.subresource):
+                entry.unlogged += 1
+                if _is_stuck(entry, entry.unlogged + 1, now):
+                    entry.deadline, entry.touched, entry.certain = now, False, True
+                    _alarm.set(now)
+                else:
+                    _extend(entry, now + entry.terms.within)
+
+
+def forget(owner: object = None) -> None:
+    """Drop the entries of `owner`, or all."""
+    with _lock:
+        for entry in list(_entries):
+            if owner is None or entry.terms.owner is owner:
+                _remove(entry)
+
+
+def _place_of(target: Target, subresource: str) -> Place:
+    server = sightings.server_of(target.server)
+    return Place(server, target.resource, target.namespace, target.name, subresource)
+
+
+def _about(place: Place) -> list[_Entry]:
+    """The entries for an object, with those that do not know its server or its namespace."""
+    keys = {place[1:4], (place.resource, None, place.name)}
+    found = [entry for key in keys for entry in _by_object.get(key, ())]
+    return [entry for entry in found if entry.place.server in (None, place.server)]
+
+
+def _find(place: Place, terms: Terms) -> _Entry | None:
+    for entry in _by_object.get(place[1:4], ()):
+        if entry.place == place and entry.terms.owner is terms.owner:
+            return entry
+    return None
+
+
+def _add(place: Place, terms: Terms, now: float) -> _Entry | None:
+    if len(_entries) >= MAX_ENTRIES:
+        if not _reported:
+            return None
+        _remove(next(iter(_reported)))
+    _alarm.set(now + terms.within)
+    entry = _Entry(place, terms, since=now)
+    _entries[entry] = None
+    _by_object.setdefault(place[1:4], []).append(entry)
+    return entry
+
+
+def _reopen(entry: _Entry, tally: Tally, origin: Origin, now: float) -> Tally:
+    if entry.told == logging.ERROR:  # The deadline reports this object, so escalation need not.
+        entry.since, tally = now, Tally(tally.length, escalated=False)
+    entry.origin, entry.told = origin, logging.NOTSET
+    _reported.pop(entry, None)
+    return tally
+
+
+def _extend(entry: _Entry, deadline: float) -> None:
+    if deadline > entry.deadline:
+        entry.deadline = deadline
+        _alarm.set(deadline)
+
+
+def _is_stuck(entry: _Entry, conflicts: int, now: float) -> bool:
+    _, within, escalation = entry.terms
+    # After an ERROR, the pace of the next ones is the escalation's to set.
+    pause = escalation.lasting if escalation and entry.told else 0
+    return conflicts >= _STUCK_AFTER and now - entry.since >= within * _BURST + pause
+
+
+def _set_loose(entry: _Entry, identity: object) -> None:
+    if _by_loose.get(entry.loose) is entry:
+        del _by_loose[entry.loose]
+    entry.loose = identity
+    if identity is not None and identity is not _SEVERAL:
+        _by_loose[identity] = entry
+
+
+def _tie(entry: _Entry, identity: object, retry: Retry) -> None:
+    if entry.loose == identity:
+        _set_loose(entry, None)
+    if retry.run not in entry.runs:
+        if len(entry.runs) >= _MAX_RUNS:
+            _set_loose(entry, _SEVERAL)
+            return
+        _by_run.setdefault(retry.run, []).append(entry)
+    entry.runs[retry.run] = retry.announced
+
+
+def _remove(entry: _Entry) -> None:
+    _entries.pop(entry, None)
+    _reported.pop(entry, None)
+    _set_loose(entry, None)
+    _unlist(_by_object, entry.place[1:4], entry)
+    for run in list(entry.runs):
+        _unlist(_by_run, run, entry)
+
+
+def _unlist(index: dict[Any, list[_Entry]], key: Hashable, entry: _Entry) -> None:
+    if others := [one for one in index.pop(key, ()) if one is not entry]:
+        index[key] = others
+
+
+def _close(entry: _Entry) -> Report | None:
+    """The report of an entry whose time is up. None if an escalation has said it all."""
+    if entry.origin is None or entry.told:
+        _remove(entry)
+        return None
+    doubt = None
+    if not entry.certain:
+        doubt = "only its text was seen, so a retry would not be"
+    elif entry.touched:
+        doubt = "the object was only read again, or written through another subresource"
+    report = Report(entry.place, entry.origin, doubt)
+    entry.origin, entry.told = None, logging.WARNING if doubt else logging.ERROR
+    _set_loose(entry, None)
+    _reported[entry] = None
+    return report
+
+
+def _report(is_due: Callable[[_Entry], bool]) -> None:
+    with _lock:
+        reports = [_close(entry) for entry in list(_entries) if entry.origin and is_due(entry)]
+        waiting = [entry.deadline for entry in list(_entries) if entry.origin]
+        if waiting:
+            _alarm.set(min(waiting))
+    for report in filter(None, reports):
+        report.send()
+
+
+def report_overdue() -> None:
+    now = time.monotonic()
+    _report(lambda entry: entry.deadline <= now)
+
+
+def _report_at_exit() -> None:
+    now = time.monotonic()
+    _report(lambda e: e.deadline <= now or e.loose is not None or not all(e.runs.values()))
+
+
+_alarm = Alarm(report_overdue, _report_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=forget)  # They are the parent's to report.

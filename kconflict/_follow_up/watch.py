@@ -1,0 +1,221 @@
+"""One wrapper for each client, and one for kopf. They only look, and they import nothing."""
+
+import functools
+import inspect
+import json
+import re
+import sys
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+from urllib.parse import parse_qsl
+
+from kconflict._address import UrlParts
+from kconflict._concurrency import Lock
+from kconflict._follow_up import sightings, table
+from kconflict._follow_up.sightings import Place
+
+# The server's own URL can have a path, as behind Rancher, so the last root is the API's.
+_ROOT = re.compile(r"(.*)((?<!/namespaces)/(?:api/v1|apis/[^/]+/[^/]+)/.+)")
+_WRITES = ("POST", "PUT", "PATCH", "DELETE")
+
+_lock = Lock()
+_watchers: weakref.WeakSet[Any] = weakref.WeakSet()  # With none, the wrappers are inert.
+_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+_modules_seen = 0
+
+
+def start(watcher: object) -> None:
+    """Wrap the clients that are loaded, and look for as long as `watcher` lives."""
+    global _modules_seen
+    with _lock:
+        _watchers.add(watcher)
+        modules = len(sys.modules)
+        wrapped = [_wrap(*seam) for seam in _SEAMS]
+        _modules_seen = modules if all(wrapped) else 0
+
+
+def keep_up(watcher: object) -> None:
+    """As `start`, but nearly free if nothing was imported since."""
+    if len(sys.modules) != _modules_seen or watcher not in _watchers:
+        start(watcher)
+
+
+def stop(watcher: object) -> None:
+    _watchers.discard(watcher)
+    table.forget(watcher)
+
+
+def handler_run(handler_id: object, uid: object) -> Hashable:
+    """The runs of one kopf handler on one object."""
+    return "kopf", handler_id, uid
+
+
+def _wrap(module_name: str, class_name: str, name: str, wrapper_for: Callable[..., Any]) -> bool:
+    """False if the module is there but the method is not, as in the middle of its import."""
+    if (module := sys.modules.get(module_name)) is None:
+        return True
+    # The class, never an instance: ObjectRef copies those, and a copy would call the original.
+    holder = getattr(module, class_name, None) if class_name else module
+    method = getattr(holder, name, None)
+    if not inspect.isfunction(method):
+        return False
+    if inspect.unwrap(method, stop=_wrappers.__contains__) not in _wrappers:
+        wrapper = functools.wraps(method)(wrapper_for(method))
+        _wrappers.add(wrapper)
+        setattr(holder, name, wrapper)
+    return True
+
+
+def _look(see: Callable[..., None], *args: Any) -> None:
+    if _watchers:
+        try:
+            see(*args)
+        except Exception:  # Never the request's problem. At worst, a retry goes unseen.
+            return
+
+
+def _saw(method: str, url: str, query: Any, body: Any, code: int, answer: Any) -> None:
+    is_write = method in _WRITES
+    if not (200 <= code < 300 or code == (409 if is_write else 404)):
+        return
+    url, _, in_url = url.partition("?")
+    parameters = dict(query or ()) | dict(parse_qsl(in_url) if in_url else ())
+    if (place := _place(method, url, parameters, body)) is None:
+        return
+    if code == 409:
+        sightings.refused(place, getattr(answer, "headers", None), is_create=method == "POST")
+        table.refused(place)
+    elif not is_write:
+        table.requested(place, wrote=False)
+    elif not parameters.get("dryRun") and not (method == "DELETE" and _json(body).get("dryRun")):
+        table.requested(place, wrote=True)
+
+
+def _place(method: str, url: str, parameters: dict[str, Any], body: Any) -> Place | None:
+    if not (split := _ROOT.fullmatch(url)) or not (parts := UrlParts.parse(split[2])):
+        return None
+    name = parts.name
+    if not name and method == "POST":
+        metadata = _json(body).get("metadata") or {}
+        name = metadata.get("name") or metadata.get("generateName")
+    elif not name and method == "GET":  # kr8s reads one object by listing.
+        name = parameters.get("fieldSelector", "").partition("metadata.name=")[2].partition(",")[0]
+    if not name:
+        return None
+    resource = f"{parts.plural}.{parts.group}" if parts.group else parts.plural
+    server = sightings.server_of(split[1])
+    return Place(server, resource, parts.namespace or None, name, parts.subresource)
+
+
+def _json(body: Any) -> dict[str, Any]:
+    body = json.loads(body) if body and isinstance(body, str | bytes) else body
+    return body if isinstance(body, dict) else {}
+
+
+def _saw_openapi(args: tuple[Any, ...], kwargs: dict[str, Any], answer: Any) -> None:
+    """`answer` is a response or an ApiException. Which one a 409 is depends on the release."""
+    method = args[1] if len(args) > 1 else kwargs["method"]
+    url = args[2] if len(args) > 2 else kwargs["url"]
+    _saw(method.upper(), url, kwargs.get("query_params"), kwargs.get("body"), answer.status, answer)
+
+
+def _saw_response(response: Any) -> None:
+    """One of httpx or of requests."""
+    request = response.request
+    body = None
+    if request.method in ("POST", "DELETE"):
+        body = request.body if hasattr(request, "body") else request.content
+    _saw(request.method, str(request.url), None, body, response.status_code, response)
+
+
+def _openapi(request: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            response = request(*args, **kwargs)
+        except Exception as error:
+            _look(_saw_openapi, args, kwargs, error)
+            raise
+        _look(_saw_openapi, args, kwargs, response)
+        return response
+
+    return watched
+
+
+def _async_openapi(request: Callable[..., Any]) -> Callable[..., Any]:
+    async def watched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            response = await request(*args, **kwargs)
+        except Exception as error:
+            _look(_saw_openapi, args, kwargs, error)
+            raise
+        _look(_saw_openapi, args, kwargs, response)
+        return response
+
+    return watched
+
+
+def _pykube(send: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        response = send(*args, **kwargs)
+        _look(_saw_response, response)
+        return response
+
+    return watched
+
+
+def _lightkube(handle_response: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        _look(lambda: _saw_response(args[2]))
+        return handle_response(*args, **kwargs)
+
+    return watched
+
+
+class _Kr8sCall:
+    """Around the context manager that `call_api` returns."""
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    async def __aenter__(self) -> Any:
+        try:
+            response = await self._call.__aenter__()
+        except Exception as error:
+            _look(_saw_response, getattr(error, "response", None))
+            raise
+        _look(_saw_response, response)
+        return response
+
+    async def __aexit__(self, *exc_info: object) -> Any:
+        return await self._call.__aexit__(*exc_info)
+
+
+def _kr8s(call_api: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _Kr8sCall(call_api(*args, **kwargs))
+
+
+def _saw_handler_succeed(kwargs: dict[str, Any]) -> None:
+    body = getattr(kwargs["cause"], "body", {})  # An activity has none.
+    table.succeeded(handler_run(kwargs["handler"].id, body.get("metadata", {}).get("uid")))
+
+
+def _kopf(invoke_handler: Callable[..., Any]) -> Callable[..., Any]:
+    async def watched(*args: Any, **kwargs: Any) -> Any:
+        result = await invoke_handler(*args, **kwargs)
+        _look(_saw_handler_succeed, kwargs)
+        return result
+
+    return watched
+
+
+KOPF_SEAM = ("kopf._core.actions.execution", "invoke_handler")
+_SEAMS = (
+    ("kubernetes.client.rest", "RESTClientObject", "request", _openapi),
+    ("kubernetes.aio.client.rest", "RESTClientObject", "request", _async_openapi),
+    ("kubernetes_asyncio.client.rest", "RESTClientObject", "request", _async_openapi),
+    ("pykube.http", "KubernetesHTTPAdapter", "send", _pykube),
+    ("lightkube.core.generic_client", "GenericClient", "handle_response", _lightkube),
+    ("kr8s._api", "Api", "call_api", _kr8s),
+    (KOPF_SEAM[0], "", KOPF_SEAM[1], _kopf),
+)
