@@ -4,8 +4,6 @@ import logging
 import sys
 from typing import Any
 
-from kconflict._checks import lineage
-
 LOGGER = logging.getLogger("kconflict")
 
 
@@ -20,10 +18,8 @@ def log(
     """Write to a stdlib, structlog or loguru logger."""
     if not isinstance(to, logging.Logger) or to.isEnabledFor(level):
         caller = sys._getframe(1)
-        code = caller.f_code
-        log_at(
-            (code.co_filename, caller.f_lineno, code.co_name), to, level, message, fields, exc_info
-        )
+        site = caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name
+        log_at(site, to, level, message, fields, exc_info)
 
 
 def log_at(
@@ -42,7 +38,7 @@ def log_at(
     values = tuple(fields.values())
     if isinstance(to, logging.Logger | logging.LoggerAdapter):
         _to_stdlib(site, to, level, template, values, exc_info, everything)
-    elif ("loguru", "Logger") in lineage(to):
+    elif type(to).__module__.partition(".")[0] == "loguru":
         to = to.bind(**everything).opt(exception=exc_info, depth=2)
         to.log(logging.getLevelName(level), template % values)
     else:
@@ -69,6 +65,5 @@ def _to_stdlib(
     extra = {**(keywords.get("extra") or {}), **fields}  # An adapter replaces `extra` by its own.
     exc_info = None if error is None else (type(error), error, error.__traceback__)
     file, line, function = site
-    to.handle(
-        to.makeRecord(to.name, level, file, line, template, values, exc_info, function, extra)
-    )
+    record = to.makeRecord(to.name, level, file, line, template, values, exc_info, function, extra)
+    to.handle(record)

@@ -98,7 +98,7 @@ def _place(method: str, url: str, parameters: dict[str, Any], body: Any) -> Plac
     name = parts.name
     if not name and method == "POST":
         metadata = _json(body).get("metadata") or {}
-        name = metadata.get("name") or metadata.get("generateName")
+        name = metadata.get("name") or metadata.get("generateName", "")
     elif not name and method == "GET":  # kr8s reads one object by listing.
         name = parameters.get("fieldSelector", "").partition("metadata.name=")[2].partition(",")[0]
     if not name:
