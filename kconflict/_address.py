@@ -22,6 +22,13 @@ _PATH = re.compile(
     r"(?:/namespaces/(?P<namespace>[^/]+)(?=/(?!status$|finalize$).))?"
     r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+))?(?:/(?P<subresource>.+))?/?"
 )
+# Not a pattern: some custom resources, such as Gateway, have a group under k8s.io too.
+_K8S_IO_GROUPS = (
+    "admissionregistration apiextensions apiregistration certificates coordination discovery "
+    "events flowcontrol.apiserver networking node rbac.authorization resource scheduling storage "
+    "storagemigration"
+)
+_BUILT_IN_GROUPS = {f"{group}.k8s.io" for group in _K8S_IO_GROUPS.split()}
 
 
 class UrlParts(NamedTuple):
@@ -63,7 +70,9 @@ class Target:
             )
 
     @classmethod
-    def from_template(cls, server: str, template: str, values: Mapping[str, Any]) -> "Target":
+    def from_template(
+        cls, server: str, template: str, values: Mapping[str, Any], kind: str | None
+    ) -> "Target":
         """From an OpenAPI path such as `/api/v1/namespaces/{namespace}/pods/{name}/status`."""
         head, named, subresource = template.partition("/{name}")
         if not named:
@@ -71,7 +80,8 @@ class Target:
         steps = [values[s[1:-1]] if s.startswith("{") else unquote(s) for s in head.split("/")[1:]]
         group, version = ("", steps[1]) if steps[0] == "api" else steps[1:3]
         namespace = values["namespace"] if "{namespace}" in head else None
-        return cls(server, group, version, steps[-1], namespace, values["name"], subresource[1:])
+        name = values["name"]
+        return cls(server, group, version, steps[-1], namespace, name, subresource[1:], kind)
 
     @property
     def api_version(self) -> str:
@@ -83,6 +93,10 @@ class Target:
         return f"{self.plural}.{self.group}" if self.group else self.plural
 
     @property
+    def is_built_in(self) -> bool:
+        return "." not in self.group or self.group in _BUILT_IN_GROUPS
+
+    @property
     def identity(self) -> tuple[str | None, ...]:
         """The same for every API version and subresource of one object."""
         return self.server.rstrip("/"), self.resource, self.namespace, self.name
@@ -90,7 +104,7 @@ class Target:
     @property
     def collection_path(self) -> str:
         scope = f"/namespaces/{quote(self.namespace, safe='')}" if self.namespace else ""
-        return f"/{'apis' if self.group else 'api'}/{self.api_version}{scope}/{self.plural}"
+        return f"{api_path(self.api_version)}{scope}/{self.plural}"
 
     def path(self, subresource: str = "") -> str:
         return f"{self.collection_path}/{quote(self.name, safe='')}/{subresource}".rstrip("/")
@@ -98,3 +112,7 @@ class Target:
     def __str__(self) -> str:
         name = f"{self.namespace}/{self.name}" if self.namespace else self.name
         return f'{self.resource} "{name}"'
+
+
+def api_path(api_version: str) -> str:
+    return f"/{'apis' if '/' in api_version else 'api'}/{api_version}"

@@ -1,30 +1,81 @@
 """What threads and coroutines need, so that the rest can be written once for both."""
 
-import inspect
+import _thread
+import asyncio
 import os
+import queue
 import threading
+import time
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-class Lock:
-    """Re-entrant, as a signal handler or a finalizer may log. Free again in a forked child."""
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """For state that the whole process shares. Free again in a forked child.
+
+    Re-entrant, as a signal handler or a finalizer may log. Entered and left in C, so that an
+    exception from a signal handler cannot strike in between and leave it held.
+    """
 
     def __init__(self) -> None:
-        self._renew()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._renew)
+            os.register_at_fork(after_in_child=self._at_fork_reinit)  # type: ignore[attr-defined]
 
-    def _renew(self) -> None:
-        self._inner = threading.RLock()
 
-    def __enter__(self) -> None:
-        self._inner.acquire()
+class ThreadGate:
+    """Where one thread waits until any other wakes it. A wake-up that comes early is kept."""
 
-    def __exit__(self, *exc_info: object) -> None:
-        self._inner.release()
+    is_served = True
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self._wake_ups = queue.SimpleQueue[None]()
+
+    def wake(self) -> None:
+        self._wake_ups.put(None)
+
+    async def wait(self, timeout: float) -> None:
+        with suppress(queue.Empty):
+            self._wake_ups.get(timeout=max(timeout, 0))
+
+
+class TaskGate:
+    """`ThreadGate` for a task."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self._loop = asyncio.get_running_loop()
+        self._woken = asyncio.Event()
+
+    @property
+    def is_served(self) -> bool:
+        """Whether its event loop runs."""
+        return self._loop.is_running()
+
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # The loop is closed.
+            if threading.get_ident() == self.thread:
+                self._woken.set()
+            else:
+                self._loop.call_soon_threadsafe(self._woken.set)
+
+    async def wait(self, timeout: float) -> None:
+        timer = self._loop.call_later(timeout, self._woken.set)
+        try:
+            await self._woken.wait()
+        finally:
+            timer.cancel()
+            self._woken.clear()
+
+
+async def sleep(seconds: float, *, is_async: bool) -> None:
+    if is_async:
+        await asyncio.sleep(seconds)
+    else:
+        time.sleep(seconds)
 
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
@@ -41,7 +92,3 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
     else:
         raise AssertionError("A sync write tried to yield to an event loop.")
     raise original
-
-
-async def resolved(value: Any) -> Any:
-    return await value if inspect.iscoroutine(value) else value

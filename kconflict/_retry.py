@@ -1,20 +1,20 @@
 """Backoff, giving up, and the decorator."""
 
-import asyncio
 import functools
 import inspect
 import logging
 import math
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
 
 import tenacity
 
 from kconflict import _checks, _telemetry
+from kconflict._concurrency import sleep
 from kconflict._errors import RetriesExhausted
 from kconflict._own_log import log
 from kconflict._recognise.classify import classify, is_conflict
@@ -43,78 +43,122 @@ class Policy:
         _checks.seconds("max_wait", self.max_wait, zero=True)
 
 
-class Retries:
-    """The attempts of one call. The caller runs them and sleeps, so sync and async share this."""
+class Deadline:
+    """What is left of a policy's time."""
 
-    def __init__(self, policy: Policy, operation: _telemetry.Operation, subject: str) -> None:
-        self.attempts = 0
-        self._policy = policy
-        self._operation = operation
-        self._subject = subject
-        self._started = self._attempt_started = time.monotonic()
-        self._schedule: Iterator[tenacity.AttemptManager] | None = None
-        self._wait = 0.0
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.started = time.monotonic()
 
     @property
     def remaining(self) -> float:
-        return (self._policy.timeout or math.inf) - (time.monotonic() - self._started)
+        return (self.policy.timeout or math.inf) - (time.monotonic() - self.started)
+
+    def allow_wait(self, seconds: float, count: int) -> float | None:
+        """The sleep for the `count`th wait that the server asks for. None if it is too much."""
+        if _test_limits:
+            return 0 if count < _test_limits[-1] else None
+        if self.policy.timeout is None and count >= (self.policy.attempts or 0):
+            return None
+        return seconds if seconds < self.remaining else None
+
+
+class Again(NamedTuple):
+    """What an attempt returns to ask for another. Raising a stale conflict does the same."""
+
+    conflict: Exception | None
+    reason: str = ""  # What is being waited for, if it is no conflict.
+    at_once: bool = False  # Someone else does the waiting.
+
+
+class Retries:
+    """The attempts of one call. tenacity runs them, and asks here when to stop and to wait."""
+
+    def __init__(self, deadline: Deadline, operation: _telemetry.Operation, subject: str) -> None:
+        self.attempts = 0
+        self.rivals: set[str] = set()
+        self._deadline = deadline
+        self._operation = operation
+        self._subject = subject
+        self._attempt_started = deadline.started
+        self._again: Again | None = None
+
+    def run(self, attempt: Callable[[], Any]) -> Any:
+        return tenacity.Retrying(sleep=time.sleep, **self._rules())(attempt)
+
+    async def run_async(self, attempt: Callable[[], Awaitable[Any]], *, is_async: bool) -> Any:
+        wait = functools.partial(sleep, is_async=is_async)
+        return await tenacity.AsyncRetrying(sleep=wait, **self._rules())(attempt)
 
     def begin_attempt(self) -> None:
         self.attempts += 1
         self._attempt_started = time.monotonic()
 
-    def wait_after(self, error: Exception, rivals: tuple[str, ...] = ()) -> float:
-        """The seconds to sleep before the next attempt. Raises `RetriesExhausted` if none is."""
-        conflict = classify(error)
-        resource, name = (conflict.resource, conflict.name) if conflict else (None, None)
-        self._operation.conflicted(resource)
-        if self._schedule is None:
-            # Built at the first conflict, so that a call which meets none does not pay for it.
-            self._schedule = iter(self._retrying())
-            self._attempt = next(self._schedule)
-        self._attempt.retry_state.set_exception((type(error), error, error.__traceback__))
-        try:
-            self._attempt = next(self._schedule)
-        except tenacity.RetryError:
-            named = f'{resource} "{name}"' if name else "the object"
-            by = f" (changed by {', '.join(rivals)})" if rivals else ""
-            raise self.exhausted(f"{named} kept conflicting{by}", rivals) from error
-        log(
-            logging.DEBUG,
-            "Conflict, will retry",
-            conflict_resource=resource,
-            conflict_name=name,
-            attempt=self.attempts,
-        )
-        return self._wait
-
-    def exhausted(self, reason: str, rivals: tuple[str, ...] = ()) -> RetriesExhausted:
-        spent = time.monotonic() - self._started
+    def exhausted(self, reason: str) -> RetriesExhausted:
+        spent = time.monotonic() - self._deadline.started
         attempts = "1 attempt" if self.attempts == 1 else f"{self.attempts} attempts"
         return RetriesExhausted(
             f"Gave up on {self._subject} after {attempts} in {spent:.2f} s: {reason}.",
             attempts=self.attempts,
-            rivals=rivals,
+            rivals=tuple(sorted(self.rivals)),
         )
 
-    def _retrying(self) -> tenacity.Retrying:
-        limit = min([self._policy.attempts or math.inf, *_test_limits[-1:]])
-        return tenacity.Retrying(
-            stop=lambda state: state.attempt_number >= limit or self.remaining <= 0,
-            wait=self._backoff,
-            sleep=self._hand_over,
-        )
+    def _rules(self) -> dict[str, Any]:
+        return {
+            # Every exception goes on to `stop`, as tenacity retries its own TryAgain unasked.
+            "retry": lambda state: state.outcome.failed or type(state.outcome.result()) is Again,
+            "after": self._note_failure,
+            "wait": self._backoff,
+            "stop": self._must_stop,
+            "before_sleep": self._log_conflict,
+            "retry_error_callback": self._give_up,
+        }
+
+    def _note_failure(self, state: Any) -> None:
+        if not state.outcome.failed:
+            self._again = state.outcome.result()
+        else:
+            error = state.outcome.exception()
+            self._again = Again(error) if is_conflict(error) else None
+        if self._again and not self._again.reason:
+            self._operation.conflicted(self._conflicting()[0])
 
     def _backoff(self, state: tenacity.RetryCallState) -> float:
-        if _test_limits:
+        if _test_limits or self._again is None or self._again.at_once:
             return 0
         # A rival's attempt takes about as long as ours, so that is the scale to spread out on.
+        # The first retry is quick. One that fails too has met a crowd, and stays out of its way.
         unit = max(0.005, 2 * (time.monotonic() - self._attempt_started))
-        ceiling = _doubled(unit, state.attempt_number - 1, self._policy.max_wait)
-        return max(0, min(random.uniform(0, ceiling), self.remaining))
+        ceiling = _doubled(unit, 3 * (state.attempt_number - 1), self._deadline.policy.max_wait)
+        return max(0, min(random.uniform(ceiling / 2, ceiling), self._deadline.remaining))
 
-    def _hand_over(self, wait: float) -> None:
-        self._wait = float(wait)
+    def _must_stop(self, state: tenacity.RetryCallState) -> bool:
+        limit = min([self._deadline.policy.attempts or math.inf, *_test_limits[-1:]])
+        return self._again is None or state.attempt_number >= limit or self._deadline.remaining <= 0
+
+    def _log_conflict(self, state: tenacity.RetryCallState) -> None:
+        if self._again and not self._again.reason:
+            resource, name = self._conflicting()
+            log(
+                logging.DEBUG,
+                "Conflict, will retry",
+                conflict_resource=resource,
+                conflict_name=name,
+                attempt=self.attempts,
+            )
+
+    def _give_up(self, state: Any) -> NoReturn:
+        if self._again is None:
+            raise state.outcome.exception()
+        resource, name = self._conflicting()
+        named = f'{resource} "{name}"' if name else "the object"
+        by = f" (changed by {', '.join(sorted(self.rivals))})" if self.rivals else ""
+        reason = self._again.reason or f"{named} kept conflicting{by}"
+        raise self.exhausted(reason) from self._again.conflict
+
+    def _conflicting(self) -> tuple[str | None, str | None]:
+        conflict = classify(self._again and self._again.conflict)
+        return (conflict.resource, conflict.name) if conflict else (None, None)
 
 
 def _doubled(start: float, times: int, cap: float) -> float:
@@ -181,39 +225,32 @@ def _decorate(policy: Policy, function: Callable[..., Any]) -> Callable[..., Any
         "Make it an `async def` and await the call inside it."
     )
 
+    module = getattr(function, "__module__", None) or type(function).__module__
+
     def span() -> _telemetry.Operation:
-        return _telemetry.Operation("retry", {"code.function.name": name})
+        return _telemetry.Operation("retry", {"code.function.name": f"{module}.{name}"})
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        def attempt() -> Any:
+            retries.begin_attempt()
+            result = function(*args, **kwargs)
+            _checks.refuse_pending(result, returned_awaitable)
+            return result
+
         with span() as operation:
-            retries = Retries(policy, operation, f"{name}()")
-            while True:
-                retries.begin_attempt()
-                try:
-                    result = function(*args, **kwargs)
-                except Exception as error:
-                    if not is_conflict(error):
-                        raise
-                    wait = retries.wait_after(error)
-                else:
-                    _checks.refuse_pending(result, returned_awaitable)
-                    return result
-                time.sleep(wait)
+            retries = Retries(Deadline(policy), operation, f"{name}()")
+            return retries.run(attempt)
 
     @functools.wraps(function)
     async def call_async(*args: Any, **kwargs: Any) -> Any:
+        async def attempt() -> Any:
+            retries.begin_attempt()
+            return await function(*args, **kwargs)
+
         with span() as operation:
-            retries = Retries(policy, operation, f"{name}()")
-            while True:
-                retries.begin_attempt()
-                try:
-                    return await function(*args, **kwargs)
-                except Exception as error:
-                    if not is_conflict(error):
-                        raise
-                    wait = retries.wait_after(error)
-                await asyncio.sleep(wait)
+            retries = Retries(Deadline(policy), operation, f"{name}()")
+            return await retries.run_async(attempt, is_async=True)
 
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     return call_async if is_async else call

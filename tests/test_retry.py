@@ -58,6 +58,7 @@ def test_retries_until_it_succeeds_and_logs_only_debug(run, logged):
         api_error("put_after_recreate"),
         api_error("forbidden"),
         KeyError("bug"),
+        type("Falsy", (Exception,), {"__len__": lambda self: 0})(),
         tenacity.TryAgain(),
         RetriesExhausted("inner"),
     ],
@@ -90,12 +91,13 @@ def test_an_outer_retry_does_not_multiply_an_inner_one():
 
 @pytest.mark.parametrize(
     ("duration", "waits"),
-    [(0, [0.005, 0.01, 0.02, 0.04]), (0.1, [0.2, 0.4, 0.8, 1])],
+    [(0, [0.005, 0.04, 0.32, 1]), (0.1, [0.2, 1, 1, 1])],
 )
-def test_wait_scales_with_the_attempt_and_doubles_up_to_the_cap(
-    clock, monkeypatch, duration, waits
+@pytest.mark.parametrize(("draw", "share"), [(max, 1), (min, 0.5)])
+def test_wait_scales_with_the_attempt_and_grows_up_to_the_cap(
+    clock, monkeypatch, duration, waits, draw, share
 ):
-    monkeypatch.setattr(random, "uniform", lambda low, high: high - low)
+    monkeypatch.setattr(random, "uniform", draw)
 
     @retry_on_conflict(attempts=5)
     def write():
@@ -104,7 +106,7 @@ def test_wait_scales_with_the_attempt_and_doubles_up_to_the_cap(
 
     with pytest.raises(RetriesExhausted):
         write()
-    assert clock.sleeps == pytest.approx(waits)
+    assert clock.sleeps == pytest.approx([share * wait for wait in waits])
 
 
 def test_never_sleeps_past_the_timeout(clock):

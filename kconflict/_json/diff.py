@@ -3,6 +3,7 @@
 from typing import Any
 
 from kconflict._json.encode import Json
+from kconflict._json.pointer import child, steps
 
 # The server takes 10,000 operations. Past this many, a container is sent whole.
 _MAX_OPERATIONS = 250
@@ -30,7 +31,7 @@ def diff(old: Json, new: Json) -> list[Json]:
 
 def keys_of(operation: Json) -> list[str]:
     """The steps of an operation's path."""
-    return [key.replace("~1", "/").replace("~0", "~") for key in operation["path"].split("/")[1:]]
+    return list(steps(operation["path"]))
 
 
 def _diff(old: Any, new: Any, path: str) -> list[Json]:
@@ -47,13 +48,13 @@ def _diff(old: Any, new: Any, path: str) -> list[Json]:
 
 def _diff_objects(old: Json, new: Json, path: str) -> list[Json]:
     operations: list[Json] = [
-        {"op": "remove", "path": _child(path, key)} for key in old if key not in new
+        {"op": "remove", "path": child(path, key)} for key in old if key not in new
     ]
     for key, value in new.items():
         if key not in old:
-            operations.append({"op": "add", "path": _child(path, key), "value": value})
+            operations.append({"op": "add", "path": child(path, key), "value": value})
         elif not same(old[key], value):
-            operations += _diff(old[key], value, _child(path, key))
+            operations += _diff(old[key], value, child(path, key))
     return operations
 
 
@@ -72,7 +73,3 @@ def _diff_lists(old: list[Any], new: list[Any], path: str) -> list[Json]:
     for index in range(shared, new_end):
         operations.append({"op": "add", "path": f"{path}/{index}", "value": new[index]})
     return operations
-
-
-def _child(path: str, key: str) -> str:
-    return f"{path}/{key.replace('~', '~0').replace('/', '~1')}"

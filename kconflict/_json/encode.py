@@ -8,6 +8,7 @@ import datetime
 import decimal
 import enum
 import functools
+import json
 import math
 import re
 import uuid
@@ -41,9 +42,16 @@ def fields_of(value: Any) -> Mapping[str, Any] | None:
     classes = lineage(value)
     if ("kr8s", "APIObject") in classes:
         return value.raw  # type: ignore[no-any-return]
+    if ("pykube", "APIObject") in classes:
+        return value.obj  # type: ignore[no-any-return]
     if not _DYNAMIC_OBJECTS.isdisjoint(classes):
         return value.to_dict()  # type: ignore[no-any-return]
     return None
+
+
+def canonical(value: Any) -> str:
+    """A hashable form of a JSON value."""
+    return json.dumps(value, sort_keys=True)
 
 
 def complaint(error: Exception) -> str:

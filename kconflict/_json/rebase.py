@@ -1,12 +1,11 @@
 """Carry an edit made on a typed model over to the stored JSON, of which the model knows a part."""
 
-import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from kconflict._json.diff import same
-from kconflict._json.encode import ModelJson
+from kconflict._json.encode import ModelJson, canonical
 
 # The fields by which Kubernetes' own lists identify their elements, the most telling first.
 _MERGE_KEYS = ("uid", "mountPath", "devicePath", "name", "containerPort", "port", "key", "type")
@@ -29,7 +28,7 @@ def rebase(stored: Any, before: Any, after: Any) -> Any:
         return merged
     lists = all(isinstance(value, list) for value in (stored, before, after))
     if lists and len(stored) == len(before):
-        sources = _sources(before, after)
+        sources = pair_up(before, after)
         return [
             rebase(stored[sources[at]], before[sources[at]], item) if at in sources else item
             for at, item in enumerate(after)
@@ -37,12 +36,12 @@ def rebase(stored: Any, before: Any, after: Any) -> Any:
     return after
 
 
-def _sources(before: list[Any], after: list[Any]) -> dict[int, int]:
+def pair_up(before: list[Any], after: list[Any]) -> dict[int, int]:
     """For each index of `after`, the index at which that element was in `before`."""
     sources: dict[int, int] = {}
     unclaimed = dict.fromkeys(range(len(before)))
     clue: Callable[[Any], Hashable]
-    for clue in (_origin, _content, _merge_key):
+    for clue in (_origin, canonical, _merge_key):
         if len(sources) == len(after) or not unclaimed:
             return sources
         candidates = defaultdict[Hashable, deque[int]](deque)
@@ -67,15 +66,11 @@ def _origin(item: Any) -> Hashable:
     return id(item.origin) if isinstance(item, ModelJson) else None
 
 
-def _content(item: Any) -> Hashable:
-    return json.dumps(item, sort_keys=True)
-
-
 def _merge_key(item: Any) -> Hashable:
     if isinstance(item, dict):
         for key in _MERGE_KEYS:
             if key in item:
-                return key, _content(item[key])
+                return key, canonical(item[key])
     return None
 
 

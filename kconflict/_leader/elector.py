@@ -15,8 +15,7 @@ from kconflict._leader.callbacks import Callbacks, spawn
 from kconflict._leader.lease import Lease, is_lost_race
 from kconflict._own_log import log
 from kconflict._recognise.client_errors import answer_of
-from kconflict._transport.clients.choose import adapter_for
-from kconflict._transport.exchange import code_of
+from kconflict._transport.clients.choose import handle_for
 
 _REPEAT_LOG_AFTER = 300
 _SHORTEST_REQUEST = 0.1
@@ -69,13 +68,13 @@ class LeaderElector:
             _checks.text(label, value)
         try:
             read = coordination_api.read_namespaced_lease
-            adapter = adapter_for(read, (name, namespace), {}, is_async=False)
+            handle = handle_for(read, (name, namespace), {}, is_async=False)
         except (AttributeError, TypeError):
             raise TypeError(
                 "coordination_api must be a sync kubernetes.client.CoordinationV1Api. In tests, "
                 "make one on kconflict.testing.FakeApiServer."
             ) from None
-        self._lease = Lease(adapter, self.identity, lease_duration)
+        self._lease = Lease(handle, self.identity, lease_duration)
         self._callbacks = Callbacks(on_started, on_stopped)
         self._renew_deadline = renew_deadline
         self._retry_period = retry_period
@@ -217,7 +216,8 @@ class LeaderElector:
         self._log(logging.WARNING, "Could not release the lease, which will expire", reason=reason)
 
     def _failed(self, error: Exception) -> None:
-        now, code = time.monotonic(), code_of(error)
+        answer = answer_of(error)
+        now, code = time.monotonic(), (answer and answer.code) or None
         self._last_failure = _summary(error)
         if self._failing_since is None:
             self._failing_since = now

@@ -1,7 +1,6 @@
 """client-go's Lease protocol: one round of it, and the release. No threads here."""
 
 import datetime
-import json
 import math
 import time
 import uuid
@@ -9,21 +8,23 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kconflict._address import Target
+from kconflict._concurrency import run_sync
 from kconflict._json.encode import Json
 from kconflict._recognise.classify import classify
 from kconflict._recognise.kinds import ConflictKind
-from kconflict._transport.clients.base import Adapter, Request
-from kconflict._transport.exchange import is_absent
+from kconflict._transport.answers import Meaning
+from kconflict._transport.clients.base import Handle, Request
+from kconflict._transport.exchange import Exchange, exchange
 
 # The timeout for the next request.
 Budget = Callable[[], float]
 
 
 class Lease:
-    def __init__(self, adapter: Adapter, identity: str, duration: float) -> None:
-        self.target: Target = adapter.locate(duration)
+    def __init__(self, handle: Handle, identity: str, duration: float) -> None:
+        self.target: Target = run_sync(handle.locate(duration))
         self.may_hold = False  # A write in our name was sent, whatever became of it.
-        self._adapter = adapter
+        self._adapter = handle.adapter
         self._identity = identity
         self._duration = math.ceil(duration)  # A Lease holds whole seconds.
         self._ours: Json | None = None  # As we last wrote it, if we know of nothing since.
@@ -108,12 +109,10 @@ class Lease:
         return lambda budget: self._send("POST", path, budget, event)
 
     def _read(self, budget: Budget) -> Json | None:
-        try:
-            lease = self._send("GET", self.target.path(), budget)
-        except Exception as error:
-            if is_absent(error, self.target):
-                return None
-            raise
+        done = self._exchange("GET", self.target.path(), budget)
+        if done.meaning is Meaning.ABSENT:
+            return None
+        lease = _body(done)
         self._observe(lease)
         return lease
 
@@ -123,9 +122,19 @@ class Lease:
             self._observed, self._observed_at = spec, time.monotonic()
 
     def _send(self, method: str, path: str, budget: Budget, body: Json | None = None) -> Json:
-        reply = self._adapter.send(Request(method, path, budget(), body, resend=False))
-        answer: Json = json.loads(reply.content)
-        return answer
+        return _body(self._exchange(method, path, budget, body))
+
+    def _exchange(
+        self, method: str, path: str, budget: Budget, body: Json | None = None
+    ) -> Exchange:
+        request = Request(method, path, budget(), body, resend=False)
+        return run_sync(exchange(self._adapter, self.target, request))
+
+
+def _body(done: Exchange) -> Json:
+    if done.meaning is not Meaning.DONE:
+        raise done.error()
+    return done.body
 
 
 def is_lost_race(error: Exception) -> bool:

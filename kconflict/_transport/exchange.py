@@ -1,17 +1,15 @@
-"""One request and its meaning. With `queue`, the only place where sync and async differ."""
+"""Send one request, look its answer up in the table, and keep objects out of its errors."""
 
 import asyncio
 import json
-import logging
 import re
-import time
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from kconflict._address import Target
 from kconflict._errors import OutcomeUnknown
 from kconflict._json.encode import Json
-from kconflict._own_log import log
-from kconflict._recognise.client_errors import Answer, answer_of
+from kconflict._recognise.client_errors import Answer
+from kconflict._transport.answers import Meaning, meaning
 from kconflict._transport.clients.base import Adapter, Reply, Request
 
 # Other warnings, a webhook's for one, may quote the object.
@@ -20,66 +18,67 @@ _ECHO = re.compile(r'Invalid value: "(?:[^"\\]|\\.)*+": (?P<reason>.{1,300})')
 _QUOTED = re.compile(r'".*')
 
 
-class Stored(NamedTuple):
-    """An object as the server sent it."""
+@dataclass(frozen=True, slots=True, repr=False)
+class Exchange:
+    """A request, its reply, and what that means."""
 
-    content: bytes
-    json: Json
-    warned: bool = False
+    adapter: Adapter
+    target: Target | None
+    request: Request
+    reply: Reply
+    body: Json  # Empty if the reply holds no JSON object.
+    meaning: Meaning
 
     @property
-    def uid(self) -> str | None:
-        return self.json["metadata"].get("uid")  # type: ignore[no-any-return]
+    def retry_after(self) -> float:
+        seconds = self.reply.headers.get("Retry-After", "").strip()
+        return float(seconds) if seconds.replace(".", "", 1).isdecimal() else 1
 
     @property
-    def version(self) -> str:
-        return self.json["metadata"]["resourceVersion"]  # type: ignore[no-any-return]
+    def unknown_fields(self) -> list[str]:
+        """Those that the server says it has dropped."""
+        warnings = (text for name, text in self.reply.headers.items() if name.lower() == "warning")
+        return _UNKNOWN_FIELD.findall(", ".join(warnings))
+
+    def error(self) -> Exception:
+        """A new exception for any meaning but `DONE`: the client's own, or `OutcomeUnknown`."""
+        error: Exception
+        if self.reply.status < 300:
+            error = ValueError(
+                "The answer is no Kubernetes object. Is a proxy or a login page in the way?"
+            )
+        else:
+            error = self.adapter.error(self.request, _without_echo(self.reply, self.body))
+        if self.meaning is Meaning.UNKNOWN:
+            return _unknown(self.request, self.target, f"HTTP {self.reply.status}", error)
+        return error
 
 
-async def sleep(adapter: Adapter, seconds: float) -> None:
-    if adapter.is_async:
-        await asyncio.sleep(seconds)
-    else:
-        time.sleep(seconds)
-
-
-def is_absent(error: BaseException, target: Target) -> bool:
-    """Whether `error` says that this very object is missing. A mistyped plural's 404 does not."""
-    answer = answer_of(error)
-    return (
-        answer is not None
-        and answer.status.get("reason") == "NotFound"
-        and (answer.details.get("kind"), answer.details.get("name")) == (target.plural, target.name)
-    )
-
-
-def code_of(error: BaseException) -> int | None:
-    answer = answer_of(error)
-    if answer is None:  # lightkube 0.x lets httpx's error through when the body is no Status.
-        return getattr(getattr(error, "response", None), "status_code", None)
-    return answer.code
-
-
-async def exchange(adapter: Adapter, target: Target, request: Request) -> Stored:
-    """Make the request. Raises the client's own error, or `OutcomeUnknown` for a write."""
+async def exchange(adapter: Adapter, target: Target | None, request: Request) -> Exchange:
+    """Raises only if no answer came: `OutcomeUnknown` for a write, else the client's error."""
     try:
-        reply = await _send(adapter, request)
-        stored = Stored(reply.content, _parse(reply.content), _log_warnings(reply, target))
+        reply = await _send(adapter, _as_the_client_is_set(adapter, request))
     except Exception as error:
-        code, answer = code_of(error), answer_of(error)
-        if request.method != "GET" and not (code and 400 <= code <= 499):
-            why = f"HTTP {code}" if code else type(error).__name__
-            raise OutcomeUnknown(
-                f"The {request.method} of {target} got no usable answer ({why}), so it may or may "
-                "not have been applied. Read the object before you write it again."
-            ) from error
-        if answer is None or not any(cause.get("field") == "patch" for cause in answer.causes):
+        if request.is_read:
             raise
-        echoing, cleaned = error, _without_echo(answer)
-    else:
-        return stored
-    # Out here, so that the original does not become its __context__.
-    raise adapter.with_body(echoing, cleaned)
+        raise _unknown(request, target, type(error).__name__, error) from error
+    try:
+        body = json.loads(reply.content)
+    except ValueError:
+        body = None
+    body = body if isinstance(body, dict) else {}
+    means = meaning(request.method, reply.status, body, target)
+    return Exchange(adapter, target, request, reply, body, means)
+
+
+def _as_the_client_is_set(adapter: Adapter, request: Request) -> Request:
+    if adapter.own_timeout and adapter.own_timeout < request.timeout:
+        request = request._replace(timeout=float(adapter.own_timeout))
+    if not adapter.dry_run or request.is_read:
+        return request
+    if request.method == "DELETE":  # With a body, its query is ignored.
+        return request._replace(body=request.body | {"dryRun": ["All"]})
+    return request._replace(query={**request.query, "dryRun": "All"})
 
 
 async def _send(adapter: Adapter, request: Request) -> Reply:
@@ -94,39 +93,27 @@ async def _send(adapter: Adapter, request: Request) -> Reply:
         raise
 
 
-def _parse(content: bytes) -> Json:
-    try:
-        body = json.loads(content)
-    except ValueError:
-        body = None
-    if not isinstance(body, dict) or "metadata" not in body:
-        raise ValueError(
-            "The answer is no Kubernetes object. Is a proxy or a login page in the way?"
-        )
-    return body
+def _unknown(request: Request, target: Target | None, why: str, cause: Exception) -> OutcomeUnknown:
+    error = OutcomeUnknown(
+        f"The {request.method} of {target} got no usable answer ({why}), so it may or may not "
+        "have been applied. Read the object before you write it again."
+    )
+    error.__cause__ = cause
+    return error
 
 
-def _log_warnings(reply: Reply, target: Target) -> bool:
-    fields = _UNKNOWN_FIELD.findall(reply.warnings)
-    if fields:
-        log(
-            logging.WARNING,
-            "The server dropped an unknown field",
-            target=str(target),
-            fields=", ".join(fields),
-        )
-    return bool(fields)
-
-
-def _without_echo(answer: Answer) -> str:
-    """The Status of a patch whose result could not be decoded, less its copy of the object."""
-    echo = _ECHO.search(str(answer.status.get("message")))
+def _without_echo(reply: Reply, body: Json) -> Reply:
+    """The Status of a patch whose result could not be decoded quotes the whole object."""
+    status = Answer(reply.status, body)
+    if not any(cause.get("field") == "patch" for cause in status.causes):
+        return reply
+    echo = _ECHO.search(str(body.get("message")))
     reason = _QUOTED.sub("...", echo["reason"]) if echo else "it cannot be decoded"
     message = f"Invalid value: (object removed by kconflict): {reason}"
     cause = {"reason": "FieldValueInvalid", "message": message, "field": "patch"}
-    status = {
-        **answer.status,
+    cleaned = {
+        **body,
         "message": f"The patched object is invalid: patch: {message}",
-        "details": {**answer.details, "causes": [cause]},
+        "details": {**status.details, "causes": [cause]},
     }
-    return json.dumps(status)
+    return reply._replace(content=json.dumps(cleaned).encode())

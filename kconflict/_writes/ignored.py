@@ -2,14 +2,16 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from kconflict._address import SUBRESOURCES, Target
 from kconflict._errors import BadEdit
 from kconflict._json.diff import keys_of
-from kconflict._json.encode import Json
+from kconflict._json.encode import Json, canonical
+from kconflict._json.rebase import pair_up
 from kconflict._own_log import log
-from kconflict._transport.exchange import Stored
+from kconflict._transport.exchange import Exchange
 
 
 def sections(patch: list[Json]) -> set[str]:
@@ -21,9 +23,11 @@ def refuse_outside(subresource: str, patch: list[Json], target: Target) -> None:
     if others := sections(
         [op for op in patch if not re.match(SUBRESOURCES[subresource], op["path"])]
     ):
+        # Some kinds, Pods for one, do take labels that way.
+        verb = "is not meant for" if "metadata" in others else "ignores"
         raise BadEdit(
             f"mutate changed {', '.join(sorted(others))} of {target}, which /{subresource} "
-            "ignores. Make that edit with update() on the object itself. Nothing was written."
+            f"{verb}. Make that edit with update() on the object itself. Nothing was written."
         )
 
 
@@ -48,30 +52,34 @@ def no_status_subresource(target: Target) -> BadEdit:
     )
 
 
-def warn_of_dropped(patch: list[Json], before: Json, written: Stored, target: Target) -> None:
-    """Warn of edits that the server's answer shows no trace of."""
-    if written.warned:
-        return  # The server has named the fields itself.
-    dropped = sections([op for op in patch if _is_missing(op, written.json)]) - {"stringData"}
-    if "status" in sections(patch) and written.json.get("status") == before.get("status"):
-        dropped |= sections([op for op in patch if op.get("value", True)]) & {"status"}
-    if dropped:
-        warn(", ".join(sorted(dropped)), target)
+def warn_of_dropped(done: Exchange, wanted: Json, target: Target, also: Iterable[str] = ()) -> None:
+    """Warn of the sections of `wanted` of which the server's answer lacks something."""
+    if fields := done.unknown_fields:  # The server has named them itself.
+        message = "The server dropped an unknown field"
+    else:
+        message = "The server ignored an edit"
+        lacking = {key for key in wanted if _lacks({key: wanted[key]}, done.body)}
+        fields = sorted(lacking.union(also))
+    if fields:
+        log(logging.WARNING, message, target=str(target), fields=", ".join(fields))
 
 
-def warn(fields: str, target: Target) -> None:
-    log(logging.WARNING, "The server ignored an edit", target=str(target), fields=fields)
-
-
-def _is_missing(operation: Json, written: Json) -> bool:
-    # The server leaves out empty values, and is free to reorder lists.
-    if not operation.get("value"):
-        return False
-    value: Any = written
-    for key in keys_of(operation):
-        if not isinstance(value, dict):
-            return False
-        if key not in value:
-            return True
-        value = value[key]
+def _lacks(wanted: Any, written: Any) -> bool:
+    """Values are not compared, as the server rewrites some. It also leaves out empty ones."""
+    if isinstance(wanted, dict) and isinstance(written, dict):
+        return any(
+            _lacks(item, written[key]) if key in written else not is_blank(item)
+            for key, item in wanted.items()
+        )
+    if isinstance(wanted, list) and isinstance(written, list):
+        pairs = pair_up(written, wanted)  # It is free to reorder a list, and to add to it.
+        return any(_lacks(wanted[at], written[index]) for at, index in pairs.items()) or (
+            len(written) < len(wanted) and len(pairs) < len(set(map(canonical, wanted)))
+        )
     return False
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(is_blank, value.values()))
+    return not value

@@ -1,123 +1,109 @@
 """First-in, first-out turns at one object, for the threads and event loops of a process.
 
-Turns only save requests. It is the resourceVersion that keeps writes correct, so a writer that
-could deadlock by waiting goes ahead without one.
+Turns only save requests. It is the server that keeps writes correct, so a writer that could
+deadlock goes ahead without one, and one that seems to be gone is passed over.
+
+A signal handler can raise between any two lines. So there is no lock, each step is one atomic
+operation on a list or a dict, and no writer relies on another to clean up after itself.
 """
 
-import asyncio
 import os
-import threading
-from collections.abc import Hashable
+import time
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import ContextVar
+from typing import Any
 
-from kconflict._concurrency import Lock
+from kconflict._concurrency import TaskGate, ThreadGate
 from kconflict._errors import Reentry
 
-_lock = Lock()
-# An ordered set of writers for each object that is being written. The first has the turn.
-_queues: "dict[Hashable, dict[_Writer, None]]" = {}
-# The objects whose callbacks this code runs inside. Each list is emptied when its callback
-# returns, because a task that the callback started keeps a copy of the context.
-_inside: ContextVar[tuple[list[Hashable], ...]] = ContextVar("kconflict.inside", default=())
+_LOOK_EVERY = 0.5  # For a holder that went without waking anyone.
 
+# The writers of each object that is being written. The first has the turn.
+_queues: "dict[Hashable, list[Turn]]" = {}
+# The writes whose callbacks this code runs inside. Each list is emptied when its callback
+# returns, because a task that the callback started keeps a copy of the context.
+_inside: "ContextVar[tuple[list[Turn], ...]]" = ContextVar("kconflict.inside", default=())
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_queues.clear)  # The parent's writers do not exist here.
 
 
-class _Thread:
-    def __init__(self) -> None:
-        self.thread = threading.get_ident()
-        self._gate = threading.Lock()
-        self._gate.acquire()
+class Turn:
+    """One writer's place in the queue at `key`, from `join` until `leave`."""
 
-    def wake(self) -> bool:
-        self._gate.release()
+    work: Any  # The coroutine that makes the write. Whatever ends that ends the turn.
+
+    def __init__(self, key: Hashable, lasts: float, *, is_async: bool) -> None:
+        self.gate = TaskGate() if is_async else ThreadGate()
+        self._key = key
+        self._expires = time.monotonic() + lasts
+        self._queue: list[Turn] = []
+        self._is_queued = False
+
+    @property
+    def is_first(self) -> bool:
+        """Whether there is nobody to wait for."""
+        while self._is_queued and (front := self._queue[:1]) and front[0] is not self:
+            if not front[0].is_gone:
+                return False
+            front[0].leave()
         return True
 
-    async def wait(self, timeout: float) -> bool:
-        return self._gate.acquire(timeout=min(timeout, threading.TIMEOUT_MAX))
+    @property
+    def is_gone(self) -> bool:
+        is_served = self.gate.is_served and time.monotonic() < self._expires
+        return not (self._is_queued and self._is_working and is_served)
 
+    @property
+    def _is_working(self) -> bool:
+        return bool(self.work.cr_running or self.work.cr_suspended)
 
-class _Task:
-    def __init__(self) -> None:
-        self.thread = threading.get_ident()
-        self._loop = asyncio.get_running_loop()
-        self._gate = asyncio.Event()
-
-    def wake(self) -> bool:
-        with suppress(RuntimeError):  # Its loop is closed, so it will never take the turn.
-            self._loop.call_soon_threadsafe(self._gate.set)
-            return True
-        return False
-
-    async def wait(self, timeout: float) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(min(timeout, threading.TIMEOUT_MAX)):
-                return await self._gate.wait()
-        return False
-
-
-_Writer = _Thread | _Task
-
-
-class Turn:
-    """A place in the queue at `key`, from `wait` until `leave`."""
-
-    def __init__(self, key: Hashable, *, is_async: bool) -> None:
-        self._key = key
-        self._me = _Task() if is_async else _Thread()
-
-    async def wait(self, timeout: float) -> bool:
-        """False if `timeout` passes before the turn comes."""
-        enclosing = [held for callback in _inside.get() for held in callback]
-        if self._key in enclosing:
+    def join(self) -> None:
+        if self._is_queued:
+            return
+        enclosing = [turn for callback in _inside.get() for turn in callback if turn._is_working]
+        if any(turn._key == self._key for turn in enclosing):
             raise Reentry(
                 "A write began inside the mutate or only_if of a write to the same object, and "
                 "would conflict with it for ever. Make both edits in one mutate."
             )
         # Two nested writes in opposite order would each wait for the other.
-        must_wait = not enclosing and _join(self._key, self._me)
-        return not must_wait or await self._me.wait(max(timeout, 0))
+        if not enclosing and not self._would_block_another():
+            self._is_queued = True
+            self._queue = _queues.setdefault(self._key, [])
+            self._queue.append(self)
+            _queues.setdefault(self._key, self._queue)  # The last writer may just have left it.
 
     def leave(self) -> None:
-        _leave(self._key, self._me)
+        self._is_queued, queue = False, self._queue
+        with suppress(ValueError):
+            queue.remove(self)
+        if not queue and _queues.get(self._key) is queue:
+            _queues.pop(self._key, None)
+        for first in queue[:1]:
+            _queues.setdefault(self._key, queue)  # It may just have joined.
+            first.gate.wake()
 
+    async def wait(self, until: Callable[[], object], timeout: float) -> bool:
+        """False if `timeout` passes first. Whoever makes `until` true should wake the gate."""
+        deadline = time.monotonic() + timeout
+        while not until():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            await self.gate.wait(min(left, _LOOK_EVERY))
+        return True
 
-class CallingBack:
-    """Marks the time in which the user's code runs within the turn at `key`."""
+    def calling_back(self) -> list["Turn"]:
+        """Mark the start of the user's code. Emptying the list marks its end."""
+        callback = [self]
+        running = [other for other in _inside.get() if any(turn._is_working for turn in other)]
+        _inside.set((*running, callback))
+        return callback
 
-    def __init__(self, key: Hashable) -> None:
-        self._callback = [key]
-
-    def __enter__(self) -> None:
-        self._token = _inside.set((*_inside.get(), self._callback))
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._callback.clear()
-        _inside.reset(self._token)
-
-
-def _join(key: Hashable, me: _Writer) -> bool:
-    """Whether there is anyone to wait for."""
-    with _lock:
-        queue = _queues.setdefault(key, {})
-        # Blocking this thread would also stop the event loop of a writer who is ahead.
-        if isinstance(me, _Thread) and any(other.thread == me.thread for other in queue):
-            return False
-        queue[me] = None
-        return len(queue) > 1
-
-
-def _leave(key: Hashable, me: _Writer) -> None:
-    with _lock:
-        queue = _queues.get(key, {})
-        if me not in queue:
-            return
-        had_turn = next(iter(queue)) is me
-        del queue[me]
-        while had_turn and queue and not (first := next(iter(queue))).wake():
-            del queue[first]
-        if not queue:
-            del _queues[key]
+    def _would_block_another(self) -> bool:
+        """Blocking this thread also stops an event loop on it, or the code that a signal broke."""
+        return isinstance(self.gate, ThreadGate) and any(
+            other.gate.thread == self.gate.thread and not other.is_gone
+            for other in _queues.get(self._key, [])[:]
+        )

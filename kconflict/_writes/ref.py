@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Generic, Protocol, TypeVar, overload
 
 from kconflict._concurrency import run_sync
-from kconflict._retry import Policy
-from kconflict._transport.clients.choose import adapter_for
-from kconflict._writes import operations
+from kconflict._transport.clients.choose import handle_for
+from kconflict._writes.call import Call, Options
+from kconflict._writes.operations import create, delete, update
 from kconflict._writes.result import WriteResult
-from kconflict._writes.session import run
+from kconflict._writes.tracebacks import without_locals
 
 T = TypeVar("T")
 
@@ -25,6 +25,7 @@ class _CustomObjectGet(Protocol):
     def __call__(self, group: str, version: str, *args: Any, **kwargs: Any) -> Any: ...
 
 
+@without_locals
 class ObjectRef(Generic[T]):
     """One object, named by the call that you would use to read it, and the writes to it.
 
@@ -54,7 +55,7 @@ class ObjectRef(Generic[T]):
     @overload
     def __init__(self, read: Callable[..., T], /, *args: Any, **kwargs: Any) -> None: ...
     def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._adapter = adapter_for(read, args, kwargs, is_async=False)
+        self._handle = handle_for(read, args, kwargs, is_async=False)
 
     def update(
         self,
@@ -73,9 +74,8 @@ class ObjectRef(Generic[T]):
             ValueError: `mutate` renamed the object, or edited a status that has a subresource.
             TypeError: `mutate` left something unserialisable, or returned an unrelated manifest.
         """
-        attempt = operations.update(mutate)
-        policy = Policy(timeout, attempts, max_wait)
-        return run_sync(run(self._adapter, "update", attempt, policy, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return run_sync(call.write(update.update(mutate)))
 
     def update_status(
         self,
@@ -91,9 +91,8 @@ class ObjectRef(Generic[T]):
         Raises:
             ValueError: `mutate` edited anything but the status, or there is no such subresource.
         """
-        attempt = operations.update(mutate, status=True)
-        policy = Policy(timeout, attempts, max_wait)
-        return run_sync(run(self._adapter, "update_status", attempt, policy, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return run_sync(call.write(update.update_status(mutate)))
 
     def create_or_update(
         self,
@@ -112,9 +111,8 @@ class ObjectRef(Generic[T]):
         Raises:
             ValueError: `initial` names another object.
         """
-        attempt = operations.create_or_update(mutate, initial, pinned=uid is not None)
-        policy = Policy(timeout, attempts, max_wait)
-        return run_sync(run(self._adapter, "create_or_update", attempt, policy, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return run_sync(call.write(create.create_or_update(mutate, initial)))
 
     def add_finalizer(
         self,
@@ -126,9 +124,8 @@ class ObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """Add the finalizer if it is missing. Once deletion has begun, that is the client's 422."""
-        attempt = operations.set_finalizer(finalizer, present=True)
-        policy = Policy(timeout, attempts, max_wait)
-        return run_sync(run(self._adapter, "add_finalizer", attempt, policy, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return run_sync(call.write(update.set_finalizer(finalizer, present=True)))
 
     def remove_finalizer(
         self,
@@ -140,9 +137,8 @@ class ObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T | None]:
         """Remove the finalizer if it is there. A missing or re-created object gives `gone`."""
-        attempt = operations.set_finalizer(finalizer, present=False)
-        policy = Policy(timeout, attempts, max_wait)
-        return run_sync(run(self._adapter, "remove_finalizer", attempt, policy, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return run_sync(call.write(update.set_finalizer(finalizer, present=False)))
 
     def delete(
         self,
@@ -157,11 +153,11 @@ class ObjectRef(Generic[T]):
 
         A missing or re-created object gives `gone`.
         """
-        attempt = operations.delete(only_if)
-        policy = Policy(timeout, attempts, max_wait)
-        return run_sync(run(self._adapter, "delete", attempt, policy, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return run_sync(call.write(delete.delete(only_if)))
 
 
+@without_locals
 class AsyncObjectRef(Generic[T]):
     """`ObjectRef` for async clients on asyncio. `mutate` and `only_if` may be async.
 
@@ -181,7 +177,7 @@ class AsyncObjectRef(Generic[T]):
     @overload
     def __init__(self, read: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> None: ...
     def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._adapter = adapter_for(read, args, kwargs, is_async=True)
+        self._handle = handle_for(read, args, kwargs, is_async=True)
 
     async def update(
         self,
@@ -193,9 +189,8 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.update`, awaited."""
-        attempt = operations.update(mutate)
-        policy = Policy(timeout, attempts, max_wait)
-        return await run(self._adapter, "update", attempt, policy, uid)
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return await call.write(update.update(mutate))
 
     async def update_status(
         self,
@@ -207,9 +202,8 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.update_status`, awaited."""
-        attempt = operations.update(mutate, status=True)
-        policy = Policy(timeout, attempts, max_wait)
-        return await run(self._adapter, "update_status", attempt, policy, uid)
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return await call.write(update.update_status(mutate))
 
     async def create_or_update(
         self,
@@ -222,9 +216,8 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.create_or_update`, awaited."""
-        attempt = operations.create_or_update(mutate, initial, pinned=uid is not None)
-        policy = Policy(timeout, attempts, max_wait)
-        return await run(self._adapter, "create_or_update", attempt, policy, uid)
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return await call.write(create.create_or_update(mutate, initial))
 
     async def add_finalizer(
         self,
@@ -236,9 +229,8 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.add_finalizer`, awaited."""
-        attempt = operations.set_finalizer(finalizer, present=True)
-        policy = Policy(timeout, attempts, max_wait)
-        return await run(self._adapter, "add_finalizer", attempt, policy, uid)
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return await call.write(update.set_finalizer(finalizer, present=True))
 
     async def remove_finalizer(
         self,
@@ -250,9 +242,8 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T | None]:
         """`ObjectRef.remove_finalizer`, awaited."""
-        attempt = operations.set_finalizer(finalizer, present=False)
-        policy = Policy(timeout, attempts, max_wait)
-        return await run(self._adapter, "remove_finalizer", attempt, policy, uid)
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return await call.write(update.set_finalizer(finalizer, present=False))
 
     async def delete(
         self,
@@ -264,6 +255,5 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T | None]:
         """`ObjectRef.delete`, awaited."""
-        attempt = operations.delete(only_if)
-        policy = Policy(timeout, attempts, max_wait)
-        return await run(self._adapter, "delete", attempt, policy, uid)
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return await call.write(delete.delete(only_if))

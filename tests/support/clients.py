@@ -9,6 +9,7 @@ import re
 import threading
 
 import kconflict
+from kconflict._recognise.client_errors import answer_of
 from tests.support.helpers import api_client
 from tests.support.objects import DEPLOYMENT, GIZMO, NODE, WIDGET
 
@@ -51,6 +52,12 @@ def wait(value):
 
 async def _awaited(awaitable):
     return await awaitable
+
+
+def code_of(error):
+    """The HTTP status in a client's error. lightkube 0.x has httpx's if the body is no Status."""
+    answer = answer_of(error)
+    return answer.code if answer else getattr(getattr(error, "response", None), "status_code", None)
 
 
 def snake(name):

@@ -3,8 +3,7 @@
 import pytest
 
 from kconflict import KConflictError, ObjectReplaced, RetriesExhausted
-from kconflict._transport.exchange import code_of
-from tests.support.clients import dig, put, scale_up
+from tests.support.clients import code_of, dig, put, scale_up
 from tests.support.objects import NODE
 
 HOLD = "example.com/hold"

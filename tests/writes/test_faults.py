@@ -5,8 +5,7 @@ import traceback
 import pytest
 
 from kconflict import OutcomeUnknown, is_conflict
-from kconflict._transport.exchange import code_of
-from tests.support.clients import put, scale_up
+from tests.support.clients import code_of, put, scale_up
 from tests.support.objects import SECRET
 
 PASSWORD = "aHVudGVyMi1odW50ZXIy"

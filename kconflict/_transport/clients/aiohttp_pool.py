@@ -1,8 +1,10 @@
-"""Keep aiohttp from resending a DELETE, which it takes to be safe to repeat."""
+"""Have aiohttp send a write as we spell it, once. It takes a DELETE to be safe to repeat."""
 
 from typing import Any
 
 import aiohttp
+
+from kconflict._transport.clients.base import Request
 
 
 async def _fail_for_good(request: Any, send: Any) -> Any:
@@ -14,12 +16,17 @@ async def _fail_for_good(request: Any, send: Any) -> Any:
 
 
 class SendOnce:
-    """Stands in for a ClientSession during one request."""
+    """Stands in for a ClientSession during one write."""
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: Any, request: Request) -> None:
         self._session = session
+        self._request = request
 
     def request(self, **options: Any) -> Any:
+        request = self._request
+        options.update(
+            data=request.content, headers=request.over(options["headers"]), allow_redirects=False
+        )
         if hasattr(self._session, "_middlewares"):  # From aiohttp 3.12.
             options["middlewares"] = (_fail_for_good, *(self._session._middlewares or ()))
         return self._session.request(**options)

@@ -1,45 +1,121 @@
-"""What an adapter has to do to reach an object."""
+"""What every client's adapter provides: raw requests, so that no field is lost in a model."""
 
-import json
-from typing import Any, NamedTuple, Protocol
+import copy
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Hashable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlencode
 
-from kconflict._json.encode import Json
+from kconflict._address import Target
+from kconflict._json import spelling
+
+T = TypeVar("T")
+Locate = Callable[[float], Coroutine[Any, Any, Target]]
 
 
 class Request(NamedTuple):
     method: str
     path: str
     timeout: float
-    body: Json | list[Json] | None = None
+    body: Any = None
+    query: Mapping[str, str] = MappingProxyType({})
     resend: bool = True  # Whether the transport may repeat a GET. It never repeats a write.
 
     @property
-    def content_type(self) -> str:
-        return "application/json-patch+json" if self.method == "PATCH" else "application/json"
+    def is_read(self) -> bool:
+        return self.method == "GET"
 
     @property
-    def content(self) -> str | None:
-        return None if self.body is None else json.dumps(self.body)
+    def query_string(self) -> str:
+        return f"?{urlencode(self.query)}" if self.query else ""
+
+    @property
+    def headers(self) -> dict[str, str]:
+        content_type = "json"
+        if self.method == "PATCH":
+            content_type = "json-patch+json" if isinstance(self.body, list) else "apply-patch+yaml"
+        return {"Accept": "application/json", "Content-Type": f"application/{content_type}"}
+
+    @property
+    def content(self) -> bytes | None:
+        return None if self.body is None else spelling.dumps(self.body)
+
+    def over(self, headers: Mapping[str, str]) -> dict[str, str]:
+        """`headers`, with ours in place of any default that the user has set for them."""
+        ours = self.headers
+        return {name: value for name, value in headers.items() if name.title() not in ours} | ours
 
 
 class Reply(NamedTuple):
+    """Any HTTP answer."""
+
+    status: int
+    headers: Mapping[str, str]  # Case-insensitive.
     content: bytes
-    warnings: str  # The Warning headers, joined.
 
 
-class Adapter(Protocol):
-    """One client's way to make a raw request. Raw, so that no field is lost in a model."""
+class Adapter(ABC):
+    """One client's way to reach its server."""
 
-    is_async: bool
+    is_async = False
+    dry_run = False
+    own_timeout: float | None = None  # What the user has allowed for one request.
+    server: str
 
-    def locate(self, timeout: float) -> Any:
-        """The `Target`, or an awaitable of it."""
+    @property
+    @abstractmethod
+    def sender(self) -> Hashable:
+        """Equal for two adapters only if the server cannot tell their requests apart."""
 
+    @abstractmethod
     def send(self, request: Request) -> Any:
-        """The `Reply`, or an awaitable of it. Raises the client's own error. Sends a write once."""
+        """The `Reply`, or an awaitable of it. A write is sent once, and follows no redirect."""
 
-    def decode(self, content: bytes) -> Any:
-        """The object as the user's read call would return it."""
+    @abstractmethod
+    def error(self, request: Request, reply: Reply) -> Exception:
+        """The exception that the client raises for `reply`."""
 
-    def with_body(self, error: Any, body: str) -> Exception:
-        """A new error like one that `send` raised, had the response carried `body`."""
+
+class Handle(NamedTuple):
+    """One object, as a client reaches it."""
+
+    adapter: Adapter
+    decode: Callable[[bytes], Any]  # Into the type that the user works with.
+    locate: Locate  # Takes a timeout, as it may ask the server.
+    uid: str | None = None
+
+
+def known(target: Target) -> Locate:
+    """A `locate` that has nothing to look up."""
+
+    async def locate(timeout: float) -> Target:
+        return target
+
+    return locate
+
+
+def stand_in(original: T, **changes: object) -> T:
+    """A copy of a part of a client, which shares its connections and credentials.
+
+    A method that was set on the instance is left out, as it is bound to the original.
+    `kubernetes.stream` leaves one behind.
+    """
+    cls = type(original)
+    attributes = copy.copy(vars(original))
+    for name, value in list(attributes.items()):
+        if callable(value) and callable(getattr(cls, name, None)):
+            del attributes[name]
+    duplicate = object.__new__(cls)
+    vars(duplicate).update(attributes, **changes)
+    return duplicate
+
+
+def httpx_response(sent: Any, reply: Reply) -> Any:
+    """`reply` as the answer to `sent`, which is a request of httpx or of its fork."""
+    httpx = importlib.import_module(type(sent).__module__.partition(".")[0])
+    # The content is decoded by now.
+    framing = ("content-encoding", "content-length")
+    headers = {name: value for name, value in reply.headers.items() if name not in framing}
+    return httpx.Response(reply.status, headers=headers, content=reply.content, request=sent)

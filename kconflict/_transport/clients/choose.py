@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kconflict._transport.clients import dynamic, kr8s, lightkube, official
-from kconflict._transport.clients.base import Adapter
+from kconflict._transport.clients.base import Handle
 
 _MAX_WRAPPERS = 50
 _FORMS = """\
@@ -21,30 +21,30 @@ For any other call, put the read and the write in one function under \
 instead of a mock."""
 
 
-def adapter_for(
+def handle_for(
     read: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, is_async: bool
-) -> Adapter:
+) -> Handle:
     ref, other = ("AsyncObjectRef", "ObjectRef") if is_async else ("ObjectRef", "AsyncObjectRef")
     try:
-        adapter = _unwrap_and_adapt(read, args, kwargs)
+        handle = _unwrap_and_adapt(read, args, kwargs)
     except TypeError as error:
         raise TypeError(f"{ref} cannot use this read call. {error}\n{_FORMS}") from None
-    if adapter.is_async != is_async:
-        colour = "async" if adapter.is_async else "sync"
-        raise TypeError(f"{ref} cannot use a call of a {colour} client. Use {other}.\n{_FORMS}")
-    return adapter
+    if handle.adapter.is_async != is_async:
+        given = "a sync" if is_async else "an async"
+        raise TypeError(f"{ref} cannot use a call of {given} client. Use {other}.\n{_FORMS}")
+    return handle
 
 
-def _unwrap_and_adapt(read: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Adapter:
+def _unwrap_and_adapt(read: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle:
     for _ in range(_MAX_WRAPPERS):
         if isinstance(read, functools.partial):
             read, args, kwargs = read.func, (*read.args, *args), {**read.keywords, **kwargs}
             continue
         if inspect.ismethod(read):
-            for client in (official, dynamic, lightkube, kr8s):
-                adapter: Adapter | None = client.adapt(read.__self__, read.__name__, args, kwargs)
-                if adapter is not None:
-                    return adapter
+            for adapt in (official.adapt, dynamic.adapt, lightkube.adapt, kr8s.adapt):
+                handle = adapt(read.__self__, read.__name__, args, kwargs)
+                if handle is not None:
+                    return handle
         if not hasattr(read, "__wrapped__"):
             break
         read = read.__wrapped__

@@ -1,31 +1,32 @@
 """`resource.get` of the dynamic clients, which is a partial of `DynamicClient.get`."""
 
 import importlib
+import json
 from typing import Any
 
 from kconflict._address import Target
 from kconflict._checks import lineage
+from kconflict._transport.clients.base import Handle, Reply, Request, known
 from kconflict._transport.clients.openapi import OpenApiAdapter
 
 _CLIENTS = {("kubernetes", "DynamicClient"), ("kubernetes_asyncio", "DynamicClient")}
 
 
 class DynamicAdapter(OpenApiAdapter):
-    def _error(self, status: int, reason: str, headers: Any, body: bytes | str) -> Exception:
+    def error(self, request: Request, reply: Reply) -> Exception:
         errors = importlib.import_module(f"{self._package}.dynamic.exceptions")
-        plain = super()._error(status, reason, headers, body)
-        return errors.api_exception(plain)  # type: ignore[no-any-return]
+        return errors.api_exception(super().error(request, reply))  # type: ignore[no-any-return]
 
 
-def adapt(client: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def adapt(client: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle | None:
     if name != "get" or _CLIENTS.isdisjoint(lineage(client)):
         return None
-    return _adapter(client, *args, **kwargs)
+    return _handle(client, *args, **kwargs)
 
 
-def _adapter(
+def _handle(
     client: Any, resource: Any, name: Any = None, namespace: Any = None, **options: Any
-) -> DynamicAdapter:
+) -> Handle:
     if resource.namespaced and not namespace:
         raise TypeError(f"{resource.kind} is namespaced, so it needs namespace=.")
     plural, _, subresource = resource.name.partition("/")
@@ -39,4 +40,4 @@ def _adapter(
         subresource,
         resource.kind,
     )
-    return DynamicAdapter(client.client, target, options=options)
+    return Handle(DynamicAdapter(client.client, options), json.loads, known(target))

@@ -2,11 +2,16 @@
 
 import copy
 import inspect
+import json
+import re
 from typing import Any, NoReturn
 
 from kconflict._address import Target
 from kconflict._json.encode import complaint
+from kconflict._transport.clients.base import Handle, known
 from kconflict._transport.clients.openapi import OpenApiAdapter, package_of
+
+_BEFORE_KIND = re.compile(r"^\w*?V\d+(?:(?:alpha|beta)\d+)?")  # As in CoreV1Event.
 
 
 class _Intercepted(Exception):
@@ -30,7 +35,7 @@ class _Interceptor:
         raise _Intercepted(path, values, model)
 
 
-def adapt(api: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def adapt(api: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle | None:
     # The generated class, not a user's subclass: an override must not run for a probe.
     generated = [cls for cls in type(api).__mro__ if _is_generated(cls) and name in vars(cls)]
     if not generated or not name.startswith(("read_", "get_")):
@@ -42,13 +47,16 @@ def adapt(api: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
     method = getattr(generated[0], name)
     template, values, model = _probe(method, api, args, kwargs)
-    target = Target.from_template(api.api_client.configuration.host, template, values)
+    adapter = OpenApiAdapter(api.api_client, kwargs)
     if name.startswith("get_"):
-        model = None
-    elif model is None:
+        target = Target.from_template(adapter.server, template, values, None)
+        return Handle(adapter, json.loads, known(target))
+    if model is None:
         returns = method.__annotations__["return"]
         model = getattr(returns, "__name__", returns)
-    return OpenApiAdapter(api.api_client, target, model, kwargs)
+    kind = _BEFORE_KIND.sub("", model)
+    target = Target.from_template(adapter.server, template, values, kind)
+    return Handle(adapter, adapter.decoder(model), known(target))
 
 
 def _is_generated(cls: type) -> bool:
@@ -56,12 +64,12 @@ def _is_generated(cls: type) -> bool:
 
 
 def _probe(method: Any, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    stand_in = copy.copy(api)
-    stand_in.api_client = _Interceptor(api.api_client)
+    probe = copy.copy(api)
+    probe.api_client = _Interceptor(api.api_client)
     # The newer clients edit the headers that they are given.
     kwargs = {key: copy.copy(value) for key, value in kwargs.items()}
     try:
-        call = method(stand_in, *args, **kwargs)
+        call = method(probe, *args, **kwargs)
         if inspect.iscoroutine(call):
             call.send(None)
     except _Intercepted as intercepted:

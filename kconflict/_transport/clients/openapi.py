@@ -1,20 +1,20 @@
 """Raw requests through the ApiClient of kubernetes, kubernetes.aio and kubernetes_asyncio.
 
-Their generated methods cannot send a JSON patch to a custom object in every version, and hide
-the response's unknown fields and warnings. There are two generations of ApiClient: the newer
-one (kubernetes 37) has `param_serialize`.
+The client adds its host and credentials, and a stand-in for its connection pool does the rest.
+There are two generations of ApiClient: the newer one (kubernetes 37) has `param_serialize`.
 """
 
-import copy
 import importlib
 import inspect
-import json
+from collections.abc import Callable, Hashable
+from http.client import responses
 from types import SimpleNamespace
 from typing import Any
 
-from kconflict._address import Target
 from kconflict._checks import lineage
-from kconflict._transport.clients.base import Reply, Request
+from kconflict._transport.clients.base import Adapter, Reply, Request, stand_in
+
+_RAW = {"_preload_content": False, "_return_http_data_only": True}
 
 
 def package_of(api_client: object) -> str:
@@ -26,117 +26,43 @@ def package_of(api_client: object) -> str:
     raise TypeError("It has no real ApiClient behind it.")
 
 
-class OpenApiAdapter:
-    def __init__(
-        self,
-        api_client: Any,
-        target: Target,
-        model: str | None = None,
-        options: dict[str, Any] | None = None,
-    ) -> None:
+class OpenApiAdapter(Adapter):
+    def __init__(self, api_client: Any, options: dict[str, Any] | None = None) -> None:
         self._client = api_client
-        self._target = target
-        self._model = model
         self._package = package_of(api_client)
         self._newer = hasattr(api_client, "param_serialize")
         self.is_async = self._package != "kubernetes"
+        self.server = api_client.configuration.host
 
         # Whatever the read call says about who is asking holds for the writes too.
         options = options or {}
-        headers = options.get("_headers") or options.get("header_params") or {}
-        self._headers = {k: v for k, v in headers.items() if k.lower() != "accept"}
+        self._headers = dict(options.get("_headers") or options.get("header_params") or {})
         self._auth = {key: options[key] for key in ("_request_auth",) if options.get(key)}
         own = options.get("_request_timeout")
-        self._own_timeout = sum(own) if isinstance(own, tuple) and all(own) else own
+        own = sum(own) if isinstance(own, tuple) and all(own) else own
+        self.own_timeout = own if isinstance(own, int | float) else None
 
-    def locate(self, timeout: float) -> Target:
-        return self._target
+    @property
+    def sender(self) -> Hashable:
+        return id(self._client), repr((self._headers, self._auth))
 
     def send(self, request: Request) -> Any:
-        if isinstance(self._own_timeout, int | float) and 0 < self._own_timeout < request.timeout:
-            request = request._replace(timeout=float(self._own_timeout))
         return self._send_async(request) if self.is_async else self._send(request)
 
-    def decode(self, content: bytes) -> Any:
-        if self._model is None:
-            return json.loads(content)
+    def decoder(self, model: str) -> Callable[[bytes], Any]:
+        deserialize = self._client.deserialize
         if self._newer:
-            return self._client.deserialize(content.decode(), self._model, "application/json")
-        return self._client.deserialize(SimpleNamespace(data=content), self._model)
+            return lambda content: deserialize(content.decode(), model, "application/json")
+        return lambda content: deserialize(SimpleNamespace(data=content), model)
 
-    def with_body(self, error: Any, body: str) -> Exception:
-        return self._error(error.status, error.reason, error.headers, body.encode())
-
-    def _arguments(self, request: Request) -> dict[str, Any]:
-        headers = {"Accept": "application/json", "Content-Type": request.content_type}
-        return {
-            "resource_path": request.path,
-            "method": request.method,
-            "header_params": self._headers | headers,
-            "body": request.body,
-            "auth_settings": ["BearerToken"],
-            **self._auth,
-        }
-
-    def _with_pool(self, pool: object) -> Any:
-        # Shallow copies share the connections and the credentials, and leave the user's client be.
-        client = copy.copy(self._client)
-        client.rest_client = copy.copy(client.rest_client)
-        client.rest_client.pool_manager = pool
-        return client
-
-    def _send(self, request: Request) -> Reply:
-        from kconflict._transport.clients.urllib3_pool import BoundedPool
-
-        client = self._with_pool(BoundedPool(self._client.rest_client.pool_manager, request))
-        if self._newer:
-            response = client.call_api(*client.param_serialize(**self._arguments(request))).response
-            return self._reply(response, response.data)
-        try:
-            response = client.call_api(**self._arguments(request), **_RAW)
-        except Exception as error:
-            if not getattr(error, "status", None):
-                raise
-            failure: Any = error
-        else:
-            return self._reply(response, response.data)
-        raise self._error(failure.status, failure.reason, failure.headers, failure.body)
-
-    async def _send_async(self, request: Request) -> Reply:
-        client, arguments = self._client, self._arguments(request)
-        if request.method == "DELETE":
-            from kconflict._transport.clients.aiohttp_pool import SendOnce
-
-            # The read that comes before every delete has made the session.
-            client = self._with_pool(SendOnce(client.rest_client.pool_manager))
-            # Or `Configuration.retries` would resend it.
-            client.rest_client._effective_retry_options = None
-        if self._newer:
-            serialised = client.param_serialize(**arguments)
-            if inspect.isawaitable(serialised):
-                serialised = await serialised
-            response = (
-                await client.call_api(*serialised, _request_timeout=request.timeout)
-            ).response
-        else:
-            response = await client.call_api(**arguments, **_RAW, _request_timeout=request.timeout)
-        return self._reply(response, await response.read())
-
-    def _reply(self, response: Any, content: bytes) -> Reply:
-        if not 200 <= response.status <= 299:
-            raise self._error(response.status, response.reason, response.headers, content)
-        warnings = (value for key, value in response.headers.items() if key.lower() == "warning")
-        return Reply(content, ", ".join(warnings))
-
-    def _error(self, status: int, reason: str, headers: Any, body: bytes | str) -> Exception:
-        """The exception that a generated method raises for this response."""
+    def error(self, request: Request, reply: Reply) -> Exception:
         api_exception = importlib.import_module(f"{self._package}.client.exceptions").ApiException
         response = SimpleNamespace(
-            status=status,
-            reason=reason,
-            headers=headers,
-            getheaders=lambda: headers,
-            data=body.decode(errors="replace") if isinstance(body, bytes) else body,
+            status=reply.status,
+            reason=responses.get(reply.status, ""),
+            headers=reply.headers,
+            getheaders=lambda: reply.headers,
+            data=reply.content.decode(errors="replace"),
         )
         if not self._newer:
             return api_exception(http_resp=response)  # type: ignore[no-any-return]
@@ -145,5 +71,56 @@ class OpenApiAdapter:
         except api_exception as error:  # It raises the subclass that it picks.
             return error.with_traceback(None)  # type: ignore[no-any-return]
 
+    def _arguments(self, request: Request) -> dict[str, Any]:
+        return {
+            "resource_path": request.path + request.query_string,
+            "method": request.method,
+            "header_params": request.over(self._headers),
+            "auth_settings": ["BearerToken"],
+            **self._auth,
+        }
 
-_RAW = {"_preload_content": False, "_return_http_data_only": True}
+    def _with_pool(self, pool: object, request: Request) -> Any:
+        client, rest = self._client, self._client.rest_client
+        # The client's own retries would resend a write, or sleep past the deadline.
+        changes: dict[str, object] = {"_effective_retry_options": None}
+        if getattr(client.configuration, "client_go_retries", False):
+            changes["configuration"] = stand_in(client.configuration, client_go_retries=False)
+        return stand_in(
+            client,
+            rest_client=stand_in(rest, pool_manager=pool, **changes),
+            default_headers=request.over(client.default_headers),
+        )
+
+    def _send(self, request: Request) -> Reply:
+        from kconflict._transport.clients.urllib3_pool import BoundedPool
+
+        pool = BoundedPool(self._client.rest_client.pool_manager, request)
+        client = self._with_pool(pool, request)
+        try:
+            if self._newer:
+                client.call_api(*client.param_serialize(**self._arguments(request)))
+            else:
+                client.call_api(**self._arguments(request), **_RAW)
+        except Exception as error:
+            if not getattr(error, "status", None) or pool.response is None:
+                raise  # Else it is the older generation, which raises for any answer but a 2xx.
+        return Reply(pool.response.status, pool.response.headers, pool.response.data)
+
+    async def _send_async(self, request: Request) -> Reply:
+        from kconflict._transport.clients.aiohttp_pool import SendOnce
+
+        client, rest, arguments = self._client, self._client.rest_client, self._arguments(request)
+        if not request.is_read:
+            if rest.pool_manager is None:  # The newer generation makes it at its first request.
+                rest.pool_manager = rest._create_pool_manager()
+            client = self._with_pool(SendOnce(rest.pool_manager, request), request)
+        if self._newer:
+            serialised = client.param_serialize(**arguments)
+            if inspect.isawaitable(serialised):
+                serialised = await serialised
+            wrapped = await client.call_api(*serialised, _request_timeout=request.timeout)
+            response = wrapped.response
+        else:
+            response = await client.call_api(**arguments, **_RAW, _request_timeout=request.timeout)
+        return Reply(response.status, response.headers, await response.read())

@@ -1,4 +1,4 @@
-"""Keep urllib3 from resending a write, or from retrying a read past the deadline."""
+"""Have urllib3 send a write as we spell it, once, and retry no read past its deadline."""
 
 import math
 import time
@@ -13,6 +13,10 @@ class _RetryUntil(urllib3.Retry):
     """The user's retry settings, which end at a deadline."""
 
     deadline = math.inf
+
+    def is_retry(self, method: str, status_code: int, has_retry_after: bool = False) -> bool:
+        # The caller waits out a 429, alike for every client.
+        return status_code != 429 and super().is_retry(method, status_code, has_retry_after)
 
     def new(self, **changes: Any) -> Self:
         successor = super().new(**changes)
@@ -49,18 +53,24 @@ class BoundedPool:
     def __init__(self, pool: urllib3.PoolManager, request: Request) -> None:
         self._pool = pool
         self._deadline = time.monotonic() + request.timeout
-        self._resend = request.resend
+        self._request = request
+        self.response: Any = None
 
     def request(self, method: str, url: str, **options: Any) -> Any:
+        request = self._request
         # A resent write would conflict with itself, and the retry would apply it a second time.
-        options["retries"] = self._read_retries() if method == "GET" and self._resend else False
+        options["retries"] = self._read_retries() if request.is_read and request.resend else False
         options["timeout"] = _TimeoutUntil(self._deadline)
-        return self._pool.request(method, url, **options)
+        options["headers"] = request.over(options["headers"])
+        if not request.is_read:
+            options.update(body=request.content, redirect=False)
+        self.response = self._pool.request(method, url, **options)
+        return self.response
 
     def _read_retries(self) -> urllib3.Retry:
         retries = _RetryUntil()
         vars(retries).update(
             vars(urllib3.Retry.from_int(self._pool.connection_pool_kw.get("retries")))
         )
-        retries.deadline = self._deadline
+        retries.deadline, retries.raise_on_status = self._deadline, False
         return retries

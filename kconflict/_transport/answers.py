@@ -1,0 +1,68 @@
+"""The table: what an answer of the API server means. No I/O."""
+
+import re
+from enum import Enum, auto
+
+from kconflict._address import Target
+from kconflict._json.encode import Json
+from kconflict._recognise.client_errors import Answer
+from kconflict._recognise.kinds import ConflictKind, from_answer
+
+
+class Meaning(Enum):
+    DONE = auto()
+    READ_AGAIN = auto()  # Another writer was faster.
+    READ_AND_COMPARE = auto()  # Refused, but perhaps only because another writer was faster.
+    WAIT = auto()  # The server is busy, and has done nothing.
+    ABSENT = auto()  # This very object does not exist.
+    REFUSED = auto()  # Nothing was written.
+    UNKNOWN = auto()  # The write may have been applied.
+
+
+_DENIED = re.compile(r'admission webhook "[^"]*+" denied the request')
+# The 500s that are known to come before the server stores anything.
+_NEVER_STORED = re.compile(
+    r"(?:Internal error occurred: )?(?:failed calling webhook |failed to create typed \w+ object)"
+)
+
+
+def meaning(method: str, code: int, body: Json, target: Target | None) -> Meaning:
+    """`body` is empty if it was no JSON object."""
+    status = Answer(code, body)
+    message = str(body.get("message"))
+    if 200 <= code <= 299:
+        if "metadata" in body or body.get("kind") == "APIResourceList":
+            return Meaning.DONE
+    elif _DENIED.match(message):
+        # A webhook picks any code. A mutating one runs before the version is checked, so it may
+        # have seen our patch applied to a rival's object.
+        return Meaning.READ_AND_COMPARE if method == "PATCH" else Meaning.REFUSED
+    elif 400 <= code <= 499:
+        return _client_error(method, status, target)
+    elif code == 500 and _NEVER_STORED.match(message):
+        return Meaning.REFUSED
+    # A redirect, a 5xx or a proxy's page: none says what became of a write.
+    return Meaning.REFUSED if method == "GET" else Meaning.UNKNOWN
+
+
+def _client_error(method: str, status: Answer, target: Target | None) -> Meaning:
+    if status.code == 429:
+        return Meaning.WAIT
+    if status.code == 404 and method != "POST" and _names(status, target):
+        return Meaning.ABSENT
+    if status.code == 422 and method == "PATCH" and not status.causes:
+        return Meaning.READ_AND_COMPARE  # A `test` failed, or a path of the patch is gone.
+    conflict = from_answer(status)
+    if conflict and method != "GET":
+        lost_race = {ConflictKind.STALE, ConflictKind.REPLACED}
+        if method == "POST":
+            lost_race.add(ConflictKind.ALREADY_EXISTS)
+        if conflict.kind in lost_race:
+            return Meaning.READ_AGAIN
+    return Meaning.REFUSED
+
+
+def _names(status: Answer, target: Target | None) -> bool:
+    """A mistyped plural and a missing namespace are 404s too."""
+    named = status.status.get("reason"), status.details.get("kind"), status.details.get("name")
+    return target is not None and named == ("NotFound", target.plural, target.name)

@@ -1,0 +1,163 @@
+"""One method call of a ref: its options, its turn, its attempts, and the uid that it pins."""
+
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kconflict import _checks, _streaks, _telemetry
+from kconflict._address import Target
+from kconflict._errors import ObjectReplaced
+from kconflict._own_log import log
+from kconflict._retry import Again, Deadline, Policy, Retries
+from kconflict._transport.answers import Meaning
+from kconflict._transport.clients.base import Handle
+from kconflict._transport.exchange import Exchange
+from kconflict._transport.patience import Patience, bounded
+from kconflict._writes.queue import Turn
+from kconflict._writes.result import Outcome, WriteResult
+from kconflict._writes.rivals import rivals_between
+from kconflict._writes.stored import Stored
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Options:
+    timeout: float | None
+    attempts: int | None
+    max_wait: float
+    uid: str | None
+
+
+class Ending(NamedTuple):
+    outcome: Outcome
+    stored: Stored | None
+
+
+class Operation(NamedTuple):
+    name: str
+    attempt: Callable[["Call"], Awaitable[Ending | Again]]
+    subresource: str | None = ""  # What it writes. None: whatever the ref reads.
+    gone_is_fine: bool = False
+
+
+class Gone(Exception):
+    """The pinned object is no more. Unlike the `error` in it, no user's code can raise this."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class Call:
+    target: Target
+    subresource: str
+    retries: Retries
+    turn: Turn
+
+    def __init__(self, handle: Handle, options: Options) -> None:
+        if options.uid is not None:
+            _checks.text("uid", options.uid)
+        self.handle = handle
+        self.deadline = Deadline(Policy(options.timeout, options.attempts, options.max_wait))
+        self.requests = Patience(handle.adapter, self.deadline)
+        self.uid = self.given_uid = options.uid or handle.uid
+        self.denials: list[object] = []
+        self._last_read: Stored | None = None
+
+    async def write(self, operation: Operation) -> WriteResult[Any]:
+        with await self._begin(operation.name) as span:
+            self.subresource = _subresource(operation, self.target)
+            # Up to `timeout` for all else, as long again for a write, and then one short read.
+            lasts = 2 * bounded(self.deadline.policy.timeout or math.inf) + self.deadline.remaining
+            self.turn = Turn(self.target.identity, lasts, is_async=self.handle.adapter.is_async)
+            self.turn.work = self._in_turn(operation)
+            outcome, stored = await self.turn.work
+            if outcome not in (Outcome.UNCHANGED, Outcome.GONE):
+                _streaks.end_streaks(self.target.resource, self.target.namespace, self.target.name)
+            span.ended(outcome.value)
+            return WriteResult(stored and self._decoded(stored), outcome, self.retries.attempts)
+
+    async def read(self) -> Stored:
+        """The pinned object as it is now. Pins it, if nothing is pinned."""
+        path = self.target.path(self.target.subresource)
+        stored = self.stored(await self.requests.read(self.target, path))
+        self.pin(stored)
+        if self._last_read is not None:
+            self.retries.rivals |= rivals_between(self._last_read.json, stored.json)
+        self._last_read = stored
+        return stored
+
+    def stored(self, done: Exchange) -> Stored:
+        """The object in an answer. Raises if there is none."""
+        if done.meaning is Meaning.DONE:
+            return Stored(done.reply.content, done.body)
+        raise self.failure(done)
+
+    def failure(self, done: Exchange) -> Exception:
+        return Gone(done.error()) if done.meaning is Meaning.ABSENT else done.error()
+
+    def pin(self, stored: Stored) -> None:
+        if self.uid not in (None, stored.uid):
+            message = (
+                f"{self.target} was deleted and created again: its uid is {stored.uid}, not "
+                f"{self.uid}. Nothing was written. Reconcile the new object from the start."
+            )
+            raise Gone(ObjectReplaced(message))
+        self.uid = stored.uid
+
+    def unpin(self) -> None:
+        self.uid = self._last_read = None
+
+    async def wait_for_turn(self) -> None:
+        self.turn.join()
+        if not await self.turn.wait(lambda: self.turn.is_first, self.deadline.remaining):
+            raise self.retries.exhausted("other writes from this process were still ahead of it")
+
+    async def _begin(self, name: str) -> _telemetry.Operation:
+        target = self.target = await self.handle.locate(bounded(self.deadline.remaining))
+        subject = {"k8s.namespace.name": target.namespace, "kconflict.name": target.name}
+        span = _telemetry.Operation(name, subject, target.resource)
+        self.retries = Retries(self.deadline, span, str(target))
+        return span
+
+    async def _in_turn(self, operation: Operation) -> Ending:
+        async def attempt() -> Ending | Again:
+            await self.wait_for_turn()
+            self.retries.begin_attempt()
+            return await operation.attempt(self)
+
+        try:
+            ending: Ending = await self.retries.run_async(
+                attempt, is_async=self.handle.adapter.is_async
+            )
+            return ending
+        except Gone as gone:
+            error = gone.error
+        finally:
+            self.turn.leave()
+        if not operation.gone_is_fine:
+            raise error  # Out here, so that it gets no context.
+        return Ending(Outcome.GONE, None)
+
+    def _decoded(self, stored: Stored) -> Any:
+        try:
+            return self.handle.decode(stored.content)
+        except Exception:
+            # Raising would report a write that has happened as one that failed.
+            log(
+                logging.WARNING,
+                "The client's model rejects the result; returning a dict",
+                target=str(self.target),
+            )
+            return stored.json
+
+
+def _subresource(operation: Operation, target: Target) -> str:
+    if operation.subresource is None:
+        return target.subresource
+    if target.subresource not in ("", operation.subresource):
+        raise TypeError(
+            f"This ref reads /{target.subresource}, which only supports update(). Make another "
+            "ref from the call that reads the object itself."
+        )
+    return operation.subresource

@@ -1,0 +1,88 @@
+"""The operations that make an object if there is none."""
+
+import json
+from collections.abc import Awaitable, Callable
+
+from kconflict._errors import BadEdit
+from kconflict._json import spelling
+from kconflict._json.encode import Json, complaint
+from kconflict._retry import Again
+from kconflict._transport.answers import Meaning
+from kconflict._transport.exchange import Exchange
+from kconflict._writes import ignored
+from kconflict._writes.call import Call, Ending, Gone, Operation
+from kconflict._writes.manifests import manifest_for
+from kconflict._writes.mutate import Callback
+from kconflict._writes.operations.patch import patch
+from kconflict._writes.operations.update import mutating
+from kconflict._writes.result import Outcome
+from kconflict._writes.stored import Stored
+
+
+def create_or_update(mutate: Callback, initial: object) -> Operation:
+    edit = mutating(mutate)
+
+    async def attempt(call: Call) -> Ending | Again:
+        # Also when the object exists, or a bad manifest would wait for the day it is needed.
+        template = _template(call, initial)
+
+        async def write(stored: Stored | None) -> Ending | Again:
+            if stored is None:
+                return await _create(call, await edit(call, template))
+            return await patch(call, edit, stored)
+
+        return await present_or_not(call, write)
+
+    return Operation("create_or_update", attempt)
+
+
+async def present_or_not(
+    call: Call, write: Callable[[Stored | None], Awaitable[Ending | Again]]
+) -> Ending | Again:
+    """Call `write` with the object, or with None. One that is on its way out is waited for."""
+    if call.given_uid is not None:  # No create can bring that uid back.
+        return await write(await call.read())
+    call.unpin()
+    try:
+        stored = await call.read()
+    except Gone:
+        stored = None
+    if stored is not None and stored.is_terminating:
+        call.turn.leave()  # It may be this process that has to remove the finalizer.
+        held = f", and is held by {' and '.join(stored.holds)}" if stored.holds else ""
+        return Again(None, f"it is being deleted{held}")
+    try:
+        return await write(stored)
+    except Gone as gone:
+        return Again(gone.error)
+
+
+def created(call: Call, body: Json, done: Exchange) -> Ending:
+    stored = call.stored(done)
+    # A new object gets a status from the server. Only a Node keeps the one that it was given.
+    is_status_ignored = call.target.resource != "nodes" and done.body.get("status") != body.get(
+        "status"
+    )
+    also = ["status"] if is_status_ignored and not ignored.is_blank(body.get("status")) else []
+    ignored.warn_of_dropped(done, body, call.target, also)
+    return Ending(Outcome.CREATED, stored)
+
+
+async def _create(call: Call, body: Json) -> Ending | Again:
+    done = await call.requests.write(call.target, "POST", call.target.collection_path, body)
+    return Again(done.error()) if done.meaning is Meaning.READ_AGAIN else created(call, body, done)
+
+
+def _template(call: Call, initial: object) -> Stored:
+    content = spelling.dumps(manifest_for(call.target, "initial", initial))
+    try:
+        call.handle.decode(content)
+    except Exception as error:
+        problem = complaint(error)
+    else:
+        return Stored(content, json.loads(content))
+    # Out here, so that it has no context: the client's own text quotes values.
+    raise BadEdit(
+        f"initial does not fit the client's model, so mutate cannot be given it: {problem} "
+        "Nothing was written."
+    )
