@@ -2,17 +2,28 @@
 
 import asyncio
 import logging
+import os
+import queue
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from kconflict._concurrency import Lock
 from kconflict._own_log import log
+
+_LONGEST_FLUSH = 5
+_Lines = queue.SimpleQueue[Callable[[], None] | None]  # None ends them.
+_Stack = list[tuple[FrameType, int]]
+
+# One for all guards: a signal handler may enter it again, and a forked child finds it free.
+_lock = Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,39 +50,48 @@ class _Running:
 
 
 class Watchdog:
+    """Any caller may notice a change, but only the watching thread logs it.
+
+    So a probe is answered while a log handler blocks, and from a signal handler that has
+    interrupted one.
+    """
+
     def __init__(self, stall_after: float, logger: Any) -> None:
         self._stall_after = stall_after
         self._logger = logger
-        self._lock = threading.Lock()
         self._running: dict[_Running, None] = {}  # Oldest first.
         self._last_activity: float | None = None
         self._stalled = False
-        self._closed = threading.Event()
+        self._closed = False
+        self._lines: _Lines = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._lacks_thread = False
+        self._inherited = False  # From the parent process, and not used here yet.
+        _watchdogs.add(self)
 
     def open(self) -> None:
-        with self._lock:
-            if self._closed.is_set():
-                self._closed = threading.Event()
+        with _lock:
+            if self._closed:
+                self._closed, self._lines = False, queue.SimpleQueue()
                 self._thread = self._last_activity = None
 
     def close(self) -> None:
-        with self._lock:
-            self._closed.set()
-        if self._thread is not None:
-            self._thread.join()
+        with _lock:
+            if self._closed:
+                return
+            self._closed, thread, lines = True, self._thread, self._lines
+        lines.put(None)
+        if thread is None:
+            self._watch(lines)  # Only for what is still to be logged.
+        elif thread.is_alive():
+            thread.join(_LONGEST_FLUSH)
 
     def beat(self) -> None:
-        with self._lock:
-            self._last_activity = time.monotonic()
-            # Started by the first activity, as is the idle clock: a standby has nothing to watch.
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._watch, args=(self._closed,), name="kconflict-guard", daemon=True
-                )
-                self._thread.start()
-            stalled = self._stalled
-        if stalled:
+        with _lock:
+            self._last_activity, self._inherited = time.monotonic(), False
+        # Started by the first activity, as is the idle clock: a standby has nothing to watch.
+        self._start()
+        if self._stalled:
             self.check()
 
     @contextmanager
@@ -81,73 +101,128 @@ class Watchdog:
         except RuntimeError:
             task = None
         self.beat()
-        with self._lock:
-            run = _Running(key, time.monotonic(), task)
-            self._running[run] = None
+        run = _Running(key, time.monotonic(), task)
         try:
+            with _lock:
+                self._running[run] = None
             yield
         finally:
-            with self._lock:
-                del self._running[run]
+            with _lock:
                 self._last_activity = time.monotonic()
+                self._running.pop(run, None)
             self.beat()
 
     def check(self) -> Health:
-        """The present health. Whoever first sees it change logs that."""
-        with self._lock:
-            health = self._health()
-            changed = self._stalled == health.ok and not self._closed.is_set()
-            self._stalled = not health.ok
-            running = list(self._running) if changed else []
-        if changed and health.ok:
-            log(logging.INFO, "Reconcile loop recovered", to=self._logger)
-        elif changed:
-            log(
-                logging.ERROR,
-                "Reconcile loop stalled",
-                to=self._logger,
-                reason=health.reason,
-                stacks=_stacks(running),
-            )
-        return health
+        with _lock:
+            started, (quiet, oldest) = self._last_activity is not None, self._quiet()
+            stalled = quiet >= self._stall_after
+            changed, self._stalled = self._stalled != stalled, stalled
+            if changed and not self._closed:
+                self._lines.put(self._stall(quiet, oldest) if stalled else self._recovery)
+        if stalled:
+            return Health(False, _reason(quiet, oldest))
+        return Health(True, "The loop is running." if started else "The loop has not started yet.")
 
-    def _quiet_for(self) -> float:
-        """The age of the oldest reconcile, else of the last activity."""
+    def after_fork(self) -> None:
+        """The child has none of its parent's threads, so their reconciles would never end."""
+        self._running, self._lines = {}, queue.SimpleQueue()
+        self._thread, self._stalled, self._inherited = None, False, True
+        if self._last_activity is not None:
+            self._start()
+
+    def _quiet(self) -> tuple[float, _Running | None]:
+        """The oldest reconcile and its age, else the age of the last activity."""
         oldest = next(iter(self._running), None)
         since = oldest.since if oldest else self._last_activity
-        return 0 if since is None else time.monotonic() - since
+        return 0 if since is None else time.monotonic() - since, oldest
 
-    def _health(self) -> Health:
-        if self._last_activity is None:
-            return Health(True, "The loop has not started yet.")
-        quiet = self._quiet_for()
-        if quiet < self._stall_after:
-            return Health(True, "The loop is running.")
-        if oldest := next(iter(self._running), None):
-            return Health(False, f"The reconcile of {oldest.key} has run for {quiet:.1f} s.")
-        return Health(False, f"No reconcile or heartbeat for {quiet:.1f} s.")
+    def _stall(self, quiet: float, oldest: _Running | None) -> Callable[[], None]:
+        """Notes where everything is now, and leaves the slow part to whoever logs it."""
+        frames = sys._current_frames().items()
+        threads = {ident: list(traceback.walk_stack(frame))[::-1] for ident, frame in frames}
+        tasks = {
+            run: list(_awaiting(run.task.get_coro())) for run in list(self._running) if run.task
+        }
+        return lambda: log(
+            logging.ERROR,
+            "Reconcile loop stalled",
+            to=self._logger,
+            reason=_reason(quiet, oldest),
+            stacks=_stacks(threads, tasks),
+        )
 
-    def _watch(self, closed: threading.Event) -> None:
-        while True:
-            with self._lock:
-                # During a stall, this is only the wait for the one after it.
-                due = self._stall_after - (0 if self._stalled else self._quiet_for())
-            if closed.wait(min(max(due, 0), 1)):
+    def _recovery(self) -> None:
+        log(logging.INFO, "Reconcile loop recovered", to=self._logger)
+
+    def _start(self) -> None:
+        with _lock:
+            if self._thread is not None or self._closed:
                 return
+            self._thread = thread = threading.Thread(
+                target=self._watch, args=(self._lines,), name="kconflict-guard", daemon=True
+            )
+        try:
+            thread.start()
+        except Exception as error:  # The loop goes on, and its next activity tries again.
+            self._thread, said, self._lacks_thread = None, self._lacks_thread, True
+            if not said:
+                log(logging.ERROR, "Could not start a thread", to=self._logger, reason=str(error))
+
+    def _watch(self, lines: _Lines) -> None:
+        while (line := self._next(lines)) is not None:
+            try:
+                line()
+            except Exception:  # As logging does for a handler. The next stall has to be seen.
+                traceback.print_exc()
+
+    def _next(self, lines: _Lines) -> Callable[[], None] | None:
+        """The next line to log. None once there is nothing more to watch."""
+        while True:
+            with _lock:
+                # During a stall, this is only the wait for the one after it.
+                due = self._stall_after - (0 if self._stalled else self._quiet()[0])
+            with suppress(queue.Empty):
+                return lines.get(timeout=min(max(due, 0), 1))
+            with _lock:
+                if self._inherited and _is_worker_process():
+                    self._thread = self._last_activity = None
+                    return None
             self.check()
 
 
-def _stacks(running: list[_Running]) -> str:
+_watchdogs: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for watchdog in list(_watchdogs):
+        watchdog.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _is_worker_process() -> bool:
+    """A child of multiprocessing runs a function of its own, and not its parent's loop."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
+
+
+def _reason(quiet: float, oldest: _Running | None) -> str:
+    if oldest:
+        return f"The reconcile of {oldest.key} has run for {quiet:.1f} s."
+    return f"No reconcile or heartbeat for {quiet:.1f} s."
+
+
+def _stacks(threads: dict[int, _Stack], tasks: dict[_Running, _Stack]) -> str:
     """Every thread's stack, and that of each reconcile which waits in a coroutine. No locals."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    parts = []
-    for ident, frame in sys._current_frames().items():
-        parts += [f"\nThread {names.get(ident, ident)}:\n", *traceback.format_stack(frame)]
-    for run in running:
-        if run.task is not None:
-            stack = traceback.StackSummary.extract(_awaiting(run.task.get_coro()))
-            parts += [f"\nTask reconciling {run.key}:\n", *stack.format()]
-    return "".join(parts)
+    titled = [(f"Thread {names.get(ident, ident)}", stack) for ident, stack in threads.items()]
+    titled += [(f"Task reconciling {run.key}", stack) for run, stack in tasks.items()]
+    return "".join(
+        f"\n{title}:\n" + "".join(traceback.StackSummary.extract(iter(stack)).format())
+        for title, stack in titled
+    )
 
 
 def _awaiting(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
