@@ -4,11 +4,11 @@ import pytest
 import urllib3
 from kubernetes.client import CoreV1Api, V1ConfigMap, V1ObjectMeta
 
-from kconflict import ObjectRef, OutcomeUnknown
 from kconflict.testing import FakeApiServer
-from tests.support.objects import increment
+from tests.support.objects import GIZMO, WIDGET, Thing
 from tests.support.rest import Rest
 
+STRATEGIC = "application/strategic-merge-patch+json"
 COUNTER = "/api/v1/namespaces/default/configmaps/counter"
 
 
@@ -17,22 +17,6 @@ def counter(fake):
     core = CoreV1Api(fake.api_client())
     body = V1ConfigMap(metadata=V1ObjectMeta(name="counter"), data={"count": "0"})
     core.create_namespaced_config_map("default", body)
-    return ObjectRef(core.read_namespaced_config_map, "counter", "default")
-
-
-def test_conflict_next_lets_a_rival_in_that_many_times(fake, counter):
-    fake.conflict_next(3)
-    result = counter.update(increment)
-    assert (result.attempts, result.object.data) == (4, {"count": "1"})
-    assert [r.status for r in fake.requests if r.method == "PATCH"] == [409, 409, 409, 200]
-
-
-def test_lost_response_is_that_of_a_write_which_committed(fake, counter):
-    fake.conflict_next(1)
-    fake.lose_next_response()
-    with pytest.raises(OutcomeUnknown):
-        counter.update(increment)
-    assert counter.update(increment).object.data == {"count": "2"}
 
 
 @pytest.mark.parametrize(
@@ -43,15 +27,13 @@ def test_lost_response_is_that_of_a_write_which_committed(fake, counter):
         ("GET", "/api/v1/configmaps?labelSelector=a+in+(b)"),
         ("GET", "/api/v1/pods?fieldSelector=spec.nodeName%3Da"),
         ("GET", "/apis/apps/v1/namespaces/default/deployments/web/proxy"),
+        ("GET", "/apis/example.com/v1/namespaces/default/widgets/web/scale"),
+        ("OPTIONS", COUNTER),
         ("DELETE", "/api/v1/namespaces/default/configmaps"),
         ("DELETE", f"{COUNTER}?dryRun=All"),
         ("PATCH", COUNTER, {}, "application/apply-patch+yaml"),
-        (
-            "PATCH",
-            COUNTER,
-            {"metadata": {"finalizers": []}},
-            "application/strategic-merge-patch+json",
-        ),
+        ("PATCH", COUNTER, {"metadata": {"finalizers": []}}, STRATEGIC),
+        ("PATCH", COUNTER, {"data": {"$patch": "replace"}}, STRATEGIC),
     ],
 )
 @pytest.mark.usefixtures("counter")
@@ -59,6 +41,27 @@ def test_what_is_not_modelled_is_a_501(fake, request_):
     code, body = Rest(fake.url).send(*request_)
     assert code == 501
     assert "FakeApiServer does not model" in body["message"]
+    assert "RealApiServer" in body["message"]
+
+
+def test_a_repeated_merge_key_is_a_501(fake):
+    rest, services = Rest(fake.url), "/api/v1/namespaces/default/services"
+    ports = [{"port": 53, "protocol": protocol} for protocol in ("TCP", "UDP")]
+    dns = rest.create(services, {"metadata": {"name": "dns"}, "spec": {"ports": ports}})
+    assert rest.send("PATCH", f"{services}/dns", dns, STRATEGIC).code == 501
+
+
+def test_without_a_crd_a_custom_kind_has_a_status_and_is_discovered_by_its_objects(fake):
+    rest = Rest(fake.url)
+    assert not rest.exists("/apis/example.com/v1")
+    gizmo = Thing(rest, GIZMO, "default", "a").create()
+    Thing(rest, WIDGET, "default", "a").create()
+    assert rest.exists(f"{gizmo.path}/status")
+    found = rest.get("/apis/example.com/v1")["resources"]
+    assert [(r["name"], r["kind"], r["namespaced"]) for r in found] == [
+        ("gizmos", "Gizmo", False),
+        ("widgets", "Widget", True),
+    ]
 
 
 def test_malformed_body_is_a_400(fake):

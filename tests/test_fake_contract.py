@@ -1,12 +1,26 @@
 """Each scenario runs on FakeApiServer and on the real server, and the answers must agree."""
 
+import copy
 import re
 
 import pytest
 from kubernetes import client
 
+from kconflict.testing._fake.merge import ITSELF, merge_key
+from kconflict.testing._kinds import BY_API_VERSION
 from tests.support.clients import dig
-from tests.support.objects import CONFIG_MAP, DEPLOYMENT, LEASE, NODE, SECRET, WIDGET
+from tests.support.objects import (
+    CONFIG_MAP,
+    DEPLOYMENT,
+    GIZMO,
+    LEASE,
+    NODE,
+    SECRET,
+    WIDGET,
+    container,
+    crd,
+    install_crd,
+)
 from tests.support.rest import JSON_PATCH, MERGE, Rest
 
 STRATEGIC = "application/strategic-merge-patch+json"
@@ -49,7 +63,7 @@ class Script:
                 str(sorted({**answer, "details": sorted(details.items())}.items())),
             )
         metadata = answer["metadata"]
-        has_spec = self.kind in (WIDGET, DEPLOYMENT)
+        has_spec = self.kind in (WIDGET, GIZMO, DEPLOYMENT)
         return {
             "identity": (answer["apiVersion"], answer["kind"], metadata.get("namespace")),
             "uid": self._alias(metadata["uid"]),
@@ -59,6 +73,7 @@ class Script:
             "generation": metadata.get("generation") if has_spec else None,
             "replicas": [answer.get(part, {}).get("replicas") for part in ("spec", "status")],
             "data": answer.get("data"),
+            "selector": answer.get("status", {}).get("selector"),
         }
 
 
@@ -150,6 +165,99 @@ def no_status(s):
     s.send("GET", suffix="/status")
 
 
+def scale(s):
+    s.send("GET", suffix="/scale")
+    s.create()
+    first = s.send("GET", suffix="/scale")
+    s.send("PATCH", {"status": {"replicas": 1}}, MERGE, "/status")
+    s.send("PUT", first | {"spec": {"replicas": 2}}, suffix="/scale")
+    second = s.send("PATCH", {"spec": {"replicas": 3}, "status": {"replicas": 9}}, MERGE, "/scale")
+    s.send("PUT", second, suffix="/scale")
+    s.send("PUT", with_metadata(second, labels={"a": "b"}) | {"spec": {}}, suffix="/scale")
+    s.send("GET")
+    s.send("PUT", {**first, "metadata": {"name": s.name}}, suffix="/scale")
+    for version in (first, s.send("GET", suffix="/scale")):
+        guard = {
+            "path": "/metadata/resourceVersion",
+            "value": dig(version, "metadata.resourceVersion"),
+        }
+        patch = [{"path": "/spec/replicas", "value": 4}, guard]
+        s.send("PATCH", [{"op": "replace", **one} for one in patch], JSON_PATCH, "/scale")
+    s.send("PATCH", {"spec": {"replicas": 5}}, STRATEGIC, "/scale")
+    s.send("GET")
+
+
+def scale_without_replicas(s):
+    s.send("POST", s.kind.manifest(s.name) | {"spec": {}})
+    s.send("GET", suffix="/scale")
+    s.send("PATCH", {"spec": {"replicas": 2}}, MERGE, "/scale")
+
+
+def scale_with_expressions(s):
+    manifest = s.kind.manifest(s.name)
+    manifest["spec"]["selector"]["matchExpressions"] = [
+        {"key": "zone", "operator": "NotIn", "values": ["b", "a"]},
+        {"key": "absent", "operator": "DoesNotExist"},
+    ]
+    s.send("POST", manifest)
+    s.send("GET", suffix="/scale")
+
+
+def no_scale(s):
+    s.create()
+    s.send("GET", suffix="/scale")
+
+
+def guards_by_test(s):
+    s.create(labels={"a": "1"}, finalizers=["example.com/a"])
+    for at, value in (
+        ("labels/absent", None),
+        ("labels/absent", "1"),
+        ("labels/a", None),
+        ("labels/a/below", None),
+        ("labels", {"a": "1"}),
+        ("labels", {}),
+        ("annotations", None),
+        ("annotations", {}),
+        ("annotations/absent", None),
+        ("finalizers", ["example.com/a"]),
+        ("finalizers/1", None),
+    ):
+        s.send("PATCH", [{"op": "test", "path": f"/metadata/{at}", "value": value}], JSON_PATCH)
+    s.send("PATCH", {"metadata": {"finalizers": None}}, MERGE)
+
+
+def sent_back_whole(s):
+    def pod(item):
+        return item["spec"]["template"]["spec"]
+
+    def variables(names):
+        return [{"name": name, "value": name} for name in names]
+
+    manifest = s.kind.manifest(s.name, finalizers=[HOLD], labels={"a": "1"})
+    pod(manifest)["containers"] = [container("a", args=["1", "2"], env=variables("ABCD"))]
+    first = item = s.send("POST", manifest)
+    for edit in (
+        lambda item: None,
+        lambda item: item["spec"].update(replicas=3),
+        lambda item: item["metadata"].update(labels={"b": "2"}, finalizers=["example.com/b"]),
+        lambda item: pod(item)["containers"][0].update(image="new", args=["2"]),
+        lambda item: pod(item)["containers"][0].update(env=variables("DXB")),
+        lambda item: pod(item)["containers"][0].update(env=variables("YCZA")),
+        lambda item: pod(item)["containers"][0].update(env=[{"name": "A", "value": None}]),
+        lambda item: pod(item)["containers"][0].update(env=[]),
+        lambda item: pod(item)["containers"][0].pop("args"),
+        lambda item: pod(item)["containers"].append(container("b")),
+        lambda item: pod(item)["containers"].reverse(),
+        lambda item: pod(item)["containers"].pop(0),
+    ):
+        edit(item := copy.deepcopy(item))
+        item = s.send("PATCH", item, STRATEGIC)
+        shown = ("name", "image", "args", "env")
+        s.transcript.append([[one.get(key) for key in shown] for one in pod(item)["containers"]])
+    s.send("PATCH", first, STRATEGIC)
+
+
 def string_data(s):
     s.send("POST", {"metadata": {"name": s.name}, "stringData": {"password": "one"}})
     s.send("PATCH", {"stringData": {"token": "two"}}, MERGE)
@@ -182,9 +290,28 @@ SCENARIOS = [
     (finalizers, DEPLOYMENT),
     (status, DEPLOYMENT),
     (status, WIDGET),
+    (status, GIZMO),
+    (lifecycle, GIZMO),
     (no_status, CONFIG_MAP),
+    (scale, DEPLOYMENT),
+    (scale, WIDGET),
+    (scale_without_replicas, WIDGET),
+    (scale_with_expressions, DEPLOYMENT),
+    (no_scale, CONFIG_MAP),
+    (no_scale, GIZMO),
+    (guards_by_test, CONFIG_MAP),
+    (guards_by_test, WIDGET),
+    (sent_back_whole, DEPLOYMENT),
     (string_data, SECRET),
 ]
+
+
+@pytest.fixture
+def fake(fake):
+    """With the CRDs that the real server has."""
+    for kind in (WIDGET, GIZMO):
+        install_crd(Rest(fake.url), crd(kind))
+    return fake
 
 
 @pytest.mark.parametrize(
@@ -196,6 +323,65 @@ def test_fake_answers_as_the_real_server_does(scenario, kind, fake, rest, namesp
     scenario(on_real)
     assert len(on_real.transcript) > 1
     assert on_fake.transcript == on_real.transcript
+
+
+def discovered(rest, api_version):
+    code, body = rest.send("GET", f"/{'apis' if '/' in api_version else 'api'}/{api_version}")
+    return code, {
+        (one["name"], one["kind"], one["namespaced"])
+        for one in (body["resources"] if code == 200 else ())
+        if "/" not in one["name"] and "patch" in one["verbs"]
+    }
+
+
+@pytest.mark.parametrize("api_version", [*BY_API_VERSION, "v2", "apps/v9", "missing.example/v1"])
+def test_discovery(api_version, fake, rest):
+    assert discovered(Rest(fake.url), api_version) == discovered(rest, api_version)
+
+
+def test_a_crd_declares_each_version_apart(fake, rest, namespace):
+    kind = WIDGET._replace(group=f"{namespace}.example.com")
+    manifest = crd(kind)
+    [v1] = versions = manifest["spec"]["versions"]
+    versions.append(v1 | {"name": "v2", "storage": False, "subresources": {}})
+    versions.append(v1 | {"name": "v3", "storage": False, "served": False})
+
+    def answers(rest):
+        install_crd(rest, manifest)
+        found = [discovered(rest, f"{kind.group}/{one['name']}") for one in versions]
+        rest.create(kind.collection(namespace), kind.manifest("a"))
+        status = f"{kind.collection(namespace)}/a/status"
+        return found, rest.exists(status), rest.exists(status.replace("/v1/", "/v2/"))
+
+    assert answers(Rest(fake.url)) == answers(rest)
+
+
+@pytest.mark.parametrize("api_version", BY_API_VERSION)
+def test_subresources_and_merge_keys_of_the_built_in_kinds(api_version, fake, rest):
+    root = f"/{'apis' if '/' in api_version else 'api'}/{api_version}"
+    served = {one["name"] for one in rest.get(root)["resources"]}
+    schemas = rest.get(f"/openapi/v3{root}")["components"]["schemas"]
+    for resource in BY_API_VERSION[api_version]:
+        for subresource in ("status", "scale"):
+            answer = Rest(fake.url).send("GET", f"{root}/{resource.plural}/a/{subresource}").body
+            assert ("name" in answer["details"]) == (f"{resource.plural}/{subresource}" in served)
+        [name] = [name for name in schemas if name.endswith(f".{resource.kind}")]
+        keys = dict(lists_in(schemas, schemas[name], resource.kind))
+        assert {path: merge_key(path) for path in keys} == keys
+        assert keys[f"{resource.kind}.metadata.finalizers"] == ITSELF
+
+
+def lists_in(schemas, schema, path):
+    """Each list that a strategic merge can reach, and its merge key."""
+    if reference := schema.get("allOf", [schema])[0].get("$ref"):
+        yield from lists_in(schemas, schemas[reference.rpartition("/")[2]], path)
+    elif "merge" in schema.get("x-kubernetes-patch-strategy", ""):
+        yield path, schema.get("x-kubernetes-patch-merge-key", ITSELF)
+        yield from lists_in(schemas, schema["items"], path)
+    elif "items" in schema:
+        yield path, None
+    for name, field in schema.get("properties", {}).items():
+        yield from lists_in(schemas, field, f"{path}.{name}")
 
 
 POD = DEPLOYMENT.manifest("")["spec"]["template"]
@@ -236,3 +422,18 @@ def test_typed_client_can_read_the_answers(api_class, kind, body, fake, api, nam
         )
 
     assert create_and_delete(fake.api_client()) == create_and_delete(api)
+
+
+def test_typed_client_sends_back_a_whole_object_and_scales_it(fake, api, namespace):
+    def edit_and_scale(api_client):
+        apps = client.AppsV1Api(api_client)
+        web = apps.create_namespaced_deployment(namespace, DEPLOYMENT.manifest("web"))
+        web.spec.template.spec.containers[0].image = "new"
+        apps.patch_namespaced_deployment("web", namespace, web)
+        scale = apps.read_namespaced_deployment_scale("web", namespace)
+        scale.spec.replicas = 4
+        apps.patch_namespaced_deployment_scale("web", namespace, scale)
+        spec = apps.read_namespaced_deployment("web", namespace).spec
+        return spec.replicas, spec.template.spec.containers[0].image
+
+    assert edit_and_scale(fake.api_client()) == edit_and_scale(api) == (4, "new")
