@@ -31,14 +31,20 @@ os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
 
 
 @pytest.fixture(scope="session")
-def program():
-    """The path of a control-plane program. Without it a test is skipped, or in CI fails."""
+def unavailable():
+    """Skips a test for want of a program. In CI, fails it."""
+    return pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+
+
+@pytest.fixture(scope="session")
+def program(unavailable):
+    """The path of a control-plane program."""
 
     def find(name):
         try:
             return str(programs.find(name))
         except RuntimeError as error:
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+            unavailable(str(error))
 
     return find
 

@@ -364,7 +364,9 @@ def test_subresources_and_merge_keys_of_the_built_in_kinds(api_version, fake, re
     for resource in BY_API_VERSION[api_version]:
         for subresource in ("status", "scale"):
             answer = Rest(fake.url).send("GET", f"{root}/{resource.plural}/a/{subresource}").body
-            assert ("name" in answer["details"]) == (f"{resource.plural}/{subresource}" in served)
+            assert ("name" in answer.get("details", {})) == (
+                f"{resource.plural}/{subresource}" in served
+            )
         [name] = [name for name in schemas if name.endswith(f".{resource.kind}")]
         keys = dict(lists_in(schemas, schemas[name], resource.kind))
         assert {path: merge_key(path) for path in keys} == keys

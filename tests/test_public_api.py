@@ -81,6 +81,7 @@ def test_reference_page_has_every_name():
 
 def test_oldest_environment_pins_the_declared_lower_bounds():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = project["dependencies"] + project["optional-dependencies"]["kopf"]
+    extras = project["optional-dependencies"].values()
+    declared = [*project["dependencies"], *(bound for extra in extras for bound in extra)]
     pinned = (ROOT / "tests" / "oldest.txt").read_text().splitlines()
     assert {bound.replace(">=", "==") for bound in declared} <= set(pinned)

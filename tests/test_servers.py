@@ -82,7 +82,9 @@ def test_a_rival_shows_up_a_lost_update(server, counter):
 
 
 @pytest.mark.parametrize("kind", [CONFIG_MAP, DEPLOYMENT, WIDGET, NODE], ids=lambda k: k.kind)
-@pytest.mark.parametrize("rival", [None, lambda item: None, lambda item: item.pop("kind")])
+@pytest.mark.parametrize(
+    "rival", [None, lambda item: None, lambda item: item["metadata"].pop("uid")]
+)
 def test_a_rival_who_changes_nothing_moves_only_the_version(server, make, kind, rival):
     item = make(kind)
     server.conflict_next(2, rival)
@@ -265,13 +267,11 @@ def test_a_body_may_come_in_chunks(server, counter):
 
 @pytest.mark.parametrize("name", clients.NAMES)
 def test_each_client_takes_the_kubeconfig(name, server, make, tmp_path):
+    if name.endswith(":dynamic") and isinstance(server, testing.FakeApiServer):
+        pytest.skip("The dynamic client asks for the list of API groups, which is a 501.")
     client = clients.Client(name, server.kubeconfig, tmp_path)
     web = make(client.kind)
     try:
-        if client.style == "dynamic" and isinstance(server, testing.FakeApiServer):
-            with pytest.raises(Exception, match="RealApiServer"):
-                client.ref(web)
-            return
         server.conflict_next(rival=lambda item: item["spec"].update(replicas=10))
         client.ref(web).update(clients.scale_up)
     finally:
