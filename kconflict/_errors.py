@@ -28,7 +28,7 @@ class OutcomeUnknown(KConflictError):
 
 
 class BadEdit(KConflictError, ValueError):
-    """An edit that the server would ignore or cannot take. Nothing was written."""
+    """An edit or a manifest that the server would ignore or cannot take. Nothing was written."""
 
 
 class Reentry(KConflictError, RuntimeError):

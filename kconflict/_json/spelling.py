@@ -4,16 +4,16 @@ import json
 import re
 from typing import Any
 
-_ESCAPED_BY_GO = "<>&\u2028\u2029"
-# Each release of Go has its own way with some of these.
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+# An apply is parsed as YAML, which takes these only as escapes. Go does not escape them.
+_NOT_IN_YAML = r"\x7f-\x9f\ufeff\ufffe\uffff"
+_ESCAPED = re.compile(rf"[<>&\u2028\u2029\ud800-\udfff{_NOT_IN_YAML}]")
+# Releases of Go also differ in how they write control characters.
+_SPELT_OTHERWISE = re.compile(rf"[\x00-\x08\x0b\x0c\x0e-\x1f{_NOT_IN_YAML}]")
 
 
 def dumps(value: Any) -> bytes:
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    for character in _ESCAPED_BY_GO:
-        text = text.replace(character, f"\\u{ord(character):04x}")
-    return text.encode(errors="backslashreplace")  # JSON's own escape, for a lone surrogate.
+    return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
 
 
 def is_comparable(value: Any) -> bool:
@@ -23,5 +23,5 @@ def is_comparable(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(is_comparable, value))
     if isinstance(value, str):
-        return not _CONTROL_CHARACTER.search(value)
+        return not _SPELT_OTHERWISE.search(value)
     return isinstance(value, int)

@@ -22,7 +22,8 @@ class Meaning(Enum):
 _DENIED = re.compile(r'admission webhook "[^"]*+" denied the request')
 # The 500s that are known to come before the server stores anything.
 _NEVER_STORED = re.compile(
-    r"(?:Internal error occurred: )?(?:failed calling webhook |failed to create typed \w+ object)"
+    r"Internal error occurred: failed calling webhook "
+    r"|failed to (?:create typed \w+|convert new) object"  # An apply that does not fit the schema.
 )
 
 

@@ -15,6 +15,7 @@ from kconflict._transport.clients.base import Adapter, Reply, Request
 # Other warnings, a webhook's for one, may quote the object.
 _UNKNOWN_FIELD = re.compile(r'unknown field \\"((?:[^"\\]|\\\\)*+)\\"')
 _ECHO = re.compile(r'Invalid value: "(?:[^"\\]|\\.)*+": (?P<reason>.{1,300})')
+_VALUE = re.compile(r", got .*")
 _QUOTED = re.compile(r'".*')
 
 
@@ -103,11 +104,14 @@ def _unknown(request: Request, target: Target | None, why: str, cause: Exception
 
 
 def _without_echo(reply: Reply, body: Json) -> Reply:
-    """The Status of a patch whose result could not be decoded quotes the whole object."""
-    status = Answer(reply.status, body)
+    """The server quotes a value of the wrong type, or all of an object that it cannot decode."""
+    status, message = Answer(reply.status, body), str(body.get("message"))
+    if message.startswith("failed to create typed"):
+        cleaned = {**body, "message": _VALUE.sub("", message)}
+        return reply._replace(content=json.dumps(cleaned).encode())
     if not any(cause.get("field") == "patch" for cause in status.causes):
         return reply
-    echo = _ECHO.search(str(body.get("message")))
+    echo = _ECHO.search(message)
     reason = _QUOTED.sub("...", echo["reason"]) if echo else "it cannot be decoded"
     message = f"Invalid value: (object removed by kconflict): {reason}"
     cause = {"reason": "FieldValueInvalid", "message": message, "field": "patch"}

@@ -21,9 +21,14 @@ class Patience:
     """The requests of one call, within its deadline."""
 
     def __init__(self, adapter: Adapter, deadline: Deadline) -> None:
-        self._adapter = adapter
-        self._deadline = deadline
+        self.adapter = adapter
+        self.deadline = deadline
         self._waits = 0
+
+    @property
+    def timeout(self) -> float:
+        """For a request that is not repeated."""
+        return bounded(self.deadline.remaining)
 
     async def read(self, target: Target | None, path: str) -> Exchange:
         while await self.waited_out(done := await self._read(target, path)):
@@ -43,29 +48,29 @@ class Patience:
         self, target: Target, method: str, path: str, body: Any, **query: str
     ) -> Exchange:
         # The whole timeout, not what is left of it: cutting a write off makes its outcome unknown.
-        timeout = bounded(self._deadline.policy.timeout or math.inf)
-        return await exchange(self._adapter, target, Request(method, path, timeout, body, query))
+        timeout = bounded(self.deadline.policy.timeout or math.inf)
+        return await exchange(self.adapter, target, Request(method, path, timeout, body, query))
 
     async def waited_out(self, done: Exchange) -> bool:
         """Wait as long as a busy server asks. False if it does not, or if there is no time."""
         if done.meaning is not Meaning.WAIT:
             return False
         self._waits += 1
-        seconds = self._deadline.allow_wait(max(done.retry_after, _SHORTEST_WAIT), self._waits)
+        seconds = self.deadline.allow_wait(max(done.retry_after, _SHORTEST_WAIT), self._waits)
         if seconds is not None:
-            await sleep(seconds, is_async=self._adapter.is_async)
+            await sleep(seconds, is_async=self.adapter.is_async)
         return seconds is not None
 
     async def _read(self, target: Target | None, path: str) -> Exchange:
         """A connection can die silently. The client drops one that timed out, and takes another."""
-        patience = bounded(min(self._deadline.remaining / 3, _LONGEST_FIRST_READ))
+        patience = bounded(min(self.deadline.remaining / 3, _LONGEST_FIRST_READ))
         while True:
-            timeout, began = bounded(min(patience, self._deadline.remaining)), time.monotonic()
+            timeout, began = bounded(min(patience, self.deadline.remaining)), time.monotonic()
             try:
-                return await exchange(self._adapter, target, Request("GET", path, timeout))
+                return await exchange(self.adapter, target, Request("GET", path, timeout))
             except Exception:
                 hung = time.monotonic() - began > 0.9 * timeout
-                if not hung or self._deadline.remaining < 0.1 or timeout == _LONGEST_REQUEST:
+                if not hung or self.deadline.remaining < 0.1 or timeout == _LONGEST_REQUEST:
                     raise
             patience *= 2  # Or the server is only slow.
 

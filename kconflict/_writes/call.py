@@ -6,11 +6,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kconflict import _checks, _streaks, _telemetry
+from kconflict import _checks, _telemetry
 from kconflict._address import Target
 from kconflict._errors import ObjectReplaced
+from kconflict._follow_up import table
 from kconflict._own_log import log
 from kconflict._retry import Again, Deadline, Policy, Retries
+from kconflict._transport import discovery
 from kconflict._transport.answers import Meaning
 from kconflict._transport.clients.base import Handle
 from kconflict._transport.exchange import Exchange
@@ -72,10 +74,22 @@ class Call:
             self.turn = Turn(self.target.identity, lasts, is_async=self.handle.adapter.is_async)
             self.turn.work = self._in_turn(operation)
             outcome, stored = await self.turn.work
-            if outcome not in (Outcome.UNCHANGED, Outcome.GONE):
-                _streaks.end_streaks(self.target.resource, self.target.namespace, self.target.name)
+            if not self.handle.adapter.dry_run:
+                table.wrote(self.target, self.subresource)
             span.ended(outcome.value)
             return WriteResult(stored and self._decoded(stored), outcome, self.retries.attempts)
+
+    async def get(self) -> Any:
+        """Outside the queue, so that it works inside a `mutate` too."""
+        with await self._begin("get"):
+            try:
+                stored = await self.read()
+            except Gone as gone:
+                error = gone.error
+            else:
+                table.read(self.target)
+                return self.handle.decode(stored.content)
+            raise error
 
     async def read(self) -> Stored:
         """The pinned object as it is now. Pins it, if nothing is pinned."""
@@ -94,7 +108,11 @@ class Call:
         raise self.failure(done)
 
     def failure(self, done: Exchange) -> Exception:
-        return Gone(done.error()) if done.meaning is Meaning.ABSENT else done.error()
+        if done.meaning is Meaning.ABSENT:
+            return Gone(done.error())
+        if done.reply.status == 404:
+            discovery.forget(self.target)  # Its CRD may be back under another plural or scope.
+        return done.error()
 
     def pin(self, stored: Stored) -> None:
         if self.uid not in (None, stored.uid):
@@ -114,7 +132,7 @@ class Call:
             raise self.retries.exhausted("other writes from this process were still ahead of it")
 
     async def _begin(self, name: str) -> _telemetry.Operation:
-        target = self.target = await self.handle.locate(bounded(self.deadline.remaining))
+        target = self.target = await self.handle.locate(self.requests)
         subject = {"k8s.namespace.name": target.namespace, "kconflict.name": target.name}
         span = _telemetry.Operation(name, subject, target.resource)
         self.retries = Retries(self.deadline, span, str(target))

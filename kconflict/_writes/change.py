@@ -20,8 +20,8 @@ class Change:
 
     @property
     def paths(self) -> set[Path]:
-        """The fields that it touches. A list counts as one field."""
-        return {walk(self.before, steps(operation["path"]))[0] for operation in self.operations}
+        """The fields that it touches."""
+        return set(map(self.field_of, self.operations))
 
     @property
     def wanted(self) -> Json:
@@ -34,6 +34,10 @@ class Change:
                     part = part.setdefault(key, {})
                 part[last] = value
         return touched
+
+    def field_of(self, operation: Json) -> Path:
+        """A list counts as one field."""
+        return walk(self.before, steps(operation["path"]))[0]
 
     def shows_in(self, written: Json) -> bool:
         """Whether any field that it touches is no longer as it was."""

@@ -1,16 +1,19 @@
 """The public refs. They only name the operations; `operations` has every decision."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Generic, Protocol, TypeVar, overload
+from typing import Any, Generic, Literal, Protocol, TypeVar, cast, overload
 
 from kconflict._concurrency import run_sync
 from kconflict._transport.clients.choose import handle_for
+from kconflict._transport.clients.in_hand import handle_of
 from kconflict._writes.call import Call, Options
-from kconflict._writes.operations import create, delete, update
+from kconflict._writes.operations import apply, create, delete, update
 from kconflict._writes.result import WriteResult
 from kconflict._writes.tracebacks import without_locals
 
 T = TypeVar("T")
+U = TypeVar("U")
+Propagation = Literal["Background", "Foreground", "Orphan"]
 
 
 class _LightkubeGet(Protocol):
@@ -31,10 +34,12 @@ class ObjectRef(Generic[T]):
 
         web = ObjectRef(apps.read_namespaced_deployment, "web", "default")
 
-    A ref holds no state and can be shared between threads. Every method takes these keywords:
+    `ObjectRef.of` makes one from an object in hand. A ref holds no state and can be shared
+    between threads. Every method takes these keywords:
 
     - `timeout`, `attempts`, `max_wait`: as for `retry_on_conflict`. `timeout` also covers the
-      wait behind this process's other writes to the object, and bounds each request.
+      wait behind this process's other writes to the object. A write that has been sent gets
+      as long again to be answered.
     - `uid`: write only to the object with this uid. The default is the uid that is read first.
 
     Raises:
@@ -57,6 +62,40 @@ class ObjectRef(Generic[T]):
     def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
         self._handle = handle_for(read, args, kwargs, is_async=False)
 
+    @overload
+    @classmethod
+    def of(cls, obj: Mapping[str, Any], client: object = None) -> "ObjectRef[dict[str, Any]]": ...
+    @overload
+    @classmethod
+    def of(cls, obj: U, client: object = None) -> "ObjectRef[U]": ...
+    @classmethod
+    def of(cls, obj: Any, client: object = None) -> Any:
+        """The ref of an object in hand: a dict, kopf's `body`, or any client's object.
+
+        It pins the object's uid, if it has one. `mutate` gets the same type, or a dict for a
+        mapping. Objects of kr8s and pykube need no `client`. The plural is looked up at first use.
+
+        Raises:
+            ValueError: It has no kind or name. At first use: the server does not have the kind,
+                or the object lacks a namespace that it needs.
+            TypeError: `client` is missing, is no client, or is async.
+        """
+        ref = cls.__new__(cls)
+        ref._handle = handle_of(obj, client, is_async=False)
+        return ref
+
+    def get(
+        self,
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> T:
+        """Read the object. If it is missing, that is the client's own 404."""
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return cast(T, run_sync(call.get()))
+
     def update(
         self,
         mutate: Callable[[T], object],
@@ -72,7 +111,8 @@ class ObjectRef(Generic[T]):
 
         Raises:
             ValueError: `mutate` renamed the object, or edited a status that has a subresource.
-            TypeError: `mutate` left something unserialisable, or returned an unrelated manifest.
+            TypeError: `mutate` left something unserialisable, or returned an edit that would be
+                lost.
         """
         call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
         return run_sync(call.write(update.update(mutate)))
@@ -94,25 +134,28 @@ class ObjectRef(Generic[T]):
         call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
         return run_sync(call.write(update.update_status(mutate)))
 
-    def create_or_update(
+    def set_condition(
         self,
-        mutate: Callable[[T], object],
+        type: str,
+        status: bool | None,
         *,
-        initial: T | Mapping[str, Any],
+        reason: str = "",
+        message: str = "",
+        observed_generation: int | None = None,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
         uid: str | None = None,
     ) -> WriteResult[T]:
-        """Like `update`, but a missing object is created: from `initial`, edited by `mutate`.
+        """Set one of `status.conditions` to True, False or Unknown (None).
 
-        Without `uid`, a rival's create or delete makes it start over. With `uid` it never creates.
-
-        Raises:
-            ValueError: `initial` names another object.
+        `lastTransitionTime` moves only with the status. Nothing changes if the stored condition
+        has a newer `observed_generation`.
         """
         call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
-        return run_sync(call.write(create.create_or_update(mutate, initial)))
+        return run_sync(
+            call.write(update.set_condition(type, status, reason, message, observed_generation))
+        )
 
     def add_finalizer(
         self,
@@ -140,10 +183,72 @@ class ObjectRef(Generic[T]):
         call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
         return run_sync(call.write(update.set_finalizer(finalizer, present=False)))
 
+    def apply(
+        self,
+        manifest: T | Mapping[str, Any],
+        *,
+        field_manager: str,
+        force: bool = False,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """Server-side apply: `field_manager` then owns the fields of `manifest`, and no others.
+
+        A field that another manager owns is the client's own 409, unless `force` takes it over.
+        Like `create_or_update`, it creates a missing object and waits for a terminating one.
+
+        Raises:
+            ValueError: `manifest` names another object.
+        """
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return run_sync(call.write(apply.apply(manifest, field_manager, force)))
+
+    def create_if_absent(
+        self,
+        manifest: T | Mapping[str, Any],
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """Create the object unless it exists. A terminating one is waited for.
+
+        Raises:
+            ValueError: `manifest` names another object.
+        """
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return run_sync(call.write(create.create_if_absent(manifest)))
+
+    def create_or_update(
+        self,
+        mutate: Callable[[T], object],
+        *,
+        initial: T | Mapping[str, Any],
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """Like `update`, but a missing object is created: from `initial`, edited by `mutate`.
+
+        A rival's create or delete makes it start over, and a terminating object is waited for.
+        With a pinned uid it does neither, and never creates.
+
+        Raises:
+            ValueError: `initial` names another object.
+        """
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return run_sync(call.write(create.create_or_update(mutate, initial)))
+
     def delete(
         self,
         *,
         only_if: Callable[[T], object] | None = None,
+        propagation_policy: Propagation | None = None,
+        grace_period_seconds: int | None = None,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
@@ -151,10 +256,13 @@ class ObjectRef(Generic[T]):
     ) -> WriteResult[T | None]:
         """Delete the very version that was read, if `only_if` holds for it; else `unchanged`.
 
-        A missing or re-created object gives `gone`.
+        A missing or re-created object gives `gone`. Without `propagation_policy`, the kind's
+        default applies, which orphans the Pods of a Job.
         """
         call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
-        return run_sync(call.write(delete.delete(only_if)))
+        return run_sync(
+            call.write(delete.delete(only_if, propagation_policy, grace_period_seconds))
+        )
 
 
 @without_locals
@@ -178,6 +286,33 @@ class AsyncObjectRef(Generic[T]):
     def __init__(self, read: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> None: ...
     def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
         self._handle = handle_for(read, args, kwargs, is_async=True)
+
+    @overload
+    @classmethod
+    def of(
+        cls, obj: Mapping[str, Any], client: object = None
+    ) -> "AsyncObjectRef[dict[str, Any]]": ...
+    @overload
+    @classmethod
+    def of(cls, obj: U, client: object = None) -> "AsyncObjectRef[U]": ...
+    @classmethod
+    def of(cls, obj: Any, client: object = None) -> Any:
+        """`ObjectRef.of`, for an async client. It is not awaited."""
+        ref = cls.__new__(cls)
+        ref._handle = handle_of(obj, client, is_async=True)
+        return ref
+
+    async def get(
+        self,
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> T:
+        """`ObjectRef.get`, awaited."""
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return cast(T, await call.get())
 
     async def update(
         self,
@@ -205,19 +340,24 @@ class AsyncObjectRef(Generic[T]):
         call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
         return await call.write(update.update_status(mutate))
 
-    async def create_or_update(
+    async def set_condition(
         self,
-        mutate: Callable[[T], object],
+        type: str,
+        status: bool | None,
         *,
-        initial: T | Mapping[str, Any],
+        reason: str = "",
+        message: str = "",
+        observed_generation: int | None = None,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
         uid: str | None = None,
     ) -> WriteResult[T]:
-        """`ObjectRef.create_or_update`, awaited."""
+        """`ObjectRef.set_condition`, awaited."""
         call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
-        return await call.write(create.create_or_update(mutate, initial))
+        return await call.write(
+            update.set_condition(type, status, reason, message, observed_generation)
+        )
 
     async def add_finalizer(
         self,
@@ -245,10 +385,54 @@ class AsyncObjectRef(Generic[T]):
         call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
         return await call.write(update.set_finalizer(finalizer, present=False))
 
+    async def apply(
+        self,
+        manifest: T | Mapping[str, Any],
+        *,
+        field_manager: str,
+        force: bool = False,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """`ObjectRef.apply`, awaited."""
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return await call.write(apply.apply(manifest, field_manager, force))
+
+    async def create_if_absent(
+        self,
+        manifest: T | Mapping[str, Any],
+        *,
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """`ObjectRef.create_if_absent`, awaited."""
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return await call.write(create.create_if_absent(manifest))
+
+    async def create_or_update(
+        self,
+        mutate: Callable[[T], object],
+        *,
+        initial: T | Mapping[str, Any],
+        timeout: float | None = 30,
+        attempts: int | None = None,
+        max_wait: float = 1,
+        uid: str | None = None,
+    ) -> WriteResult[T]:
+        """`ObjectRef.create_or_update`, awaited."""
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        return await call.write(create.create_or_update(mutate, initial))
+
     async def delete(
         self,
         *,
         only_if: Callable[[T], object] | None = None,
+        propagation_policy: Propagation | None = None,
+        grace_period_seconds: int | None = None,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
@@ -256,4 +440,4 @@ class AsyncObjectRef(Generic[T]):
     ) -> WriteResult[T | None]:
         """`ObjectRef.delete`, awaited."""
         call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
-        return await call.write(delete.delete(only_if))
+        return await call.write(delete.delete(only_if, propagation_policy, grace_period_seconds))

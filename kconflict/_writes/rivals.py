@@ -1,4 +1,8 @@
-"""Name the field managers that changed an object between two reads."""
+"""Name the field managers behind a field, or behind the changes between two reads."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
 
 from kconflict._json.diff import diff, keys_of
 from kconflict._json.encode import Json
@@ -10,9 +14,7 @@ def rivals_between(old: Json, new: Json) -> set[str]:
     # An entry's time counts whole seconds, so a busy rival's entry can look untouched. But it
     # also takes ownership of each field that it changes.
     changed = [keys_of(operation) for operation in diff(old, new) if operation["op"] != "remove"]
-    rivals = {
-        entry.get("manager") for entry in entries if any(_owns(entry, keys) for keys in changed)
-    }
+    rivals = {owner for path in changed for owner in owners_of(new, path)}
     # An entry also shrinks, without a new time, when someone else takes a field from it.
     seen = {_stamp(entry) for entry in known}
     rivals |= {entry.get("manager") for entry in entries if _stamp(entry) not in seen}
@@ -23,10 +25,31 @@ def _stamp(entry: Json) -> tuple[object, ...]:
     return tuple(entry.get(key) for key in ("manager", "operation", "subresource", "time"))
 
 
-def _owns(entry: Json, keys: list[str]) -> bool:
+def owners_of(item: Json, path: Sequence[str]) -> set[str]:
+    entries = item["metadata"].get("managedFields") or []
+    return {entry.get("manager", "") for entry in entries if _owns(entry, item, path)} - {""}
+
+
+def _owns(entry: Json, value: Any, path: Sequence[str]) -> bool:
     fields = entry.get("fieldsV1") or {}
-    for key in keys:
-        if f"f:{key}" not in fields:
+    for depth, key in enumerate(path):
+        if depth and not fields:
+            return True  # What is left lies inside a value that is owned as a whole.
+        if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
+            value = value[int(key)]
+            name = next((name for name in fields if _selects(name, value)), None)
+        elif isinstance(value, dict) and key in value:
+            value, name = value[key], f"f:{key}"
+        else:
             return False
-        fields = fields[f"f:{key}"]
+        if name not in fields:
+            return False
+        fields = fields[name]
     return True
+
+
+def _selects(name: str, element: Any) -> bool:
+    """managedFields names a list's element by its keys, `k:{"name":"web"}`, or its value."""
+    if name.startswith("k:") and isinstance(element, dict):
+        return all(element.get(key) == item for key, item in json.loads(name[2:]).items())
+    return name.startswith("v:") and json.loads(name[2:]) == element

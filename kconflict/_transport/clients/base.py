@@ -12,7 +12,8 @@ from kconflict._address import Target
 from kconflict._json import spelling
 
 T = TypeVar("T")
-Locate = Callable[[float], Coroutine[Any, Any, Target]]
+# Takes the call's `Patience`, as it may have to ask the server.
+Locate = Callable[[Any], Coroutine[Any, Any, Target]]
 
 
 class Request(NamedTuple):
@@ -83,14 +84,14 @@ class Handle(NamedTuple):
 
     adapter: Adapter
     decode: Callable[[bytes], Any]  # Into the type that the user works with.
-    locate: Locate  # Takes a timeout, as it may ask the server.
+    locate: Locate
     uid: str | None = None
 
 
 def known(target: Target) -> Locate:
     """A `locate` that has nothing to look up."""
 
-    async def locate(timeout: float) -> Target:
+    async def locate(requests: object) -> Target:
         return target
 
     return locate

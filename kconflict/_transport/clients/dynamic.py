@@ -9,7 +9,7 @@ from kconflict._checks import lineage
 from kconflict._transport.clients.base import Handle, Reply, Request, known
 from kconflict._transport.clients.openapi import OpenApiAdapter
 
-_CLIENTS = {("kubernetes", "DynamicClient"), ("kubernetes_asyncio", "DynamicClient")}
+CLIENTS = {("kubernetes", "DynamicClient"), ("kubernetes_asyncio", "DynamicClient")}
 
 
 class DynamicAdapter(OpenApiAdapter):
@@ -19,7 +19,7 @@ class DynamicAdapter(OpenApiAdapter):
 
 
 def adapt(client: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle | None:
-    if name != "get" or _CLIENTS.isdisjoint(lineage(client)):
+    if name != "get" or CLIENTS.isdisjoint(lineage(client)):
         return None
     return _handle(client, *args, **kwargs)
 

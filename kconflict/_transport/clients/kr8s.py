@@ -103,8 +103,8 @@ def _handle(
     _checks.text("The object's name", name)
     adapter = Kr8sAdapter(api, is_async=cls._asyncio)
 
-    async def locate(timeout: float) -> Target:
-        await adapter.connect(timeout)
+    async def locate(requests: Any) -> Target:
+        await adapter.connect(requests.timeout)
         group, _, version = cls.version.rpartition("/")
         scope = (namespace or adapter.api.namespace) if cls.namespaced else None
         return Target(adapter.server, group, version, cls.endpoint, scope, name, kind=cls.kind)

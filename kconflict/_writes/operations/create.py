@@ -7,11 +7,12 @@ from kconflict._errors import BadEdit
 from kconflict._json import spelling
 from kconflict._json.encode import Json, complaint
 from kconflict._retry import Again
+from kconflict._transport import discovery
 from kconflict._transport.answers import Meaning
 from kconflict._transport.exchange import Exchange
 from kconflict._writes import ignored
 from kconflict._writes.call import Call, Ending, Gone, Operation
-from kconflict._writes.manifests import manifest_for
+from kconflict._writes.manifests import as_meant, manifest_for
 from kconflict._writes.mutate import Callback
 from kconflict._writes.operations.patch import patch
 from kconflict._writes.operations.update import mutating
@@ -34,6 +35,28 @@ def create_or_update(mutate: Callback, initial: object) -> Operation:
         return await present_or_not(call, write)
 
     return Operation("create_or_update", attempt)
+
+
+def create_if_absent(manifest: object) -> Operation:
+    async def attempt(call: Call) -> Ending | Again:
+        body = await complete(call, manifest)
+
+        async def write(stored: Stored | None) -> Ending | Again:
+            return (
+                await _create(call, body) if stored is None else Ending(Outcome.UNCHANGED, stored)
+            )
+
+        return await present_or_not(call, write)
+
+    return Operation("create_if_absent", attempt)
+
+
+async def complete(call: Call, manifest: object) -> Json:
+    body = as_meant({}, manifest_for(call.target, "manifest", manifest), call.target)
+    # The official client's calls for custom objects know only the plural.
+    if "kind" not in body and (kind := await discovery.kind_of(call.requests, call.target)):
+        body["kind"] = kind
+    return body
 
 
 async def present_or_not(

@@ -6,7 +6,7 @@ from kconflict._json.encode import Json
 from kconflict._retry import Again
 from kconflict._transport.answers import Meaning
 from kconflict._transport.exchange import Exchange
-from kconflict._writes import ignored
+from kconflict._writes import fights, ignored
 from kconflict._writes.call import Call, Ending
 from kconflict._writes.change import Change
 from kconflict._writes.result import Outcome
@@ -33,6 +33,8 @@ async def patch(call: Call, edit: Edit, stored: Stored) -> Ending | Again:
     # Neither a dry run nor removing the last finalizer gives the object a new version.
     versionless = call.handle.adapter.dry_run or stored.is_terminating
     moved = written.version != stored.version or (versionless and change.shows_in(written.json))
+    if moved and not call.handle.adapter.dry_run:
+        fights.note(call.target, change, written.json)
     return Ending(Outcome.UPDATED if moved else Outcome.UNCHANGED, written)
 
 
@@ -49,7 +51,7 @@ async def plan(call: Call, edit: Edit, stored: Stored) -> Change:
     return change
 
 
-async def after_refusal(call: Call, stored: Stored, sent: object, done: Exchange) -> Again:
+async def after_refusal(call: Call, stored: Stored | None, sent: object, done: Exchange) -> Again:
     """Another attempt, if a rival may be why the server refused the write. Else it raises."""
     if done.meaning is Meaning.READ_AGAIN:
         return Again(done.error())
@@ -57,7 +59,7 @@ async def after_refusal(call: Call, stored: Stored, sent: object, done: Exchange
         # On a busy object the version has always moved. A refusal that keeps coming is real.
         call.denials.append((sent, done.body))
         is_real = call.denials[-_SAME_REFUSALS:] == [(sent, done.body)] * _SAME_REFUSALS
-        if not is_real and (await call.read()).version != stored.version:
+        if stored and not is_real and (await call.read()).version != stored.version:
             return Again(done.error())
     elif call.subresource == "status" and done.reply.status == 404:
         await call.read()  # /status says "not found" for a missing subresource too.

@@ -1,16 +1,21 @@
 """The operations that edit an object which exists."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from kconflict import _checks
-from kconflict._json.encode import Json
+from kconflict._json.encode import Json, fields_of
+from kconflict._recognise.client_errors import answer_of
 from kconflict._retry import Again
+from kconflict._transport import discovery
 from kconflict._writes.call import Call, Ending, Operation
 from kconflict._writes.mutate import Callback, mutated
 from kconflict._writes.operations import edits
 from kconflict._writes.operations.patch import Edit, patch
 from kconflict._writes.stored import Stored
+
+# The conditions of Deployments, Jobs and their like have no observedGeneration.
+_WITHOUT_GENERATION = ("apps", "autoscaling", "batch")
 
 
 def update(mutate: Callback) -> Operation:
@@ -28,7 +33,52 @@ def set_finalizer(finalizer: str, *, present: bool) -> Operation:
     return Operation(name, functools.partial(_attempt, edit), gone_is_fine=not present)
 
 
+def set_condition(
+    type_: str, status: bool | None, reason: str, message: str, generation: int | None
+) -> Operation:
+    _checks.text("The condition's type", type_)
+    if status is not None and not isinstance(status, bool):
+        raise TypeError(f"status must be True, False or None, not {type(status).__name__}.")
+    if not isinstance(reason, str) or not isinstance(message, str):
+        raise TypeError("reason and message must be strings.")
+    if generation is not None:
+        _checks.count("observed_generation", generation, least=0)
+    word = "Unknown" if status is None else str(status)
+    condition: Json = {"type": type_, "status": word, "reason": reason, "message": message}
+
+    async def attempt(call: Call) -> Ending | Again:
+        is_stored = generation is not None and call.target.group not in _WITHOUT_GENERATION
+        wanted = condition | ({"observedGeneration": generation} if is_stored else {})
+        return await _wherever_the_status_is(
+            _pure(functools.partial(edits.with_condition, wanted)), call
+        )
+
+    return Operation("set_condition", attempt, "status")
+
+
+async def _wherever_the_status_is(edit: Edit, call: Call) -> Ending | Again:
+    try:
+        return await _attempt(edit, call)
+    except Exception as error:
+        # RBAC answers before the server looks for the subresource.
+        answer = answer_of(error.__cause__ or error)
+        may_lack_it = (
+            call.subresource and not call.target.is_built_in and not call.target.subresource
+        )
+        if not (may_lack_it and answer and answer.code in (403, 404)):
+            raise
+        if answer.code == 403 and await discovery.has_status(call.requests, call.target):
+            raise
+    call.subresource = ""
+    return await _attempt(edit, call)
+
+
 def mutating(mutate: Callback) -> Edit:
+    if isinstance(mutate, Mapping) or fields_of(mutate) is not None:
+        raise TypeError(
+            f"mutate takes a function, not {type(mutate).__name__}. To write a manifest, use "
+            "apply(manifest, field_manager=...)."
+        )
     _checks.function("mutate", mutate)
     return functools.partial(mutated, mutate)
 
