@@ -29,6 +29,7 @@ class ThreadGate:
     """Where one thread waits until any other wakes it. A wake-up that comes early is kept."""
 
     is_served = True
+    is_cancelled = False
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
@@ -49,6 +50,13 @@ class TaskGate:
         self.thread = threading.get_ident()
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
+        self._task = asyncio.current_task()
+        self._cancels = self._task.cancelling() if self._task else 0  # It may be cleaning up.
+
+    @property
+    def is_cancelled(self) -> bool:
+        """True from the call of `cancel`, before the task has run again."""
+        return self._task is not None and self._task.cancelling() > self._cancels
 
     @property
     def is_served(self) -> bool:

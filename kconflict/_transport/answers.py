@@ -30,20 +30,23 @@ _NEVER_STORED = re.compile(
 def meaning(method: str, code: int, body: Json, target: Target | None) -> Meaning:
     """`body` is empty if it was no JSON object."""
     status = Answer(code, body)
-    message = str(body.get("message"))
     if 200 <= code <= 299:
         if "metadata" in body or body.get("kind") == "APIResourceList":
             return Meaning.DONE
-    elif _DENIED.match(message):
+    elif is_denial(body):
         # A webhook picks any code. A mutating one runs before the version is checked, so it may
         # have seen our patch applied to a rival's object.
         return Meaning.READ_AND_COMPARE if method == "PATCH" else Meaning.REFUSED
     elif 400 <= code <= 499:
         return _client_error(method, status, target)
-    elif code == 500 and _NEVER_STORED.match(message):
+    elif code == 500 and _NEVER_STORED.match(str(body.get("message"))):
         return Meaning.REFUSED
     # A redirect, a 5xx or a proxy's page: none says what became of a write.
     return Meaning.REFUSED if method == "GET" else Meaning.UNKNOWN
+
+
+def is_denial(body: Json) -> bool:
+    return _DENIED.match(str(body.get("message"))) is not None
 
 
 def _client_error(method: str, status: Answer, target: Target | None) -> Meaning:

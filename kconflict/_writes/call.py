@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kconflict import _checks, _telemetry
 from kconflict._address import Target
@@ -17,10 +17,15 @@ from kconflict._transport.answers import Meaning
 from kconflict._transport.clients.base import Handle
 from kconflict._transport.exchange import Exchange
 from kconflict._transport.patience import Patience, bounded
+from kconflict._writes import seen
 from kconflict._writes.queue import Turn
 from kconflict._writes.result import Outcome, WriteResult
 from kconflict._writes.rivals import rivals_between
+from kconflict._writes.scope import parse_scope
 from kconflict._writes.stored import Stored
+
+if TYPE_CHECKING:
+    from kconflict._writes.operations.combine import Seat
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -29,6 +34,9 @@ class Options:
     attempts: int | None
     max_wait: float
     uid: str | None
+    scope: object = None
+    seen: object = None
+    combine: bool = False
 
 
 class Ending(NamedTuple):
@@ -59,19 +67,42 @@ class Call:
     def __init__(self, handle: Handle, options: Options) -> None:
         if options.uid is not None:
             _checks.text("uid", options.uid)
+        if not isinstance(options.combine, bool):
+            raise TypeError(f"combine must be True or False, not {type(options.combine).__name__}.")
         self.handle = handle
         self.deadline = Deadline(Policy(options.timeout, options.attempts, options.max_wait))
         self.requests = Patience(handle.adapter, self.deadline)
         self.uid = self.given_uid = options.uid or handle.uid
+        self.scope = parse_scope(options.scope)
+        self.can_test_scope = True
+        self.seen: Stored | None = None
+        self.seat: Seat | None = None  # In another writer's batch.
+        self.batch_size = math.inf if options.combine else 1
+        self._seen = options.seen.object if isinstance(options.seen, WriteResult) else options.seen
         self.denials: list[object] = []
         self._last_read: Stored | None = None
+
+    @property
+    def route(self) -> Hashable:
+        """Edits can share a patch only if this is the same."""
+        return (
+            self.handle.adapter.sender,
+            self.target.version,
+            self.target.subresource,
+            self.subresource,
+        )
 
     async def write(self, operation: Operation) -> WriteResult[Any]:
         with await self._begin(operation.name) as span:
             self.subresource = _subresource(operation, self.target)
+            if self._seen is not None:
+                self.uid = await seen.checked_uid(self._seen, self.target, self.uid, self.requests)
+                self.seen = seen.as_stored(self._seen, self.target)
             # Up to `timeout` for all else, as long again for a write, and then one short read.
             lasts = 2 * bounded(self.deadline.policy.timeout or math.inf) + self.deadline.remaining
-            self.turn = Turn(self.target.identity, lasts, is_async=self.handle.adapter.is_async)
+            self.turn = Turn(
+                self, self.target.identity, lasts, is_async=self.handle.adapter.is_async
+            )
             self.turn.work = self._in_turn(operation)
             outcome, stored = await self.turn.work
             if not self.handle.adapter.dry_run:
@@ -128,8 +159,15 @@ class Call:
 
     async def wait_for_turn(self) -> None:
         self.turn.join()
-        if not await self.turn.wait(lambda: self.turn.is_first, self.deadline.remaining):
+        if self.turn.is_first:
+            return
+        if self.scope is None:
+            self.seen = None  # The writer ahead is about to outdate it.
+        if not await self.turn.wait(self._can_go_on, self.deadline.remaining):
             raise self.retries.exhausted("other writes from this process were still ahead of it")
+
+    def _can_go_on(self) -> bool:
+        return (self.seat is not None and self.seat.is_open) or self.turn.is_first
 
     async def _begin(self, name: str) -> _telemetry.Operation:
         target = self.target = await self.handle.locate(self.requests)

@@ -39,6 +39,10 @@ class Change:
         """A list counts as one field."""
         return walk(self.before, steps(operation["path"]))[0]
 
+    def stands_in(self, later: Json) -> bool:
+        """Whether every field that it touches is still as it left it."""
+        return all(same(value_at(self.after, at), value_at(later, at)) for at in self.paths)
+
     def shows_in(self, written: Json) -> bool:
         """Whether any field that it touches is no longer as it was."""
         return not all(same(value_at(self.before, at), value_at(written, at)) for at in self.paths)

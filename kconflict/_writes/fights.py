@@ -97,7 +97,8 @@ def _rivals(before: Json, written: Json, path: Path) -> set[str]:
     if owners:
         return owners - ours
     # Nobody owns a field that was removed. The last other manager to write is the best guess.
-    others = [e for e in before["metadata"].get("managedFields", ()) if e["manager"] not in ours]
+    entries = before["metadata"].get("managedFields") or ()
+    others = [entry for entry in entries if entry.get("manager") not in (None, *ours)]
     return {max(others, key=lambda entry: entry.get("time", ""))["manager"]} if others else set()
 
 

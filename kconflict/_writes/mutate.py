@@ -39,7 +39,7 @@ async def mutated(mutate: Callback, call: Call, stored: Stored) -> Json:
     """The JSON that `mutate` wants in place of `stored`."""
     given = call.handle.decode(stored.content)
     with Lent(given) as lent:
-        before = stored.json if isinstance(given, dict) else to_json(given)
+        before = stored.json if isinstance(given, dict) and not stored.is_seen else to_json(given)
         returned = await call_back(call, "mutate", mutate, given)
         lent.refuse_stray_attributes(returned)
     try:

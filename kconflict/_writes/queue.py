@@ -34,7 +34,8 @@ class Turn:
 
     work: Any  # The coroutine that makes the write. Whatever ends that ends the turn.
 
-    def __init__(self, key: Hashable, lasts: float, *, is_async: bool) -> None:
+    def __init__(self, writer: Any, key: Hashable, lasts: float, *, is_async: bool) -> None:
+        self.writer = writer
         self.gate = TaskGate() if is_async else ThreadGate()
         self._key = key
         self._expires = time.monotonic() + lasts
@@ -93,6 +94,11 @@ class Turn:
                 return False
             await self.gate.wait(min(left, _LOOK_EVERY))
         return True
+
+    def behind(self) -> list[Any]:
+        """The writers who wait for this one, in order. None if it is not at the front."""
+        queue = self._queue[:]
+        return [turn.writer for turn in queue[1:]] if queue[:1] == [self] else []
 
     def calling_back(self) -> list["Turn"]:
         """Mark the start of the user's code. Emptying the list marks its end."""

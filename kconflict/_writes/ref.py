@@ -1,6 +1,6 @@
 """The public refs. They only name the operations; `operations` has every decision."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar, cast, overload
 
 from kconflict._concurrency import run_sync
@@ -41,6 +41,13 @@ class ObjectRef(Generic[T]):
       wait behind this process's other writes to the object. A write that has been sent gets
       as long again to be answered.
     - `uid`: write only to the object with this uid. The default is the uid that is read first.
+
+    The methods that edit an existing object also take these:
+
+    - `scope`: one JSON pointer or several. The write is guarded by the values there, in place of
+      the resourceVersion. `mutate` must read and edit nothing else.
+    - `seen`: the object as the caller has it already, or a `WriteResult`. It saves the first read.
+    - `combine`: share one patch with the edits that are queued next to this one.
 
     Raises:
         TypeError: At construction: the read call is not understood, or is an async client's.
@@ -100,6 +107,9 @@ class ObjectRef(Generic[T]):
         self,
         mutate: Callable[[T], object],
         *,
+        scope: str | Sequence[str] | None = None,
+        seen: object = None,
+        combine: bool = False,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
@@ -114,13 +124,16 @@ class ObjectRef(Generic[T]):
             TypeError: `mutate` left something unserialisable, or returned an edit that would be
                 lost.
         """
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return run_sync(call.write(update.update(mutate)))
 
     def update_status(
         self,
         mutate: Callable[[T], object],
         *,
+        scope: str | Sequence[str] | None = None,
+        seen: object = None,
+        combine: bool = False,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
@@ -131,7 +144,7 @@ class ObjectRef(Generic[T]):
         Raises:
             ValueError: `mutate` edited anything but the status, or there is no such subresource.
         """
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return run_sync(call.write(update.update_status(mutate)))
 
     def set_condition(
@@ -142,6 +155,9 @@ class ObjectRef(Generic[T]):
         reason: str = "",
         message: str = "",
         observed_generation: int | None = None,
+        scope: str | Sequence[str] | None = None,
+        seen: object = None,
+        combine: bool = False,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
@@ -152,7 +168,7 @@ class ObjectRef(Generic[T]):
         `lastTransitionTime` moves only with the status. Nothing changes if the stored condition
         has a newer `observed_generation`.
         """
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return run_sync(
             call.write(update.set_condition(type, status, reason, message, observed_generation))
         )
@@ -161,26 +177,32 @@ class ObjectRef(Generic[T]):
         self,
         finalizer: str,
         *,
+        scope: str | Sequence[str] | None = None,
+        seen: object = None,
+        combine: bool = False,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
         uid: str | None = None,
     ) -> WriteResult[T]:
         """Add the finalizer if it is missing. Once deletion has begun, that is the client's 422."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return run_sync(call.write(update.set_finalizer(finalizer, present=True)))
 
     def remove_finalizer(
         self,
         finalizer: str,
         *,
+        scope: str | Sequence[str] | None = None,
+        seen: object = None,
+        combine: bool = False,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
         uid: str | None = None,
     ) -> WriteResult[T | None]:
         """Remove the finalizer if it is there. A missing or re-created object gives `gone`."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return run_sync(call.write(update.set_finalizer(finalizer, present=False)))
 
     def apply(
@@ -318,26 +340,32 @@ class AsyncObjectRef(Generic[T]):
         self,
         mutate: Callable[[T], object],
         *,
+        scope: str | Sequence[str] | None = None,
+        seen: object = None,
+        combine: bool = False,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.update`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return await call.write(update.update(mutate))
 
     async def update_status(
         self,
         mutate: Callable[[T], object],
         *,
+        scope: str | Sequence[str] | None = None,
+        seen: object = None,
+        combine: bool = False,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.update_status`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return await call.write(update.update_status(mutate))
 
     async def set_condition(
@@ -348,13 +376,16 @@ class AsyncObjectRef(Generic[T]):
         reason: str = "",
         message: str = "",
         observed_generation: int | None = None,
+        scope: str | Sequence[str] | None = None,
+        seen: object = None,
+        combine: bool = False,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.set_condition`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return await call.write(
             update.set_condition(type, status, reason, message, observed_generation)
         )
@@ -363,26 +394,32 @@ class AsyncObjectRef(Generic[T]):
         self,
         finalizer: str,
         *,
+        scope: str | Sequence[str] | None = None,
+        seen: object = None,
+        combine: bool = False,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.add_finalizer`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return await call.write(update.set_finalizer(finalizer, present=True))
 
     async def remove_finalizer(
         self,
         finalizer: str,
         *,
+        scope: str | Sequence[str] | None = None,
+        seen: object = None,
+        combine: bool = False,
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
         uid: str | None = None,
     ) -> WriteResult[T | None]:
         """`ObjectRef.remove_finalizer`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return await call.write(update.set_finalizer(finalizer, present=False))
 
     async def apply(

@@ -8,6 +8,7 @@ from kconflict._json.encode import Json
 class Stored(NamedTuple):
     content: bytes
     json: Json  # Shared, and never edited.
+    is_seen: bool = False  # It comes from the caller, not from a read.
 
     @property
     def metadata(self) -> Json:

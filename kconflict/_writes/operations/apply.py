@@ -38,7 +38,12 @@ async def _apply(
     guarded = {**body, "metadata": body["metadata"] | guard}
     done = await call.requests.write(call.target, "PATCH", call.target.path(), guarded, **query)
     if done.meaning is not Meaning.DONE:
-        return await after_refusal(call, stored, body, done)
+        if stored is None and done.meaning is Meaning.READ_AND_COMPARE:
+            raise done.error()  # There was nothing for it to be stale against.
+        version = guard["resourceVersion"]
+        return await after_refusal(
+            call, body, done, lambda now: now["metadata"]["resourceVersion"] == version
+        )
     if stored is None:
         return created(call, body, done)
     written = call.stored(done)

@@ -14,7 +14,7 @@ from kconflict._writes import ignored
 from kconflict._writes.call import Call, Ending, Gone, Operation
 from kconflict._writes.manifests import as_meant, manifest_for
 from kconflict._writes.mutate import Callback
-from kconflict._writes.operations.patch import patch
+from kconflict._writes.operations.patch import Patch, plan
 from kconflict._writes.operations.update import mutating
 from kconflict._writes.result import Outcome
 from kconflict._writes.stored import Stored
@@ -30,7 +30,9 @@ def create_or_update(mutate: Callback, initial: object) -> Operation:
         async def write(stored: Stored | None) -> Ending | Again:
             if stored is None:
                 return await _create(call, await edit(call, template))
-            return await patch(call, edit, stored)
+            ending = await Patch(call, stored, await plan(call, edit, stored), None).write()
+            assert ending is not None  # Only `scope` and `seen` start over.
+            return ending
 
         return await present_or_not(call, write)
 

@@ -1,15 +1,17 @@
 """Send an edit as a guarded JSON patch."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from kconflict._json.encode import Json
 from kconflict._retry import Again
-from kconflict._transport.answers import Meaning
+from kconflict._transport.answers import Meaning, is_denial
 from kconflict._transport.exchange import Exchange
 from kconflict._writes import fights, ignored
 from kconflict._writes.call import Call, Ending
 from kconflict._writes.change import Change
 from kconflict._writes.result import Outcome
+from kconflict._writes.scope import Preconditions, Scope, refuse_outside
 from kconflict._writes.stored import Stored
 
 # Gives the JSON that is wanted in place of an object.
@@ -18,29 +20,60 @@ Edit = Callable[[Call, Stored], Awaitable[Json]]
 _SAME_REFUSALS = 3
 
 
-async def patch(call: Call, edit: Edit, stored: Stored) -> Ending | Again:
-    change = await plan(call, edit, stored)
-    if not change.operations:
-        return Ending(Outcome.UNCHANGED, stored)
-    # A `test` operation would fail with the generic 422. This one fails with a 409.
-    guard = {"op": "replace", "path": "/metadata/resourceVersion", "value": stored.version}
-    path = call.target.path(call.subresource)
-    done = await call.requests.write(call.target, "PATCH", path, [*change.operations, guard])
-    if done.meaning is not Meaning.DONE:
-        return await after_refusal(call, stored, change.operations, done)
-    written = call.stored(done)
-    _warn_of_dropped(call, change, done)
-    # Neither a dry run nor removing the last finalizer gives the object a new version.
-    versionless = call.handle.adapter.dry_run or stored.is_terminating
-    moved = written.version != stored.version or (versionless and change.shows_in(written.json))
-    if moved and not call.handle.adapter.dry_run:
-        fights.note(call.target, change, written.json)
-    return Ending(Outcome.UPDATED if moved else Outcome.UNCHANGED, written)
+@dataclass(repr=False)
+class Patch:
+    call: Call
+    stored: Stored
+    change: Change
+    scope: Scope | None
+
+    def __post_init__(self) -> None:
+        scope = self.scope if self.call.can_test_scope else None
+        self._preconditions = Preconditions.of(self.change, scope)
+
+    async def write(self) -> Ending | Again | None:
+        if not self.change.operations:
+            return Ending(Outcome.UNCHANGED, self.stored)
+        return await self.conclude(await self.send(self.call.requests.write))
+
+    async def send(self, write: Callable[..., Awaitable[Exchange]]) -> Exchange:
+        target, body = self.call.target, self._preconditions.around(self.change.operations)
+        return await write(target, "PATCH", target.path(self.call.subresource), body)
+
+    async def conclude(self, done: Exchange) -> Ending | Again | None:
+        """None: it failed through no rival, and may pass if it starts over from a read."""
+        call, stored, preconditions = self.call, self.stored, self._preconditions
+        if done.meaning is Meaning.DONE:
+            return self._ending(done)
+        may_be_our_test = not preconditions.by_version and not is_denial(done.body)
+        if done.meaning is Meaning.READ_AND_COMPARE and (stored.is_seen or may_be_our_test):
+            current = await call.read()
+            if current.version != stored.version and not preconditions.hold_in(current.json):
+                return Again(done.error())
+            # Either `seen` is not quite what the server has, or it cannot compare these values.
+            call.can_test_scope = stored.is_seen
+            return None
+        return await after_refusal(call, self.change.operations, done, preconditions.hold_in)
+
+    def _ending(self, done: Exchange) -> Ending:
+        call, written = self.call, self.call.stored(done)
+        _warn_of_dropped(call, self.change, done)
+        is_dry_run = call.handle.adapter.dry_run
+        has_moved = written.version != self.stored.version
+        # Neither a dry run nor removing the last finalizer moves the version. Beside a scope,
+        # others move it too.
+        if is_dry_run or written.is_terminating or not self._preconditions.by_version:
+            has_moved = self.change.shows_in(written.json)
+        if has_moved and not is_dry_run:
+            fights.note(call.target, self.change, written.json)
+        return Ending(Outcome.UPDATED if has_moved else Outcome.UNCHANGED, written)
 
 
 async def plan(call: Call, edit: Edit, stored: Stored) -> Change:
     """Run `edit`, and refuse what the server would ignore."""
     change = Change.between(stored.json, await edit(call, stored))
+    if call.scope is not None:
+        refuse_outside(call.scope, change, call.target)
     sections = ignored.sections(change.operations)
     if call.subresource:
         ignored.refuse_outside(call.subresource, change.operations, call.target)
@@ -51,7 +84,9 @@ async def plan(call: Call, edit: Edit, stored: Stored) -> Change:
     return change
 
 
-async def after_refusal(call: Call, stored: Stored | None, sent: object, done: Exchange) -> Again:
+async def after_refusal(
+    call: Call, sent: object, done: Exchange, is_as_read: Callable[[Json], bool]
+) -> Again:
     """Another attempt, if a rival may be why the server refused the write. Else it raises."""
     if done.meaning is Meaning.READ_AGAIN:
         return Again(done.error())
@@ -59,7 +94,7 @@ async def after_refusal(call: Call, stored: Stored | None, sent: object, done: E
         # On a busy object the version has always moved. A refusal that keeps coming is real.
         call.denials.append((sent, done.body))
         is_real = call.denials[-_SAME_REFUSALS:] == [(sent, done.body)] * _SAME_REFUSALS
-        if stored and not is_real and (await call.read()).version != stored.version:
+        if not is_real and not is_as_read((await call.read()).json):
             return Again(done.error())
     elif call.subresource == "status" and done.reply.status == 404:
         await call.read()  # /status says "not found" for a missing subresource too.

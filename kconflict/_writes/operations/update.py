@@ -8,10 +8,11 @@ from kconflict._json.encode import Json, fields_of
 from kconflict._recognise.client_errors import answer_of
 from kconflict._retry import Again
 from kconflict._transport import discovery
+from kconflict._writes import seen
 from kconflict._writes.call import Call, Ending, Operation
 from kconflict._writes.mutate import Callback, mutated
-from kconflict._writes.operations import edits
-from kconflict._writes.operations.patch import Edit, patch
+from kconflict._writes.operations import combine, edits
+from kconflict._writes.operations.patch import Edit, Patch, plan
 from kconflict._writes.stored import Stored
 
 # The conditions of Deployments, Jobs and their like have no observedGeneration.
@@ -91,4 +92,39 @@ def _pure(function: Callable[[Json], Json]) -> Edit:
 
 
 async def _attempt(edit: Edit, call: Call) -> Ending | Again:
-    return await patch(call, edit, await call.read())
+    while True:
+        ending = None
+        if call.seat and call.seat.is_open:
+            ending = await combine.as_guest(call, edit, call.seat)
+        elif call.turn.is_first:
+            ending = await _from_seen(edit, call) or await _from_a_read(edit, call)
+        if ending is not None:
+            return ending
+        if call.deadline.remaining <= 0:
+            raise call.retries.exhausted("the time ran out before its edit could be sent")
+        await call.wait_for_turn()
+
+
+async def _from_seen(edit: Edit, call: Call) -> Ending | Again | None:
+    """None unless a write came of it. Any other verdict may rest on what is no longer true."""
+    stored, call.seen = call.seen, None
+    if stored is None or combine.has_guests(call):  # They share one read.
+        return None
+    try:
+        change = seen.plain(await plan(call, edit, stored))
+    except Exception:
+        return None
+    return (
+        await Patch(call, stored, change, call.scope).write()
+        if change and change.operations
+        else None
+    )
+
+
+async def _from_a_read(edit: Edit, call: Call) -> Ending | Again | None:
+    stored = await call.read()
+    change = await plan(call, edit, stored)
+    # A terminating object goes with its last finalizer, and any edit after that one with it.
+    if combine.has_guests(call) and not stored.is_terminating:
+        return await combine.Batch(call, stored).run(change)
+    return await Patch(call, stored, change, call.scope).write()

@@ -1,0 +1,113 @@
+"""Guard a patch by the values that its edit depends on, in place of the resourceVersion."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kconflict._address import Target
+from kconflict._errors import BadEdit
+from kconflict._json import spelling
+from kconflict._json.diff import same
+from kconflict._json.encode import Json
+from kconflict._json.pointer import ABSENT, Path, pointer_to, steps, value_at, walk
+from kconflict._writes.change import Change
+
+Scope = frozenset[Path]
+
+# The server takes 3 MB and 10,000 operations in all.
+_MAX_BYTES, _MAX_TESTS = 1_000_000, 1_000
+_POINTER = re.compile(r"(?:/(?:[^/~]|~[01])++)++")
+_UID, _VERSION = ("metadata", "uid"), ("metadata", "resourceVersion")
+
+
+def parse_scope(scope: object) -> Scope | None:
+    if scope is None:
+        return None
+    pointers = [scope] if isinstance(scope, str) else scope
+    if not isinstance(pointers, Sequence | set | frozenset) or not all(
+        isinstance(p, str) for p in pointers
+    ):
+        raise TypeError('scope must be a JSON pointer such as "/spec", or a list of them.')
+    if not pointers or not all(_POINTER.fullmatch(pointer) for pointer in pointers):
+        raise ValueError(
+            'scope takes JSON pointers such as "/spec" or "/metadata/labels/example.com~1app": a / '
+            "before each key, and ~1 for a / or ~0 for a ~ within one."
+        )
+    return frozenset(map(steps, pointers))
+
+
+def refuse_outside(scope: Scope, change: Change, target: Target) -> None:
+    for operation in change.operations:
+        path = steps(operation["path"])
+        if any(path[: len(inside)] == inside for inside in scope):
+            continue
+        # Setting the first label also adds `labels`, which the scope may only lead through.
+        below = {inside[len(path) :] for inside in scope if inside[: len(path)] == path}
+        old, new = value_at(change.before, path), operation.get("value", ABSENT)
+        if (
+            not below
+            or change.field_of(operation) != path
+            or not same(_rest(old, below), _rest(new, below))
+        ):
+            raise BadEdit(
+                f"The edit of {target} changed {path[0]} outside its scope. Widen scope to all "
+                "that it reads and edits. Nothing was written."
+            )
+
+
+def _rest(value: Any, scope: set[Path]) -> Any:
+    """`value` less `scope`, and less the objects that this leaves empty."""
+    if () in scope or value is None:
+        return ABSENT
+    if not isinstance(value, dict) or not scope:
+        return value
+    rests = {
+        key: _rest(item, {at[1:] for at in scope if at[0] == key}) for key, item in value.items()
+    }
+    return {key: rest for key, rest in rests.items() if rest is not ABSENT} or ABSENT
+
+
+class Preconditions(NamedTuple):
+    """What the server has to find for a patch to apply."""
+
+    values: dict[Path, Any]
+    by_version: bool
+
+    @classmethod
+    def of(cls, change: Change, scope: Scope | None) -> "Preconditions":
+        if scope is not None:
+            # Also what the patch replaces, which is more than the scope where it adds a parent.
+            paths = sorted({_UID, *scope, *change.paths})
+            values = _outermost(dict(walk(change.before, path) for path in paths))
+            present = [value for value in values.values() if value not in (ABSENT, None)]
+            fits = len(values) <= _MAX_TESTS and len(spelling.dumps(present)) <= _MAX_BYTES
+            if fits and spelling.is_comparable(present):
+                return cls(values, by_version=False)
+        return cls({_VERSION: value_at(change.before, _VERSION)}, by_version=True)
+
+    def around(self, operations: list[Json]) -> list[Json]:
+        # For the version, `replace` is a test that fails with a 409. `test` gives the generic 422.
+        guards = [
+            {
+                "op": "replace" if self.by_version else "test",
+                "path": pointer_to(path),
+                "value": None if value is ABSENT else value,  # An absent key tests equal to null.
+            }
+            for path, value in self.values.items()
+        ]
+        return [*operations, *guards] if self.by_version else [*guards, *operations]
+
+    def hold_in(self, item: Json) -> bool:
+        def holds(path: Path, value: Any) -> bool:
+            reached, now = walk(item, path)
+            return reached == path and same(now, value)
+
+        return all(holds(path, value) for path, value in self.values.items())
+
+
+def _outermost(values: dict[Path, Any]) -> dict[Path, Any]:
+    return {
+        path: value
+        for path, value in values.items()
+        if not any(path[:depth] in values for depth in range(1, len(path)))
+    }

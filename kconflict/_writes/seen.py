@@ -1,0 +1,83 @@
+"""Start from an object that the caller has already, in place of a read."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kconflict._address import Target
+from kconflict._errors import BadEdit
+from kconflict._json import spelling
+from kconflict._json.encode import Json, ModelJson, fields_of, to_json
+from kconflict._transport import discovery
+from kconflict._transport.clients.in_hand import names_in
+from kconflict._transport.patience import Patience
+from kconflict._writes.change import Change
+from kconflict._writes.stored import Stored
+
+# Stands for whatever fields a typed model has dropped. A patch that would have to move or remove
+# one cannot be made without a read.
+_UNKNOWN = "\x00unknown"
+
+
+async def checked_uid(
+    seen: object, target: Target, pinned: str | None, requests: Patience
+) -> str | None:
+    """The uid to pin. Raises if `seen` is another object than `target`."""
+    if not isinstance(seen, Mapping) and fields_of(seen) is None:
+        raise TypeError(f"seen must be an object or a WriteResult, not {type(seen).__name__}.")
+    names = names_in(seen)
+    # A Scale has the name and uid of its object, but a group of its own.
+    has_group = names.api_version and target.subresource != "scale"
+    compared = (
+        (names.name or "", target.name),
+        (names.namespace, target.namespace),
+        (str(names.api_version).rpartition("/")[0] if has_group else None, target.group),
+        (names.uid, pinned or names.uid),
+    )
+    is_it = all(given in (None, own) for given, own in compared)
+    if not is_it or (names.kind and not await _is_kind_of(names.kind, target, requests)):
+        raise BadEdit(f"seen is another object than {target}. Nothing was written.")
+    return names.uid or pinned
+
+
+async def _is_kind_of(kind: str, target: Target, requests: Patience) -> bool:
+    if target.kind or target.subresource == "scale":
+        return kind == (target.kind or "Scale")
+    # The usual plurals need no request.
+    word = kind.lower()
+    is_usual = target.plural in (f"{word}s", f"{word}es", f"{word[:-1]}ies")
+    return is_usual or await discovery.kind_of(requests, target) in (kind, None)
+
+
+def as_stored(seen: object, target: Target) -> Stored | None:
+    """None if it cannot stand in for a read."""
+    item = to_json(seen)
+    metadata = item["metadata"]
+    is_same_version = target.subresource or item.get("apiVersion") in (None, target.api_version)
+    if not (metadata.get("uid") and metadata.get("resourceVersion") and is_same_version):
+        return None
+    return Stored(spelling.dumps(item), _marked(item, itertools.count()), is_seen=True)
+
+
+def plain(change: Change) -> Change | None:
+    """`change` without the marks. None if it depends on what they stand for."""
+    if any(_UNKNOWN in operation["path"] for operation in change.operations):
+        return None
+    if _unmarked(change.operations) != change.operations:
+        return None
+    return Change(_unmarked(change.before), _unmarked(change.after), change.operations)
+
+
+def _marked(value: Any, numbers: Iterator[int]) -> Any:
+    if isinstance(value, list):
+        return [_marked(item, numbers) for item in value]
+    if not isinstance(value, dict):
+        return value
+    marked: Json = {key: _marked(item, numbers) for key, item in value.items()}
+    return marked | {_UNKNOWN: next(numbers)} if isinstance(value, ModelJson) else marked
+
+
+def _unmarked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unmarked(item) for key, item in value.items() if key != _UNKNOWN}
+    return [_unmarked(item) for item in value] if isinstance(value, list) else value
