@@ -96,10 +96,11 @@ def _rivals(before: Json, written: Json, path: Path) -> set[str]:
     ours, owners = owners_of(written, path), owners_of(before, path)
     if owners:
         return owners - ours
-    # Nobody owns a field that was removed. The last other manager to write is the best guess.
+    # Nobody owns a field that was removed. Whoever else wrote last is the best guess.
     entries = before["metadata"].get("managedFields") or ()
     others = [entry for entry in entries if entry.get("manager") not in (None, *ours)]
-    return {max(others, key=lambda entry: entry.get("time", ""))["manager"]} if others else set()
+    last = max((entry.get("time") or "" for entry in others), default="")
+    return {entry["manager"] for entry in others if (entry.get("time") or "") == last}
 
 
 def _is_due(subject: int, now: float) -> bool:

@@ -26,26 +26,27 @@ def _stamp(entry: Json) -> tuple[object, ...]:
 
 
 def owners_of(item: Json, path: Sequence[str]) -> set[str]:
+    """Those who own `path`, or else the nearest value around it that is owned as a whole."""
     entries = item["metadata"].get("managedFields") or []
-    return {entry.get("manager", "") for entry in entries if _owns(entry, item, path)} - {""}
+    depths = [(_owned_depth(entry, item, path), entry.get("manager")) for entry in entries]
+    deepest = max((depth for depth, _ in depths), default=0)
+    return {manager for depth, manager in depths if manager and depth == deepest > 0}
 
 
-def _owns(entry: Json, value: Any, path: Sequence[str]) -> bool:
+def _owned_depth(entry: Json, value: Any, path: Sequence[str]) -> int:
     fields = entry.get("fieldsV1") or {}
     for depth, key in enumerate(path):
-        if depth and not fields:
-            return True  # What is left lies inside a value that is owned as a whole.
         if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
             value = value[int(key)]
             name = next((name for name in fields if _selects(name, value)), None)
         elif isinstance(value, dict) and key in value:
             value, name = value[key], f"f:{key}"
         else:
-            return False
+            return 0
         if name not in fields:
-            return False
+            return 0 if fields else depth
         fields = fields[name]
-    return True
+    return len(path)
 
 
 def _selects(name: str, element: Any) -> bool:

@@ -1,6 +1,5 @@
 """kr8s and pykube wrap a dict in an object that has more ways to be edited than reach the dict."""
 
-import functools
 from typing import Any, NoReturn, Self
 
 from kconflict._checks import lineage
@@ -26,8 +25,8 @@ class Lent:
             # Or kr8s hands out an empty dict that belongs to nothing. Left empty, they are no edit.
             for key in ("labels", "annotations"):
                 self._given.metadata.setdefault(key, {})
-            refuse = functools.partial(_refuse_own_write, self._contents)
-            vars(self._given).update(dict.fromkeys(self._writes, refuse))
+            for name in self._writes:
+                vars(self._given)[name] = _refuse_async if name.startswith("async_") else _refuse
             self._attributes = set(vars(self._given))
         return self
 
@@ -46,9 +45,13 @@ class Lent:
                     )
 
 
-def _refuse_own_write(contents: str, *args: object, **kwargs: object) -> NoReturn:
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
     raise BadEdit(
         "mutate called a method that writes the object by itself, such as annotate(), label(), "
-        f"scale() or patch(). Edit obj.annotations, obj.labels or obj.{contents} instead. Nothing "
-        "was written."
+        "scale() or patch(). Edit its fields instead, as in obj.labels[key] = value. Nothing was "
+        "written."
     )
+
+
+async def _refuse_async(*args: object, **kwargs: object) -> NoReturn:
+    _refuse()

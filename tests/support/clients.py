@@ -5,13 +5,18 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import json
 import re
 import threading
+from collections.abc import Mapping
+
+import pytest
 
 import kconflict
 from kconflict._recognise.client_errors import answer_of
+from kconflict._transport.clients.openapi import OpenApiAdapter
 from tests.support.helpers import api_client
-from tests.support.objects import DEPLOYMENT, GIZMO, NODE, WIDGET
+from tests.support.objects import DEPLOYMENT, GIZMO, KINDS, NODE, WIDGET
 
 
 def _has(module):
@@ -33,6 +38,7 @@ NAMES = [
     "lightkube:generic",
     "kr8s:sync",
     "kr8s:async",
+    "pykube:sync",
 ]
 
 
@@ -66,6 +72,7 @@ def snake(name):
 
 def dig(obj, path):
     obj = obj.raw if hasattr(type(obj), "raw") else obj
+    obj = obj.obj if hasattr(type(obj), "set_obj") else obj
     for key in filter(None, path.split(".")):
         obj = obj.get(key) if isinstance(obj, dict) else getattr(obj, _attribute(obj, key))
     return obj
@@ -86,6 +93,28 @@ def _attribute(model, key):
 
 def scale_up(obj):
     put(obj, "spec.replicas", dig(obj, "spec.replicas") + 1)
+
+
+def after(rival, mutate=scale_up, times=1):
+    """A mutate in whose first runs a rival gets in between the read and the write."""
+    left = iter(range(times))
+
+    def racing(obj):
+        if next(left, None) is not None:
+            rival()
+        return mutate(obj)
+
+    return racing
+
+
+def raises_http(code, client):
+    """The client's own error for an HTTP status."""
+    package = client.package.partition(".")[0]
+    if package == "lightkube":
+        package = ("lightkube", "httpx")
+    return pytest.raises(
+        check=lambda error: code_of(error) == code and type(error).__module__.startswith(package)
+    )
 
 
 class Blocking:
@@ -113,8 +142,35 @@ class Client:
         self.api = wait(self._connect_async()) if self.is_async else self._connect()
 
     def ref(self, thing, subresource=""):
-        cls = kconflict.AsyncObjectRef if self.is_async else kconflict.ObjectRef
-        return Blocking(cls(self.read_call(thing, subresource)))
+        if self.package == "pykube":  # It has no read call.
+            return self.of(
+                self.model({**thing.kind.manifest(thing.name, namespace=thing.namespace)})
+            )
+        return Blocking(self._ref_class(self.read_call(thing, subresource)))
+
+    def of(self, item):
+        carries_client = self.package in ("kr8s", "pykube") and not isinstance(item, Mapping)
+        client = self._dynamic if self.style == "dynamic" else self.api
+        return Blocking(self._ref_class.of(item, *([] if carries_client else [client])))
+
+    def model(self, manifest):
+        """`manifest` as this client's users would have it."""
+        name = manifest["kind"]
+        if self.style == "typed":
+            return OpenApiAdapter(self.api).decoder(f"V1{name}")(json.dumps(manifest).encode())
+        if self.package == "lightkube":
+            kind = next(kind for kind in KINDS if kind.kind == name)
+            return self._lightkube_resource(kind).from_dict(manifest)
+        if self.package == "kr8s":
+            objects = self._module("asyncio.objects" if self.is_async else "objects")
+            return getattr(objects, name)(manifest, api=self.api)
+        if self.package == "pykube":
+            return getattr(self._module("objects"), name)(self.api, manifest)
+        return manifest
+
+    @property
+    def _ref_class(self):
+        return kconflict.AsyncObjectRef if self.is_async else kconflict.ObjectRef
 
     def read_call(self, thing, subresource=""):
         kind, name, namespace = thing.kind, thing.name, thing.namespace
@@ -136,6 +192,9 @@ class Client:
             )
             resource = resource.subresources[subresource] if subresource else resource
             return functools.partial(resource.get, name=name, **scoped)
+        if self.package == "pykube":
+            objects = getattr(self._module("objects"), kind.kind).objects(self.api, namespace)
+            return functools.partial(objects.get_by_name, name)
         if self.package == "lightkube":
             resource = self._lightkube_resource(kind)
             resource = getattr(resource, subresource.title()) if subresource else resource
@@ -174,6 +233,8 @@ class Client:
             return cls(package.KubeConfig.from_file(self._kubeconfig))
         if self.package == "kr8s":
             return package.api(kubeconfig=self._kubeconfig)
+        if self.package == "pykube":
+            return package.HTTPClient(package.KubeConfig.from_file(self._kubeconfig))
         return api_client(self._kubeconfig)
 
     async def _connect_async(self):

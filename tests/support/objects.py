@@ -34,6 +34,8 @@ LEASE = Kind("coordination.k8s.io", "Lease", "leases")
 NODE = Kind("", "Node", "nodes", namespaced=False)
 WIDGET = Kind("example.com", "Widget", "widgets")
 GIZMO = Kind("example.com", "Gizmo", "gizmos", namespaced=False)  # Has no status subresource.
+POD = Kind("", "Pod", "pods")
+KINDS = (CONFIG_MAP, SECRET, DEPLOYMENT, LEASE, NODE, WIDGET, GIZMO, POD)
 
 
 def _contents(kind):
@@ -41,6 +43,8 @@ def _contents(kind):
         labels = {"app": "web"}
         pod = {"metadata": {"labels": labels}, "spec": {"containers": [container("web")]}}
         return {"spec": {"replicas": 1, "selector": {"matchLabels": labels}, "template": pod}}
+    if kind is POD:
+        return {"spec": {"containers": [container("web")]}}
     if kind is CONFIG_MAP:
         return {"data": {"count": "0"}}
     return {"spec": {"replicas": 1}} if kind in (WIDGET, GIZMO) else {}

@@ -1,19 +1,36 @@
 """A loopback HTTP relay in front of the real API server, which fails on order."""
 
 import http.client
+import json
 import socket
 import socketserver
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
+from typing import NamedTuple
 
 from tests.support.helpers import free_port, write_kubeconfig
 
 _HOP_HEADERS = {"connection", "content-length", "transfer-encoding", "host", "accept-encoding"}
 
 
+class Canned(NamedTuple):
+    """An answer that the relay gives by itself."""
+
+    code: int
+    headers: tuple = ()
+    message: str = "canned"
+
+
+def busy(seconds=0):
+    """As API Priority and Fairness answers."""
+    return Canned(
+        429, (("Retry-After", str(seconds)),), "Too many requests, please try again later."
+    )
+
+
 class Relay:
-    """A fault is one of these, or a function to run before the request is passed on.
+    """A fault is one of these, a `Canned` answer, or a function to run before passing it on.
 
     `drop`, `hang`, `503`: the server gets the request, and then its answer is spoilt.
     `cut`, `freeze`: the server never gets it; the connection is closed, or left hanging.
@@ -22,6 +39,7 @@ class Relay:
     def __init__(self, plane):
         self.plane = plane
         self.requests = []
+        self.sent = []  # The headers and body of each write.
         self.choose_fault = lambda method, path: None
         self.watches_silent = False
         self.closed = threading.Event()
@@ -105,6 +123,17 @@ class _Handler(BaseHTTPRequestHandler):
     def _serve(self):
         body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
         fault = self.relay.fault_for(self.command, self.path)
+        if self.command != "GET":
+            self.relay.sent.append((self.headers, body))
+        if isinstance(fault, Canned):
+            status = {
+                "kind": "Status",
+                "metadata": {},
+                "code": fault.code,
+                "message": fault.message,
+            }
+            headers = [("Content-Type", "application/json"), *fault.headers]
+            return self._answer(fault.code, headers, json.dumps(status).encode())
         if callable(fault):
             fault()
         if fault not in ("cut", "freeze", "refuse"):

@@ -3,6 +3,7 @@ from kubernetes.client import CoreV1Api
 
 from kconflict import ObjectRef
 from tests.support import clients
+from tests.support.helpers import api_client
 from tests.support.objects import CONFIG_MAP
 
 
@@ -30,3 +31,17 @@ def ref_to(api):
     """Makes a ref to a ConfigMap on the official typed client."""
     core = CoreV1Api(api)
     return lambda item: ObjectRef(core.read_namespaced_config_map, item.name, item.namespace)
+
+
+@pytest.fixture
+def relayed(relay):
+    """Makes a ref to a ConfigMap, on one official typed client behind the relay."""
+    core = CoreV1Api(api_client(relay.kubeconfig))
+    return lambda item: ObjectRef(core.read_namespaced_config_map, item.name, item.namespace)
+
+
+@pytest.fixture
+def dict_ref(relay):
+    """Makes a ref that works on dicts, on one official client behind the relay."""
+    api = api_client(relay.kubeconfig)
+    return lambda item: ObjectRef.of(item.kind.manifest(item.name, namespace=item.namespace), api)

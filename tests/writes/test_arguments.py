@@ -18,7 +18,7 @@ from lightkube.resources.core_v1 import ConfigMap
 
 from kconflict import AsyncObjectRef, KConflictError, ObjectRef, retry_on_conflict
 from tests.support.errors import api_error
-from tests.support.helpers import write_kubeconfig
+from tests.support.helpers import api_client, write_kubeconfig
 from tests.support.objects import CONFIG_MAP, WIDGET, Thing
 from tests.support.rest import Rest
 
@@ -100,23 +100,27 @@ def test_lightkube_clients_field_manager_and_dry_run_hold(plane, counter):
         client = lightkube.Client(config, namespace=counter.namespace, **options)
         return ObjectRef(client.get, ConfigMap, counter.name)
 
-    ref(dry_run=True).update(lambda obj: obj.data.clear())
-    ref(dry_run=True).delete()
+    assert ref(dry_run=True).update(lambda obj: obj.data.clear()).outcome == "updated"
+    assert (
+        ref(dry_run=True).update(lambda obj: setattr(obj, "binaryData", {})).outcome == "unchanged"
+    )
+    assert ref(dry_run=True).apply({"data": {"a": "1"}}, field_manager="a").outcome == "updated"
+    assert ref(dry_run=True).delete().outcome == "deleted"
     assert counter.get()["data"] == {"count": "0"}
     ref(field_manager="mine").add_finalizer("example.com/hold")
     assert "mine" in [entry["manager"] for entry in counter.metadata["managedFields"]]
 
 
-def test_headers_of_the_read_call_hold_for_the_write(api, counter, tmp_path):
-    dynamic = DynamicClient(api, cache_file=str(tmp_path / "cache"))
-    ref = ObjectRef(
-        dynamic.resources.get(api_version="v1", kind="ConfigMap").get,
-        name=counter.name,
-        namespace=counter.namespace,
-        header_params={"Impersonate-User": "nobody"},
-    )
+def test_headers_of_the_read_call_hold_for_the_write(relay, counter, tmp_path):
+    dynamic = DynamicClient(api_client(relay.kubeconfig), cache_file=str(tmp_path / "cache"))
+    read = dynamic.resources.get(api_version="v1", kind="ConfigMap").get
+    where = {"name": counter.name, "namespace": counter.namespace}
+    admin = {"Impersonate-User": "other", "Impersonate-Group": "system:masters"}
+    ObjectRef(read, **where, header_params=admin).add_finalizer("example.com/hold")
+    ObjectRef(read, **where, header_params=admin).delete()
+    assert [headers["Impersonate-User"] for headers, _ in relay.sent] == ["other"] * 2
     with pytest.raises(exceptions.ForbiddenError):
-        ref.delete()
+        ObjectRef(read, **where, header_params={"Impersonate-User": "nobody"}).delete()
 
 
 def test_kr8s_objects_are_not_mistaken_for_awaitables(fake, tmp_path):
@@ -138,6 +142,9 @@ def test_mutate_may_return_a_new_version(ref, widget):
         lambda obj: obj.setdefault("spec", {}),
         lambda obj: obj["metadata"],
         lambda obj: True,
+        lambda obj: obj["spec"].pop("missing", {}),
+        lambda obj: obj["spec"] | {"replicas": 1},
+        lambda obj: [obj["spec"].pop(key, None) for key in "ab"],
         lambda obj: {"type": "Ready", "status": "True"},
     ],
 )
@@ -150,6 +157,14 @@ def test_returned_part_that_looks_like_a_manifest_is_ignored(ref):
         return obj["spec"].setdefault("template", {"metadata": {}, "spec": {}})
 
     assert [ref.update(mutate).outcome for _ in "ab"] == ["updated", "unchanged"]
+
+
+def test_what_was_popped_or_summarised_is_ignored(ref, widget):
+    widget.merge({"spec": {"template": {"metadata": {"name": "a"}, "spec": {}}, "list": [1]}})
+    ref.update(lambda obj: obj["spec"].pop("template"))
+    ref.update(lambda obj: obj["spec"].pop("list"))
+    ref.update(lambda obj: obj["spec"].update(replicas=2) or {"name": "web", "changed": True})
+    assert widget.get()["spec"] == {"replicas": 2}
 
 
 def test_returning_an_older_copy_would_undo_a_rivals_write(ref, widget):
@@ -184,7 +199,13 @@ def generator_mutate(obj):
         (async_mutate, TypeError, "AsyncObjectRef"),
         (generator_mutate, TypeError, "generator"),
         (lambda obj: generator_mutate(obj), TypeError, "generator"),
-        ({"spec": {}}, TypeError, "takes a function"),
+        ({"spec": {}}, TypeError, "takes a function.*apply"),
+        (lambda obj: obj["spec"] | {"hunter2": 9}, TypeError, "would be lost"),
+        (lambda obj: {**obj["spec"], "replicas": 9}, TypeError, "would be lost"),
+        (lambda obj: obj.get("data", {}) | {"a": "hunter2"}, TypeError, "would be lost"),
+        (lambda obj: obj["spec"].update(a=1) or obj["spec"] | {"b": 2}, TypeError, "would be lost"),
+        (lambda obj: obj["spec"].update(a=1) or {"spec": {"b": 2}}, TypeError, "manifest"),
+        (lambda obj: [*obj["spec"].setdefault("list", [1]), 2], TypeError, "would be lost"),
         (lambda obj: WIDGET.manifest("web"), TypeError, "manifest"),
         (lambda obj: obj["spec"].update(hunter2={"hunter2"}), TypeError, "spec is of type set"),
         (lambda obj: obj["spec"].update(a=b"hunter2"), TypeError, "base64"),

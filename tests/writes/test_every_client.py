@@ -3,38 +3,14 @@
 import pytest
 
 from kconflict import KConflictError, ObjectReplaced, RetriesExhausted
-from tests.support.clients import code_of, dig, put, scale_up
+from tests.support.clients import after, dig, put, raises_http, scale_up
 from tests.support.objects import NODE
 
 HOLD = "example.com/hold"
 
 
-def after(rival, mutate=scale_up, times=1):
-    """A mutate in whose first runs a rival gets in between the read and the write."""
-    left = iter(range(times))
-
-    def racing(obj):
-        if next(left, None) is not None:
-            rival()
-        return mutate(obj)
-
-    return racing
-
-
 def set_status(obj):
     put(obj, "status", {"replicas": 3})
-
-
-def raises_http(code, client):
-    """The client's own error for an HTTP status."""
-    package = client.package.partition(".")[0]
-    if (
-        package == "lightkube"
-    ):  # Before 1.0 it lets httpx's error through, if the body is no Status.
-        package = ("lightkube", "httpx")
-    return pytest.raises(
-        check=lambda error: code_of(error) == code and type(error).__module__.startswith(package)
-    )
 
 
 def test_update_reads_again_and_keeps_the_rivals_write(client, web, relay):
@@ -56,7 +32,7 @@ def test_mutate_and_result_have_the_read_calls_type(client, web):
     assert type(seen[0]) is type(result.object) is (dict if client.style == "dynamic" else expected)
 
 
-def test_no_difference_no_request(client, web, relay):
+def test_no_difference_no_write(client, web, relay):
     result = client.ref(web).update(lambda obj: obj)
     assert (result.outcome, result.attempts, relay.writes) == ("unchanged", 1, [])
 
@@ -78,8 +54,8 @@ def test_update_status(client, web):
 
 
 def test_subresources_through_their_read_calls(client, web):
-    if client.package == "kr8s":
-        pytest.skip("kr8s has no call that reads a subresource.")
+    if client.package in ("kr8s", "pykube"):
+        pytest.skip("This client has no call that reads a subresource.")
     scale = client.ref(web, "scale")
     assert scale.update(after(lambda: web.merge({"spec": {"replicas": 5}}))).attempts == 2
     assert web.replicas == 6

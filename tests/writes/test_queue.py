@@ -1,10 +1,14 @@
 """Writers to one object take turns."""
 
 import asyncio
+import contextvars
+import gc
+import itertools
 import multiprocessing
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 
 import pytest
 from kubernetes import client as k8s
@@ -15,6 +19,7 @@ from kconflict._writes import queue
 from tests.support.helpers import eventually
 from tests.support.objects import CONFIG_MAP, Thing
 from tests.support.rest import Rest
+from tests.writes.turns import held, queued, until_queued
 
 
 @pytest.fixture
@@ -36,29 +41,6 @@ async def async_ref(fake):
 
 def append(mark):
     return lambda obj: obj.data.update(log=obj.data["log"] + mark)
-
-
-def queued():
-    return sum(map(len, list(queue._queues.values())))
-
-
-async def until_queued(count):
-    while queued() != count:
-        await asyncio.sleep(0)
-
-
-@contextmanager
-def held(ref):
-    """Another thread is inside a mutate for the length of the block."""
-    entered, release = threading.Event(), threading.Event()
-    with ThreadPoolExecutor() as pool:
-        holder = pool.submit(ref.update, lambda obj: (entered.set(), release.wait()))
-        entered.wait()
-        try:
-            yield
-        finally:
-            release.set()
-        holder.result()
 
 
 def test_threads_and_event_loops_go_in_order_of_arrival_and_never_conflict(ref, fake):
@@ -91,16 +73,23 @@ def test_reentry_is_an_error_but_another_object_is_fine(ref):
     with pytest.raises(KConflictError, match="one mutate"):
         ref().update(lambda obj: ref().add_finalizer("example.com/x"))
     assert ref("a").update(lambda obj: ref("b").update(append("x"))).outcome == "unchanged"
+    assert ref("b").get().data["log"] == "x"
 
 
 def test_nested_writes_in_opposite_order_do_not_deadlock(ref):
     both_inside = threading.Barrier(2)
 
     def nested(outer, inner):
-        return ref(outer).update(lambda obj: (both_inside.wait(), ref(inner).update(append(outer))))
+        def mutate(obj):
+            both_inside.wait()
+            ref(inner).update(append(outer))
+            both_inside.wait()  # Neither gives up its turn before the other's write is done.
+
+        return ref(outer).update(mutate)
 
     with ThreadPoolExecutor() as pool:
         assert [result.outcome for result in pool.map(nested, "ab", "ba")] == ["unchanged"] * 2
+    assert [ref(name).get().data["log"] for name in "ab"] == ["b", "a"]
 
 
 @pytest.mark.parametrize("cancelled", [0, 1])
@@ -160,3 +149,91 @@ def test_forked_child_does_not_wait_for_its_parents_writers(ref):
         child.start()
         child.join()
     assert child.exitcode == 0
+
+
+@pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning"
+)
+@pytest.mark.parametrize("end", ["close", "stop"])
+def test_writers_of_an_event_loop_that_has_ended_are_passed_over(ref, fake, end):
+    loop = asyncio.new_event_loop()
+
+    async def main():
+        async with async_ref(fake) as a:
+            inside = asyncio.Event()
+            hang = lambda obj: inside.set() or asyncio.Event().wait()  # noqa: E731
+            tasks = [asyncio.create_task(a.update(mutate)) for mutate in (hang, append("lost"))]
+            await inside.wait()
+            return tasks
+
+    tasks = loop.run_until_complete(main())
+    assert queued() == 2
+    getattr(loop, end)()
+    assert ref().update(append("x")).object.data["log"] == "x"
+    del tasks
+    loop.close()
+    gc.collect()
+
+
+def test_writer_that_waits_behind_a_loop_goes_on_when_that_loop_ends(ref, fake):
+    async def main(pool):
+        async with async_ref(fake) as a:
+            holder = asyncio.create_task(a.update(lambda obj: asyncio.Event().wait()))
+            await until_queued(1)
+            waiter = pool.submit(ref().update, append("x"))
+            await until_queued(2)
+            return holder, waiter
+
+    with ThreadPoolExecutor() as pool, asyncio.Runner() as runner:
+        _holder, waiter = runner.run(main(pool))
+        assert waiter.result().outcome == "updated"
+
+
+class Interrupt(BaseException):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_interrupt_at_any_line_of_ours_leaves_the_queue_usable(ref):
+    """As a signal handler raises: on the writer's own thread, between any two lines."""
+    ours = ("queue.py", "call.py", "mutate.py", "_concurrency.py")
+    a, kept = ref(), []
+
+    def interrupted_at(number):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            if (
+                not frame.f_code.co_filename.endswith(ours)
+                or "kconflict" not in frame.f_globals["__name__"]
+            ):
+                return None
+            if event == "line" and next(lines) == number:
+                raise Interrupt
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            a.update(lambda obj: None)
+        except Interrupt as error:
+            kept.append(error)  # As a logger would. Nothing may depend on it being collected.
+            return True
+        finally:
+            sys.settrace(previous)
+        return False
+
+    def check():
+        with ThreadPoolExecutor(1) as other:
+            for number in itertools.takewhile(interrupted_at, itertools.count()):
+                assert other.submit(a.update, lambda obj: None, timeout=5).result().attempts == 1
+                assert a.update(append("x"), timeout=5).attempts == 1, number
+
+    contextvars.copy_context().run(check)  # OpenTelemetry's own context may be left behind.
+    assert len(kept) > 50
+
+
+def test_turn_of_a_writer_that_has_far_outlasted_its_timeout_expires(ref, clock):
+    with held(ref()):
+        clock.now += 100
+        assert ref().update(append("x")).outcome == "updated"

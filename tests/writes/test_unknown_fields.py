@@ -100,7 +100,8 @@ def future(request, fake, tmp_path):
 
 @edits
 @in_place_or_copied
-def test_inside_a_list_for_any_client_version(future, change, expected, version):
+@pytest.mark.parametrize("start", ["read", "seen", "seen in a scope"])
+def test_inside_a_list_for_any_client_version(future, change, expected, version, start):
     web, ref = future
 
     def mutate(obj):
@@ -110,20 +111,31 @@ def test_inside_a_list_for_any_client_version(future, change, expected, version)
         change(items, new, lambda item: setattr(item, "image", "edited"))
         return obj
 
-    ref.update(mutate)
+    options = {"seen": ref.get()} if "seen" in start else {}
+    assert ref.update(mutate, scope="/spec" if "scope" in start else None, **options).attempts == 1
     stored = web.get()
     assert [c.get("future") for c in stored["spec"]["template"]["spec"]["containers"]] == expected
     assert stored["future"] == 0
 
 
-def test_elements_that_look_alike_or_are_renamed_keep_their_own(future):
+def test_typed_seen_needs_no_read_for_an_edit_that_moves_nothing(future, fake):
+    web, ref = future
+    seen = ref.get()
+    fake.requests.clear()
+    ref.update(lambda obj: setattr(obj.spec.template.spec.containers[1], "image", "b"), seen=seen)
+    assert [request.method for request in fake.requests] == ["PATCH"]
+    assert web.get()["spec"]["template"]["spec"]["containers"][1]["future"] == 2
+
+
+@pytest.mark.parametrize("from_seen", [False, True])
+def test_elements_that_look_alike_or_are_renamed_keep_their_own(future, from_seen):
     web, ref = future
 
     def mutate(obj):
         del obj.spec.template.spec.tolerations[0]
         obj.spec.template.spec.containers[1].name = "renamed"
 
-    ref.update(mutate)
+    ref.update(mutate, seen=ref.get() if from_seen else None)
     pod = web.get()["spec"]["template"]["spec"]
     assert pod["tolerations"] == [{"operator": "Exists", "future": 2}]
     assert pod["containers"][1] == container("c2", future=2) | {"name": "renamed"}

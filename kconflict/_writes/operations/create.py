@@ -55,6 +55,8 @@ def create_if_absent(manifest: object) -> Operation:
 
 async def complete(call: Call, manifest: object) -> Json:
     body = as_meant({}, manifest_for(call.target, "manifest", manifest), call.target)
+    # kopf.adopt leaves `labels: {}`. Applied, that gives a custom object a new version each time.
+    body["metadata"] = {key: value for key, value in body["metadata"].items() if value}
     # The official client's calls for custom objects know only the plural.
     if "kind" not in body and (kind := await discovery.kind_of(call.requests, call.target)):
         body["kind"] = kind

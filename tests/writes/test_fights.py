@@ -1,0 +1,76 @@
+"""Two managers that keep overwriting one field."""
+
+import pytest
+
+from kconflict._writes import fights
+from tests.support.objects import DEPLOYMENT, container, increment
+
+STRATEGIC = "application/strategic-merge-patch+json"
+
+
+def set_mode(value):
+    return lambda obj: obj.data.update(mode=value)
+
+
+def test_fight_is_one_warning_per_period_and_costs_no_request(
+    counter, relayed, relay, clock, caplog
+):
+    ref, warned_at = relayed(counter), []
+    for round_ in range(1, 13):
+        counter.merge({"data": {"mode": "their-value"}})
+        ref.update(set_mode("our-value"))
+        warned_at += [round_] * (len(caplog.records) - len(warned_at))
+        clock.sleep(60)
+    assert (warned_at, len(relay.requests)) == ([5, 10], 24)
+    record = caplog.records[0]
+    assert (record.levelname, record.field, record.rival) == ("WARNING", "/data/mode", "rival")
+    assert counter.name in record.target
+    assert "-value" not in caplog.text + repr(fights._fields)
+
+
+@pytest.mark.parametrize("way", ["update", "apply"])
+def test_fight_inside_a_list(thing, dict_ref, rest, caplog, way):
+    web = thing(DEPLOYMENT).create()
+    theirs = {"spec": {"template": {"spec": {"containers": [container("web", image="theirs")]}}}}
+    manifest, ref = DEPLOYMENT.manifest(web.name), dict_ref(web)
+    for _ in range(5):
+        rest.send("PATCH", f"{web.path}?fieldManager=rival", theirs, STRATEGIC)
+        if way == "apply":
+            ref.apply(manifest, field_manager="mine", force=True)
+        else:
+            ref.update(
+                lambda obj: obj["spec"]["template"]["spec"]["containers"][0].update(image="ours")
+            )
+    assert [(r.field, r.rival) for r in caplog.records] == [
+        ("/spec/template/spec/containers/0/image", "rival")
+    ]
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(None, "on"), ("on", None)])
+def test_fight_over_whether_a_field_is_there(counter, relayed, caplog, theirs, ours):
+    for n in range(5):
+        counter.merge({"data": {"mode": theirs, "theirs": str(n)}})
+        relayed(counter).update(set_mode(ours))
+    [record] = caplog.records
+    assert record.field == "/data/mode"
+    assert "rival" in record.rival.split(", ")  # Of a removal, the server records only a time.
+
+
+def test_what_is_no_fight(counter, relayed, logged):
+    ref = relayed(counter)
+    for n in range(7):
+        counter.merge({"data": {"count": str(10 * n), "theirs": str(n)}})
+        ref.update(increment)
+        for value in ("on", "off", None):
+            ref.update(set_mode(value))
+        ref.update(lambda obj: obj.data.update(steady="same"))
+        ref.add_finalizer("example.com/a")
+        ref.remove_finalizer("example.com/a")
+    assert not logged("WARNING")
+
+
+def test_table_is_bounded(counter, relayed, monkeypatch):
+    monkeypatch.setattr(fights, "MAX_ENTRIES", 10)
+    fights._fields.clear()
+    relayed(counter).update(lambda obj: obj.data.update({f"k{n}": "" for n in range(50)}))
+    assert len(fights._fields) == 10

@@ -1,0 +1,136 @@
+"""A write that starts from an object in hand. test_unknown_fields.py has the typed models."""
+
+import copy
+
+import kopf
+import pytest
+from kubernetes import client as k8s
+
+from kconflict import ObjectRef, ObjectReplaced
+from tests.support.clients import after, dig, put, raises_http, scale_up
+from tests.support.objects import CONFIG_MAP, DEPLOYMENT, GIZMO, SECRET, WIDGET, Kind, increment
+
+
+def methods(relay):
+    sent = [method for method, _ in relay.requests]
+    relay.requests.clear()
+    return sent
+
+
+def test_uncontended_write_is_one_request(client, web, relay):
+    ref = client.ref(web)
+    result = ref.update(scale_up)
+    for form in (
+        lambda: result,
+        web.get,
+        lambda: kopf.Body(web.get()),
+        lambda: client.model(web.get()),
+    ):
+        seen, before = form(), web.replicas
+        methods(relay)
+        written = ref.update(scale_up, seen=seen)
+        assert (methods(relay), written.attempts, web.replicas) == (["PATCH"], 1, before + 1)
+        assert type(written.object) is type(result.object)
+        seen = seen.object if seen is result else seen
+        assert dig(dict(seen) if isinstance(seen, kopf.Body) else seen, "spec.replicas") == before
+
+
+def test_stale_seen_is_a_conflict_and_its_uid_is_pinned(client, web):
+    ref, seen = client.ref(web), client.model(web.get())
+    web.merge({"spec": {"replicas": 5}})
+    assert (ref.update(scale_up, seen=seen).attempts, web.replicas) == (2, 6)
+    web.recreate()
+    for options in ({}, {"scope": "/spec"}):
+        with pytest.raises(ObjectReplaced):
+            ref.update(scale_up, seen=seen, **options)
+    web.delete()
+    with raises_http(404, client):
+        ref.update(scale_up, seen=seen)
+    assert ref.remove_finalizer("example.com/a", seen=seen).outcome == "gone"
+
+
+def test_verdict_without_a_write_is_confirmed_by_a_read(thing, dict_ref, relay):
+    widget = thing(WIDGET).create()
+    ref, seen = dict_ref(widget), widget.get()
+    set_one = lambda obj: put(obj, "spec.replicas", 1)  # noqa: E731
+    ref.get()
+    methods(relay)
+    assert (ref.update(set_one, seen=seen).outcome, methods(relay)) == ("unchanged", ["GET"])
+    widget.merge(
+        {"spec": {"replicas": 5, "free": {}}, "metadata": {"finalizers": ["example.com/a"]}}
+    )
+    for result in (
+        ref.update(set_one, seen=seen),
+        ref.update(lambda obj: obj["spec"]["free"].update(a=1), seen=seen),  # A KeyError on `seen`.
+        ref.remove_finalizer("example.com/a", seen=seen),
+    ):
+        assert (result.outcome, result.attempts) == ("updated", 1)
+
+
+def test_with_a_scope_it_may_be_stale_elsewhere(client, web, relay):
+    ref = client.ref(web)
+    seen = ref.get()
+    web.touch()
+    methods(relay)
+    assert (
+        ref.update(scale_up, seen=seen, scope="/spec/replicas", combine=True).outcome == "updated"
+    )
+    assert methods(relay) == ["PATCH"]
+    assert (ref.update(scale_up, seen=seen, scope="/spec").attempts, web.replicas) == (2, 3)
+
+
+def test_model_that_spells_a_value_otherwise_is_no_conflict(thing, api):
+    web = thing(DEPLOYMENT).create()
+    ref = ObjectRef(k8s.AppsV1Api(api).read_namespaced_deployment, web.name, web.namespace)
+    seen = ref.set_condition("Ready", True)  # The model prints its time with an offset.
+    result = ref.update_status(
+        lambda obj: put(obj, "status.replicas", 2), seen=seen, scope="/status", attempts=1
+    )
+    assert result.outcome == "updated"
+
+
+def test_the_other_edits_and_a_scale(thing, dict_ref, relay, api):
+    widget = thing(WIDGET).create()
+    ref = dict_ref(widget)
+    seen = ref.get()
+    methods(relay)
+    seen = ref.add_finalizer("example.com/a", seen=seen)
+    seen = ref.set_condition("Ready", True, seen=seen)
+    seen = ref.update_status(lambda obj: obj["status"].update(a=1), seen=seen)
+    ref.remove_finalizer("example.com/a", seen=seen)
+    assert methods(relay) == ["PATCH"] * 4
+    web = thing(DEPLOYMENT).create()
+    scale = ObjectRef(k8s.AppsV1Api(api).read_namespaced_deployment_scale, web.name, web.namespace)
+    assert (scale.update(scale_up, seen=scale.get()).attempts, web.replicas) == (1, 2)
+
+
+def test_another_objects_seen_is_an_error(thing, counter, relayed, relay, api):
+    ref, own = relayed(counter), counter.get()
+    elsewhere = copy.deepcopy(own)
+    elsewhere["metadata"]["namespace"] = "other"
+    for seen, options in (
+        (thing(CONFIG_MAP, "other").create().get(), {}),
+        (thing(SECRET).create().get(), {}),
+        (elsewhere, {}),
+        (own, {"uid": "another"}),
+        ({}, {}),
+    ):
+        with pytest.raises(ValueError, match="another object"):
+            ref.update(increment, seen=seen, **options)
+    with pytest.raises(TypeError, match="seen must be"):
+        ref.update(increment, seen="web")
+    assert not relay.requests
+
+    widget = thing(WIDGET).create()
+    read = k8s.CustomObjectsApi(api).get_namespaced_custom_object
+    sibling = Kind(GIZMO.group, "Gizmo", "gizmos").manifest(widget.name, namespace=widget.namespace)
+    with pytest.raises(ValueError, match="another object"):
+        ObjectRef(read, "example.com", "v1", widget.namespace, "widgets", widget.name).update(
+            scale_up, seen=sibling
+        )
+
+
+def test_seen_without_a_version_does_not_lift_the_guard(counter, relayed):
+    rival = after(lambda: counter.merge({"data": {"count": "5"}}), increment)
+    relayed(counter).update(rival, seen=CONFIG_MAP.manifest(counter.name))
+    assert counter.get()["data"] == {"count": "6"}
