@@ -3,17 +3,21 @@
 import contextlib
 import copy
 import gc
+import inspect
 import json
 import logging
 import os
 import timeit
 import tracemalloc
+import types
+import unittest.mock
 
 import structlog
 from kubernetes import client
 
 import kconflict
 from benchmarks.contention import create_counter
+from kconflict._follow_up import table, watch
 from kconflict._json.diff import diff
 from kconflict._json.encode import to_json
 from kconflict._json.rebase import rebase
@@ -75,12 +79,38 @@ def info_event():
 def conflict_event(kubeconfig):
     core = client.CoreV1Api(api_client(kubeconfig))
     name = create_counter(core)
+    # As in an operator, logging is set up before the conflict, so its request is seen.
+    structlog.configure(processors=[kconflict.DowngradeConflicts()])
     try:
         stale = {"metadata": {"name": name, "resourceVersion": "1"}}
         core.replace_namespaced_config_map(name, "default", stale)
     except client.ApiException:
-        return with_and_without_processor(lambda log: log.exception("Reconciler error"), 50)
+        times = with_and_without_processor(lambda log: log.exception("Reconciler error"), 50)
+        table.forget()
+        return times
     raise AssertionError("The stale write succeeded.")
+
+
+def watched_request(kubeconfig):
+    """Seconds for a plain patch with the wrapper at work, and with no wrapper at all.
+
+    The wrapper's cost is far below a request's jitter, so it is timed around a canned answer and
+    added to the fastest real request. A conflict is open meanwhile, so it takes no shortcut.
+    """
+    core = client.CoreV1Api(api_client(kubeconfig))
+    name, body = create_counter(core), {"data": {"count": "1"}}
+    rest = client.rest.RESTClientObject
+    with unittest.mock.patch.object(rest, "request", inspect.unwrap(rest.request)):
+        patch = plainly(lambda: core.patch_namespaced_config_map(name, "default", body))
+        [plain] = fastest(patch, number=5)
+    undo = kconflict.install()
+    logging.getLogger("benchmark").error("failed", exc_info=conflict())
+    answer = types.SimpleNamespace(status=200)
+    wrapped = watch._openapi(lambda *args, **kwargs: answer)
+    url = f"{core.api_client.configuration.host}/api/v1/namespaces/default/configmaps/{name}"
+    [wrapper] = fastest(plainly(lambda: wrapped(None, "PATCH", url, body=body)), number=100)
+    undo()
+    return plain + wrapper, plain
 
 
 def stdlib_record():
@@ -159,4 +189,23 @@ def memory(objects):
     gc.collect()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
+    table.forget()
+    return held
+
+
+def follow_up_memory(objects):
+    """Bytes held after a conflict of each object was logged, as kopf does, and none retried."""
+    log = logging.Logger("benchmark")
+    log.addHandler(logging.NullHandler())
+    log.addFilter(kconflict.ConflictFilter(escalation=kconflict.Escalation(), retry_within=3600))
+    gc.collect()
+    tracemalloc.start()
+    for n in range(objects):
+        name = f"widget-{n}"
+        k8s_ref = {"kind": "Widget", "namespace": "default", "name": name, "uid": f"{n:036}"}
+        log.error("failed", exc_info=conflict(name), extra={"k8s_ref": k8s_ref})
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    table.forget()
     return held

@@ -9,6 +9,7 @@ import contextlib
 import json
 import sys
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,7 @@ import kconflict
 from kconflict.testing import FakeApiServer
 
 WRITERS, WRITES_EACH, LINES_SHOWN = 4, 10, 3
+RETRY_WITHIN = 1  # Seconds. The default is 120.
 
 
 def increment(config_map):
@@ -50,6 +52,9 @@ class Demo:
         increment(config_map)
         before_writing()
         self.core.replace_namespaced_config_map(*self.where, config_map)
+
+    def retry(self):
+        self.usual_write(lambda: None)
 
     def kconflict_write(self, _before_writing):
         kconflict.ObjectRef(self.core.read_namespaced_config_map, *self.where).update(increment)
@@ -84,7 +89,8 @@ def capture_log(*processors):
     lines = []
 
     def keep(_logger, _method, event):
-        lines.append(f"{event['level'].upper()} {event['event']}: {describe(sys.exception())}")
+        about = event.get("conflict_name") or describe(sys.exception())
+        lines.append(f"{event['level'].upper()} {event['event']}: {about}")
         raise structlog.DropEvent
 
     structlog.configure(
@@ -109,6 +115,27 @@ def show(lines):
     return len(lines)
 
 
+def follow_up(demo, stale_write):
+    print("\nA stale write goes to log.exception(), and is retried:")
+    lines = capture_log(kconflict.DowngradeConflicts(retry_within=RETRY_WITHIN))
+    reconcile(stale_write)
+    reconcile(demo.retry)
+    time.sleep(RETRY_WITHIN + 0.2)
+    show(lines)
+
+    print(f"\nThe same, but nothing retries it. {RETRY_WITHIN} s later:")
+    lines = capture_log(kconflict.DowngradeConflicts(retry_within=RETRY_WITHIN))
+    reconcile(stale_write)
+    while not lines:
+        time.sleep(0.05)
+    show(lines)
+
+    print("\nA real failure goes to the same log.exception(). What shows:")
+    lines = capture_log(kconflict.DowngradeConflicts())
+    reconcile(demo.create)
+    show(lines)
+
+
 def run(demo):
     original = demo.create()
     try:
@@ -122,11 +149,7 @@ def run(demo):
         for label, row in (("usual", usual), ("kconflict", ours)):
             print("{:10}{:>9}{:>15}{:>10}{:>13}".format(label, *row))
 
-        print("\nA stale write and a real failure go to the same log.exception(). What shows:")
-        lines = capture_log(kconflict.DowngradeConflicts())
-        reconcile(demo.core.replace_namespaced_config_map, *demo.where, original)
-        reconcile(demo.create)
-        show(lines)
+        follow_up(demo, lambda: demo.core.replace_namespaced_config_map(*demo.where, original))
     finally:
         demo.core.delete_namespaced_config_map(*demo.where)
 

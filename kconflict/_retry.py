@@ -16,6 +16,7 @@ import tenacity
 from kconflict import _checks, _telemetry
 from kconflict._concurrency import sleep
 from kconflict._errors import RetriesExhausted
+from kconflict._follow_up.table import Attempts
 from kconflict._own_log import log
 from kconflict._recognise.classify import classify, is_conflict
 
@@ -234,10 +235,12 @@ def _decorate(policy: Policy, function: Callable[..., Any]) -> Callable[..., Any
     def call(*args: Any, **kwargs: Any) -> Any:
         def attempt() -> Any:
             retries.begin_attempt()
-            result = function(*args, **kwargs)
-            _checks.refuse_pending(result, returned_awaitable)
+            with followed:
+                result = function(*args, **kwargs)
+                _checks.refuse_pending(result, returned_awaitable)
             return result
 
+        followed = Attempts(policy.max_wait)
         with span() as operation:
             retries = Retries(Deadline(policy), operation, f"{name}()")
             return retries.run(attempt)
@@ -246,8 +249,10 @@ def _decorate(policy: Policy, function: Callable[..., Any]) -> Callable[..., Any
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         async def attempt() -> Any:
             retries.begin_attempt()
-            return await function(*args, **kwargs)
+            with followed:
+                return await function(*args, **kwargs)
 
+        followed = Attempts(policy.max_wait)
         with span() as operation:
             retries = Retries(Deadline(policy), operation, f"{name}()")
             return await retries.run_async(attempt, is_async=True)

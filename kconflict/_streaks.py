@@ -121,8 +121,8 @@ def object_streaks(forget_after: float = math.inf) -> Streaks:
     return streaks
 
 
-def add_to_streak(escalation: Escalation, key: Hashable) -> Tally:
-    return escalation._streaks.add(key, escalation)
+def add_to_streak(escalation: Escalation | None, key: Hashable) -> Tally:
+    return escalation._streaks.add(key, escalation) if escalation else Tally(1, escalated=False)
 
 
 def end_streaks(resource: str, namespace: str | None, name: str, subresource: str = "") -> None:

@@ -1,13 +1,15 @@
 """Make a conflict in a kopf handler a quick, quiet requeue."""
 
+import dataclasses
 import functools
 import inspect
 import logging
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 try:
     import kopf
@@ -19,15 +21,24 @@ except ModuleNotFoundError as error:
     ) from None
 
 from kconflict import _checks, _telemetry
-from kconflict._logs.chains import explain
-from kconflict._logs.decide import Decided, Decision
-from kconflict._logs.hosts.install import pin_filter
+from kconflict._follow_up import watch
+from kconflict._follow_up.sightings import locate
+from kconflict._logs.chains import Found, explain
+from kconflict._logs.hosts.install import install as _install_filter
+from kconflict._logs.hosts.install import judge_of, pin_filter
+from kconflict._logs.hosts.kopf_lines import Counted
 from kconflict._own_log import log
-from kconflict._recognise.kinds import ConflictInfo
 from kconflict._retry import requeue_delay
-from kconflict._streaks import Escalation, Streaks, check_escalation
+from kconflict._streaks import (
+    DEFAULT_ESCALATION,
+    Escalation,
+    Streaks,
+    Tally,
+    check_escalation,
+    object_streaks,
+)
 
-__all__ = ["requeue_on_conflict"]
+__all__ = ["install", "requeue_on_conflict"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,13 +56,94 @@ _running_handler: ContextVar[Any] = getattr(
 )
 # Not on the wrapper: a sub-handler is decorated anew each time its parent runs.
 _streaks = Streaks()
+# A healthy daemon never returns, so its streak is its object's, and a write ends it.
+_daemon_streaks = object_streaks()
 # kopf runs a function once per event, however often it is registered, by its identity.
 _wrappers = weakref.WeakValueDictionary[tuple[object, ...], Callable[..., Any]]()
 _warned: set[tuple[str, str]] = set()
+_DECORATED = "_kconflict_requeues"  # functools.wraps passes it on to any wrapper around ours.
 
 
-class _Requeue(Decided, kopf.TemporaryError):
+class _Requeue(Counted, kopf.TemporaryError):
     pass
+
+
+class _Options(NamedTuple):
+    max_wait: float
+    escalation: Escalation | _Default | None
+    pins_filter: bool = True  # install() has a filter on every logger, and takes it off again.
+
+
+@dataclasses.dataclass
+class _Installation:
+    max_wait: float
+    undo_filter: Callable[[], None]
+
+    def undo(self) -> None:
+        global _installation
+        if _installation is self:
+            _installation = None
+            self.undo_filter()
+
+
+_installation: _Installation | None = None
+
+
+def install(
+    level: str | int = "debug",
+    match_text: bool = True,
+    escalation: Escalation | None = DEFAULT_ESCALATION,
+    retry_within: float | None = 120,
+    *,
+    max_wait: float = 10,
+) -> Callable[[], None]:
+    """Call `kconflict.install()`, and treat every handler as if it had `@requeue_on_conflict`.
+
+    That includes sub-handlers, and handlers that are registered later. One that has the decorator
+    keeps its options. A second call only replaces the options. Returns a function that undoes
+    both parts.
+
+    Raises:
+        TypeError, ValueError: A bad option.
+        RuntimeError: This release of kopf runs its handlers in a way that kconflict does not know.
+    """
+    global _installation
+    _checks.seconds("max_wait", max_wait)
+    _wrap_every_handler()
+    undo_filter = _install_filter(level, match_text, escalation, retry_within)
+    if _installation is None or _installation.undo_filter != undo_filter:
+        _installation = _Installation(max_wait, undo_filter)
+    _installation.max_wait = max_wait
+    return _installation.undo
+
+
+def _wrap_every_handler() -> None:
+    """At the one function that runs them all. The wrapper stays, and is inert after an undo."""
+    module_name, name = watch.KOPF_SEAM
+    invoke: Any = getattr(sys.modules.get(module_name), name, None)
+    if not callable(invoke) or "handler" not in inspect.signature(invoke).parameters:
+        raise RuntimeError(
+            f"kconflict.kopf.install() needs {module_name}.{name}, which this kopf does not have. "
+            "Use kconflict.install() and @requeue_on_conflict, or upgrade kconflict."
+        )
+    if hasattr(invoke, _DECORATED):
+        return
+
+    @functools.wraps(invoke)
+    async def invoke_requeuing(*, handler: Any, **kwargs: Any) -> Any:
+        if (installation := _installation) and not _is_decorated(handler.fn):
+            options = _Options(installation.max_wait, _Default.FROM_FILTER, pins_filter=False)
+            handler = dataclasses.replace(handler, fn=_wrap(handler.fn, options))
+        return await invoke(handler=handler, **kwargs)
+
+    setattr(invoke_requeuing, _DECORATED, True)
+    setattr(sys.modules[module_name], name, invoke_requeuing)
+
+
+def _is_decorated(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return hasattr(function, _DECORATED)
 
 
 @overload
@@ -74,8 +166,8 @@ def requeue_on_conflict(
 
     Args:
         max_wait: The longest delay, in seconds. The first is at most 0.2 s, and each doubles.
-        escalation: When a handler that keeps conflicting on one object logs an error. None means
-            never. The default is that of `kconflict.install()`, else `Escalation()`.
+        escalation: When a handler that keeps conflicting on one object logs an error. None turns
+            that off. The default is that of `kconflict.install()`, else `Escalation()`.
 
     Raises:
         TypeError, ValueError: A bad option, a generator, or the decorator is above `@kopf.on...`.
@@ -83,21 +175,20 @@ def requeue_on_conflict(
     _checks.seconds("max_wait", max_wait)
     if not isinstance(escalation, _Default):
         check_escalation(escalation)
-    decorate = functools.partial(_decorate, max_wait, escalation)
+    decorate = functools.partial(_decorate, _Options(max_wait, escalation))
     return decorate if handler is ... else decorate(handler)
 
 
-def _decorate(
-    max_wait: float, escalation: Escalation | _Default | None, handler: Callable[..., Any]
-) -> Callable[..., Any]:
+def _decorate(options: _Options, handler: Callable[..., Any]) -> Callable[..., Any]:
     _checks.function("@requeue_on_conflict", handler)
     pin_filter(_OBJECTS_LOGGER)
-    key = (id(handler), max_wait, escalation)
+    judge_of(_OBJECTS_LOGGER).watch()
+    key = (id(handler), options)
     if any(handler is wrapper for wrapper in _wrappers.values()):
         return handler
     if (known := _wrappers.get(key)) is not None:
         return known
-    name = getattr(_innermost(handler), "__qualname__", type(handler).__qualname__)
+    name = _name_of(handler)
     for registered in _registered_functions():
         if registered is handler:
             raise TypeError(
@@ -106,7 +197,14 @@ def _decorate(
             )
         if getattr(registered, "__wrapped__", None) is handler:
             _warn_once("Handler is wrapped twice, so kopf may run it twice; wrap it once", name)
-    requeuing = functools.partial(_Run, name, max_wait, escalation)
+    _wrappers[key] = wrapper = _wrap(handler, options)
+    return wrapper
+
+
+def _wrap(handler: Callable[..., Any], options: _Options) -> Callable[..., Any]:
+    name, inner = _name_of(handler), _innermost(handler)
+    module = getattr(inner, "__module__", None) or type(inner).__module__
+    requeuing = functools.partial(_Run, module, name, options)
 
     @functools.wraps(handler)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -124,10 +222,9 @@ def _decorate(
         with requeuing(kwargs):
             return await handler(*args, **kwargs)
 
-    # kopf takes the colour of the innermost function, whatever is wrapped around it.
-    _wrappers[key] = wrapper = (
-        call_async if inspect.iscoroutinefunction(_innermost(handler)) else call
-    )
+    # kopf awaits the wrapper if the innermost function is async, whatever is around that.
+    wrapper = call_async if inspect.iscoroutinefunction(inner) else call
+    setattr(wrapper, _DECORATED, True)
     return wrapper
 
 
@@ -135,13 +232,9 @@ class _Run(_telemetry.Operation):
     """Around one run of a handler."""
 
     def __init__(
-        self,
-        name: str,
-        max_wait: float,
-        escalation: Escalation | _Default | None,
-        kwargs: Mapping[str, Any],
+        self, module: str, name: str, options: _Options, kwargs: Mapping[str, Any]
     ) -> None:
-        self._name, self._max_wait, self._escalation = name, max_wait, escalation
+        self._name, self._options = name, options
         self._kwargs = kwargs
         self._handler = _running_handler.get(None)
         self._patch = _snapshot(kwargs.get("patch"))
@@ -150,7 +243,7 @@ class _Run(_telemetry.Operation):
             "kconflict.name": kwargs.get("name"),
         }
         self._key = (name, getattr(self._handler, "id", None), kwargs.get("uid"), *where.values())
-        super().__init__("reconcile", {"code.function.name": name, **where})
+        super().__init__("reconcile", {"code.function.name": f"{module}.{name}", **where})
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         try:
@@ -160,14 +253,14 @@ class _Run(_telemetry.Operation):
                 self.ended("requeued")  # By something that this handler called.
             # Any other TemporaryError has a delay that the user chose.
             elif not isinstance(error, kopf.TemporaryError):
-                conflicts = explain(error)
-                if conflicts and _will_run_again(self._handler, self._kwargs):
-                    raise self._requeue(conflicts[0], error) from error
+                found = explain(error)
+                if found and _will_run_again(self._handler, self._kwargs):
+                    raise self._requeue(found[0], error) from error
         finally:
             super().__exit__(_type, error, _traceback)
 
-    def _requeue(self, conflict: ConflictInfo, error: BaseException) -> _Requeue:
-        self.conflicted(conflict.resource)
+    def _requeue(self, found: Found, error: BaseException) -> _Requeue:
+        self.conflicted(found.conflict.resource)
         self.ended("requeued")
         if _snapshot(self._kwargs.get("patch")) != self._patch:
             _warn_once(
@@ -175,14 +268,25 @@ class _Run(_telemetry.Operation):
                 "fill it after the last write",
                 self._name,
             )
-        installed, own = pin_filter(_OBJECTS_LOGGER), self._escalation
-        tally = _streaks.add(self._key, installed if isinstance(own, _Default) else own)
-        delay = requeue_delay(tally.length, first=_FIRST_DELAY, cap=self._max_wait)
-        requeue = _Requeue(conflict.message or "409 Conflict", delay=delay)
-        requeue.decision = Decision(conflict, tally)
+        # Each activity has a logger of its own.
+        logger = self._kwargs["logger"] if "activity" in self._kwargs else _OBJECTS_LOGGER
+        if self._options.pins_filter:
+            pin_filter(logger)
+        own = self._options.escalation
+        escalation = judge_of(_OBJECTS_LOGGER).escalation if isinstance(own, _Default) else own
+        tally = self._add_to_streak(found, escalation)
+        delay = requeue_delay(tally.length, first=_FIRST_DELAY, cap=self._options.max_wait)
+        requeue = _Requeue(found.conflict.message or "409 Conflict", delay=delay)
+        requeue.streak = tally, escalation
         if tally.escalated:
             self.failed(error)
         return requeue
+
+    def _add_to_streak(self, found: Found, escalation: Escalation | None) -> Tally:
+        is_daemon = type(self._handler).__name__ == "DaemonHandler"
+        if is_daemon and (seen := locate(*found, self._kwargs)):
+            return _daemon_streaks.add(seen.place[1:], escalation)
+        return _streaks.add(self._key, escalation)
 
 
 def _will_run_again(running: Any, kwargs: Mapping[str, Any]) -> bool:
@@ -191,7 +295,6 @@ def _will_run_again(running: Any, kwargs: Mapping[str, Any]) -> bool:
     if "dryrun" in kwargs or ("event" in kwargs and "type" in kwargs):  # Admission; on.event.
         return False
     if "activity" in kwargs:
-        pin_filter(kwargs["logger"])  # Each activity has a logger of its own.
         return True
     # Change handlers get `reason`, timers and daemons `stopped`. That leaves index handlers,
     # and direct calls from users' tests.
@@ -202,6 +305,10 @@ def _snapshot(patch: Any) -> object:
     if not isinstance(patch, dict):
         return None
     return repr(dict(patch)), len(getattr(patch, "fns", ()))
+
+
+def _name_of(handler: object) -> str:
+    return getattr(_innermost(handler), "__qualname__", type(handler).__qualname__)
 
 
 def _innermost(function: Any) -> Any:

@@ -43,6 +43,7 @@ def test_page(page, plane, rest, tmp_path):
     exit_code, output = run(script, KUBECONFIG=plane.kubeconfig)
     web.delete()
     assert exit_code == 0, output
+    assert "never retried" not in output
 
 
 def check_quickstart(code, output):
@@ -52,6 +53,8 @@ def check_quickstart(code, output):
     assert commits + failed == 40
     assert errors == failed >= 3
     assert ours == (40, 0, 80, 0)
+    assert "is retried:\n   (nothing logged)\n" in output
+    assert "1 s later:\n   ERROR A conflict was never retried: kconflict-quickstart-" in output
     assert re.search(r"What shows:\n +ERROR .* already exists$", output)
 
 

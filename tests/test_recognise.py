@@ -95,6 +95,21 @@ def test_409_of_another_library_is_none():
         assert classify(error) is None
 
 
+@pytest.mark.parametrize("prefix", ["", "failed: ", "body=", "Server said ", "a: b: "])
+def test_status_quoted_as_bytes(prefix):
+    for status, kind in (("stale_put_core", "stale"), ("already_exists", "already_exists")):
+        assert classify(f"{prefix}{api_error(status).body.encode()}").kind == kind
+    assert classify(f"{prefix}{api_error('forbidden').body.encode()}") is None
+
+
+def test_token_request_with_another_uid_is_replaced(rest, namespace):
+    accounts = f"/api/v1/namespaces/{namespace}/serviceaccounts"
+    rest.create(accounts, {"metadata": {"name": "a"}})
+    code, status = rest.send("POST", f"{accounts}/a/token", {"metadata": {"uid": "0"}, "spec": {}})
+    assert code == 409
+    assert classify(status).kind is classify(status["message"]).kind is ConflictKind.REPLACED
+
+
 def test_objects_name_does_not_decide_the_kind():
     assert is_conflict(conflict("test-alreadyexists"))
 

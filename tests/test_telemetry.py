@@ -16,6 +16,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from sentry_sdk.integrations.logging import LoggingIntegration
 
 import kconflict
+from kconflict._follow_up import table
 from kconflict.kopf import requeue_on_conflict
 from tests.support.errors import api_error, conflict
 
@@ -37,6 +38,12 @@ def sdk():
     reader = InMemoryMetricReader(dict.fromkeys((Counter, Histogram), AggregationTemporality.DELTA))
     metrics.set_meter_provider(MeterProvider([reader]))
     return exporter, reader
+
+
+@pytest.fixture(autouse=True)
+def _no_late_reports():
+    yield
+    table.forget()
 
 
 @pytest.fixture
@@ -184,3 +191,17 @@ def test_opentelemetry_log_handler_gets_only_the_real_errors(caplog, monkeypatch
     log_both_kinds()
     records = [item.log_record for item in exporter.get_finished_logs()]
     assert [(record.body, record.severity_text) for record in records] == [("real", "ERROR")] * 2
+
+
+def test_unretried_conflict_is_counted(collect):
+    kconflict.install()
+    logging.getLogger("observed").error("failed", exc_info=conflict())
+    table._report_at_exit()
+    assert points(collect()["kconflict.log.unretried"]) == [
+        ({"kconflict.resource": "configmaps"}, 1)
+    ]
+
+
+def test_handlers_span_names_its_module(spans):
+    requeue_on_conflict(conflict)()
+    assert spans()[0].attributes["code.function.name"] == "tests.support.errors.conflict"

@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -94,19 +95,33 @@ def requested(place: Place, *, wrote: bool) -> None:
 
 
 def locate(
-    conflict: ConflictInfo, error: BaseException | None, namespace: str | None = None
+    conflict: ConflictInfo, error: BaseException | None, fields: Mapping[str, object]
 ) -> Sighting | None:
-    """None if no object is named. `namespace` is a guess, for when no request says better."""
+    """None if no object is named. A record's `fields` give the namespace if no request does."""
     refusal = _refusals.get(id(headers_of(error))) if error is not None else None
     if refusal is None:
         if not conflict.resource or not conflict.name:
             return None
+        namespace, _ = whereabouts(fields)
         place = Place(None, _plural(conflict.resource), namespace, conflict.name, None)
-        if (refusal := _likeliest(place)) is None:
-            return Sighting(place, place if error is None else weakref.ref(error), bool(error))
+        if not _refusals or (refusal := _likeliest(place)) is None:
+            return Sighting(
+                place, place if error is None else weakref.ref(error), error is not None
+            )
     refusal.logged = True
     touched = refusal.history.touched > refusal.moment
     return Sighting(refusal.place, refusal.moment, True, refusal.retried, touched)
+
+
+def whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
+    """The namespace, which no Status gives, and the name of the object that kopf is handling."""
+    handled = fields.get("k8s_ref")
+    if isinstance(handled, dict):
+        return handled.get("namespace"), handled.get("name")
+    namespace, key = fields.get("namespace"), fields.get("key")
+    if isinstance(namespace, str):
+        return namespace, None
+    return key.partition("/")[0] if isinstance(key, str) and key.count("/") == 1 else None, None
 
 
 def _likeliest(named: Place) -> _Refusal | None:
@@ -123,7 +138,7 @@ def _likeliest(named: Place) -> _Refusal | None:
             or (on_quota and refusal.is_create)
             if not refusal.retried
         ),
-        key=lambda r: (r.place.namespace == named.namespace, r.thread == thread, not r.logged),
+        key=lambda r: (r.place.namespace == named.namespace, not r.logged, r.thread == thread),
         default=None,
     )
 

@@ -13,6 +13,8 @@ from kconflict._follow_up import sightings
 from kconflict._follow_up.alarm import Alarm
 from kconflict._follow_up.report import Origin, Report
 from kconflict._follow_up.sightings import Place, Sighting
+from kconflict._recognise.classify import classify
+from kconflict._recognise.client_errors import answer_of
 from kconflict._streaks import Escalation, Tally, end_streaks
 
 MAX_ENTRIES = 10_000
@@ -96,12 +98,26 @@ def follow(
         return tally
 
 
-def failed(seen: Sighting, retry: Retry) -> None:
-    """A conflict failed a run. If it was logged on its way there, a later run settles it."""
-    with _lock:
-        if (entry := _by_loose.get(seen.identity)) is not None:
-            _tie(entry, seen.identity, retry)
-            _extend(entry, time.monotonic() + entry.terms.within + retry.delay)
+class Attempts:
+    """Around each attempt of a call. A later one settles what an earlier one logged and raised."""
+
+    def __init__(self, delay: float) -> None:
+        self._delay = delay
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None:
+            succeeded(self)
+        elif _by_loose and (conflict := classify(error)):
+            while error.__cause__ is not None and answer_of(error) is None:
+                error = error.__cause__
+            seen = sightings.locate(conflict, error, {})
+            with _lock:
+                if seen and (entry := _by_loose.get(seen.identity)):
+                    _tie(entry, seen.identity, Retry(self, announced=False))
+                    _extend(entry, time.monotonic() + entry.terms.within + self._delay)
 
 
 def succeeded(run: Hashable) -> None:
@@ -229,13 +245,17 @@ def _tie(entry: _Entry, identity: object, retry: Retry) -> None:
     entry.runs[retry.run] = retry.announced
 
 
+def _untie(entry: _Entry) -> None:
+    _set_loose(entry, None)
+    while entry.runs:
+        _unlist(_by_run, entry.runs.popitem()[0], entry)
+
+
 def _remove(entry: _Entry) -> None:
     _entries.pop(entry, None)
     _reported.pop(entry, None)
-    _set_loose(entry, None)
+    _untie(entry)
     _unlist(_by_object, entry.place[1:4], entry)
-    for run in list(entry.runs):
-        _unlist(_by_run, run, entry)
 
 
 def _unlist(index: dict[Any, list[_Entry]], key: Hashable, entry: _Entry) -> None:
@@ -255,7 +275,7 @@ def _close(entry: _Entry) -> Report | None:
         doubt = "the object was only read again, or written through another subresource"
     report = Report(entry.place, entry.origin, doubt)
     entry.origin, entry.told = None, logging.WARNING if doubt else logging.ERROR
-    _set_loose(entry, None)
+    _untie(entry)
     _reported[entry] = None
     return report
 

@@ -1,6 +1,8 @@
 """Error handling for a reconcile loop that the user wrote."""
 
+import itertools
 import logging
+import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,10 +10,12 @@ from inspect import ismodule
 from typing import Any, Self
 
 from kconflict import _checks, _telemetry
+from kconflict._follow_up import table
+from kconflict._follow_up.report import Origin
 from kconflict._guard.watchdog import Health, Watchdog
 from kconflict._json.encode import fields_of
 from kconflict._logs.chains import explain
-from kconflict._logs.decide import Decision
+from kconflict._logs.decide import AMBIENT, Failure
 from kconflict._own_log import LOGGER, log
 from kconflict._retry import requeue_delay
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation, Streaks, check_escalation
@@ -35,8 +39,8 @@ class ReconcileGuard:
 
     Args:
         stall_after: Seconds without activity, or within one reconcile, that count as a stall.
-        logger: A stdlib or structlog logger. The default is `logging.getLogger("kconflict")`.
-        escalation: When a key that keeps conflicting logs an error. None means never.
+        logger: A stdlib, structlog or loguru logger. By default `logging.getLogger("kconflict")`.
+        escalation: When a key that keeps conflicting logs an error. None turns that off.
 
     Raises:
         TypeError, ValueError: A bad option.
@@ -52,12 +56,13 @@ class ReconcileGuard:
         _checks.seconds("stall_after", stall_after)
         check_escalation(escalation)
         if logger is not None and (ismodule(logger) or not hasattr(logger, "error")):
-            raise TypeError("logger must be a stdlib or structlog logger, not a name or a module.")
+            raise TypeError("logger must be a logger object, not a name or a module.")
         self._logger = LOGGER if logger is None else logger
         self._escalation = escalation
         self._conflicts = Streaks()
         self._failures = Streaks()
         self._watchdog = Watchdog(stall_after, self._logger)
+        AMBIENT.watch()
 
     def __enter__(self) -> Self:
         self._watchdog.open()
@@ -88,6 +93,7 @@ class ReconcileGuard:
             else:
                 self._conflicts.end(key)
                 self._failures.end(key)
+                table.succeeded((self, key))
 
     def heartbeat(self) -> None:
         """Report that the loop is alive, though it has nothing to reconcile."""
@@ -98,25 +104,27 @@ class ReconcileGuard:
         return self._watchdog.check()
 
     def _report(self, key: Hashable, error: Exception, operation: _telemetry.Operation) -> float:
-        fields: dict[str, object] = {}
-        downgrade = False
-        if conflicts := explain(error):
+        fields: dict[str, object] = {"key": key}
+        level = logging.ERROR
+        if found := explain(error):
             tally = self._conflicts.add(key, self._escalation)
-            decision = Decision(conflicts[0], tally).counted()
-            fields, downgrade = decision.fields, decision.downgrade
             delay = requeue_delay(tally.length, first=0.05, cap=1)
-            operation.conflicted(decision.conflict.resource)
+            failure = Failure(table.Retry((self, key), delay), tally, self._escalation)
+            decision = AMBIENT.settle(found, fields, lambda: self._origin(error), failure)
+            fields |= decision.fields if decision else {"keep_level": True}
+            if decision and decision.downgrade:
+                level = logging.DEBUG
+            operation.conflicted(found[0].conflict.resource)
             operation.ended("requeued")
         else:
             delay = requeue_delay(self._failures.add(key).length, first=1, cap=300)
-        if not downgrade:
+        shown = error if level == logging.ERROR else None
+        if shown is not None:
             operation.failed(error)
-        log(
-            logging.DEBUG if downgrade else logging.ERROR,
-            "Reconciler error",
-            to=self._logger,
-            exc_info=None if downgrade else error,
-            key=key,
-            **fields,
-        )
+        log(level, "Reconciler error", to=self._logger, exc_info=shown, **fields)
         return delay
+
+    def _origin(self, error: Exception) -> Origin:
+        """The line of the `reconciling` block that failed. The first frame is `reconciling`'s."""
+        frame, line = list(itertools.islice(traceback.walk_tb(error.__traceback__), 2))[-1]
+        return Origin(self._logger, (frame.f_code.co_filename, line, frame.f_code.co_name))

@@ -1,12 +1,17 @@
 """Decide whether stale conflicts explain all of an exception, with its causes and members."""
 
 import asyncio
-from collections.abc import Iterator
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from kconflict._checks import lineage
 from kconflict._recognise.classify import is_final
-from kconflict._recognise.client_errors import Answer, answer_of, batch_of
+from kconflict._recognise.client_errors import Answer, answer_of, batch_of, from_body
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer
+from kconflict._recognise.others import shows_another
+from kconflict._recognise.quotes import find_quotes
 from kconflict._recognise.text import is_calm
 
 # The clients that chain their HTTP library's error for the same response, by that library.
@@ -17,19 +22,48 @@ _CHAINED_BY = {
     "requests": {("pykube", "HTTPError")},
 }
 
+
+class Found(NamedTuple):
+    conflict: ConflictInfo
+    error: BaseException | None  # The client's own. None if there is only text.
+
+
 # By id. An exception can be reached by many paths, as a cause on one and a context on another.
-_Known = dict[int, list[ConflictInfo]]
+_Known = dict[int, list[Found]]
 
 
-def explain(error: BaseException) -> list[ConflictInfo]:
+def explain(error: BaseException) -> list[Found]:
     """The stale conflicts behind `error`. Empty if anything else went wrong too. Never raises."""
     try:
+        if (body := _body_of_lone_409(error)) is not None:
+            conflict = _stale_conflict_in(body)
+            return [Found(conflict, error)] if conflict else []
         return _explain(error, {})
     except Exception:  # A broken __str__, or a chain that loops: in doubt, it is a failure.
         return []
 
 
-def _explain(error: BaseException, known: _Known) -> list[ConflictInfo]:
+def _body_of_lone_409(error: Any) -> str | None:
+    """The usual case: the official client's own exception, with nothing chained or noted."""
+    if (
+        type(error).__module__ == "kubernetes.client.exceptions"
+        and error.__context__ is error.__cause__ is None
+        and "__notes__" not in vars(error)
+        and getattr(error, "status", None) == 409
+    ):
+        body = error.body
+        return body if isinstance(body, str) and 0 < len(body) < 1024 else None
+    return None
+
+
+# A contended object gets the same 409, byte for byte, again and again.
+@functools.lru_cache(maxsize=256)
+def _stale_conflict_in(body: str) -> ConflictInfo | None:
+    conflict = from_answer(from_body(409, body))
+    return conflict if conflict and conflict.kind is ConflictKind.STALE else None
+
+
+def _explain(error: BaseException, known: _Known) -> list[Found]:
     if id(error) not in known:
         found = [] if is_final(error) else _conflicts_of(error, known)
         notes = getattr(error, "__notes__", None)
@@ -38,32 +72,57 @@ def _explain(error: BaseException, known: _Known) -> list[ConflictInfo]:
     return known[id(error)]
 
 
-def _conflicts_of(error: BaseException, known: _Known) -> list[ConflictInfo]:
+def _conflicts_of(error: BaseException, known: _Known) -> list[Found]:
     if answer := answer_of(error):
         conflict = from_answer(answer)
-        return [conflict] if conflict and conflict.kind is ConflictKind.STALE else []
+        return [Found(conflict, error)] if conflict and conflict.kind is ConflictKind.STALE else []
     if isinstance(error, BaseExceptionGroup):
         members, says = list(error.exceptions), error.message
     elif batch := batch_of(error):
         members, says = batch, ""
-    elif error.__cause__ is not None:
-        members, says = [error.__cause__, *_exceptions_among(error.args)], str(error)
+    elif error.__cause__ is not None and not _is_a_failure_of_its_own(error):
+        members, says = [error.__cause__, *exceptions_among(error.args)], str(error)
     else:
         return []
     explained = [_explain(member, known) for member in members]
     if not all(explained):
         return []
-    found = list(dict.fromkeys(conflict for conflicts in explained for conflict in conflicts))
-    classes = (name for _, name in lineage(error))
-    return found if is_calm(says, found[0].name) and all(map(is_calm, classes)) else []
+    found = list({id(one.error): one for conflicts in explained for one in conflicts}.values())
+    return found if _only_wraps(error, says, found) else []
 
 
-def _exceptions_among(values: tuple[object, ...] | list[object]) -> Iterator[BaseException]:
+def _is_a_failure_of_its_own(error: BaseException) -> bool:
+    """Python's own classes each name a fault, but for the two that stand for anything."""
+    return any(
+        package in sys.stdlib_module_names and issubclass(cls, Exception)
+        for (package, _), cls in lineage(error).items()
+        if cls not in (Exception, RuntimeError)
+    )
+
+
+def _only_wraps(error: BaseException, says: str, found: list[Found]) -> bool:
+    quotes = find_quotes(says)
+    if quotes is None or shows_another(quotes.gaps, len(found), class_names([error])):
+        return False
+    return is_calm(says, found[0].conflict.name) and all(is_calm(n) for _, n in lineage(error))
+
+
+def class_names(errors: Iterable[BaseException]) -> set[str]:
+    """Those of `errors` and of what they wrap."""
+    waiting, seen = list(errors), {}
+    while waiting:
+        if id(error := waiting.pop()) not in seen:
+            seen[id(error)] = type(error).__name__
+            waiting += exceptions_among((error.__cause__, getattr(error, "exceptions", ())))
+    return {"ApiException", *seen.values()}
+
+
+def exceptions_among(values: Iterable[object]) -> Iterator[BaseException]:
     for value in values:
         if isinstance(value, BaseException):
             yield value
         elif isinstance(value, tuple | list):
-            yield from _exceptions_among(value)
+            yield from exceptions_among(value)
 
 
 def _follows_no_failure(error: BaseException, known: _Known) -> bool:

@@ -1,23 +1,32 @@
-"""Turn a verdict into a decision: downgrade the record, or escalate it."""
+"""What becomes of a record of harmless conflicts: it is downgraded and followed, or escalated."""
 
 import logging
+import sys
 from collections.abc import Callable, Hashable, Mapping
-from operator import attrgetter
 from typing import NamedTuple
 
-from kconflict import _telemetry
+from kconflict import _checks, _telemetry
+from kconflict._follow_up import table, watch
+from kconflict._follow_up.report import Origin
+from kconflict._follow_up.sightings import locate, whereabouts
+from kconflict._follow_up.table import Retry, Terms
+from kconflict._logs.chains import Found
 from kconflict._logs.entry import Entry
 from kconflict._logs.harmless import harmless_conflicts
 from kconflict._logs.hosts import kopf_lines
 from kconflict._recognise.kinds import ConflictInfo
-from kconflict._streaks import Escalation, Tally, add_to_streak, check_escalation
+from kconflict._streaks import (
+    DEFAULT_ESCALATION,
+    Escalation,
+    Tally,
+    add_to_streak,
+    check_escalation,
+)
 
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
 
 
 class Decision(NamedTuple):
-    """What becomes of a record that reports only harmless conflicts."""
-
     conflict: ConflictInfo
     tally: Tally
 
@@ -35,22 +44,27 @@ class Decision(NamedTuple):
             fields["conflict_count"] = self.tally.length
         return fields
 
-    def counted(self) -> "Decision":
-        count = _telemetry.count_downgrade if self.downgrade else _telemetry.count_escalation
-        count(self.conflict.resource)
-        return self
 
+class Failure(NamedTuple):
+    """A run that conflicts failed. `tally` is given if the run has a streak of its own."""
 
-class Decided(Exception):
-    """An exception whose raiser keeps its own streak, and has made the decision already."""
-
-    decision: Decision
+    retry: Retry
+    tally: Tally | None = None
+    escalation: Escalation | None = None
 
 
 class Judge:
     """The options that the processor, the filter and `install()` share, and their effect."""
 
-    def __init__(self, level: str | int, match_text: bool, escalation: Escalation | None) -> None:
+    retry_within: float | None = 120  # Also of one that release 1.0.0 pickled.
+
+    def __init__(
+        self,
+        level: str | int = "debug",
+        match_text: bool = True,
+        escalation: Escalation | None = DEFAULT_ESCALATION,
+        retry_within: float | None = 120,
+    ) -> None:
         name = logging.getLevelName(level) if isinstance(level, int) else level
         if not isinstance(name, str) or name.lower() not in _LEVELS:
             raise ValueError(f'level must be "debug", "info" or "warning"; got {level!r}.')
@@ -59,44 +73,69 @@ class Judge:
         if isinstance(escalation, Mapping):  # A dictConfig in YAML or JSON can give no more.
             escalation = Escalation(**{k: v for k, v in escalation.items() if k != "()"})
         check_escalation(escalation)
+        if retry_within is not None:
+            _checks.seconds("retry_within", retry_within)
         self.level_name = name.lower()
         self.level = _LEVELS[self.level_name]
         self.match_text = match_text
         self.escalation = escalation
+        self.retry_within = retry_within
 
-    def decide(self, entry: Entry, call_site: Callable[[], Hashable]) -> Decision | None:
+    def watch(self) -> None:
+        """Start before the first conflict, so that its request is seen."""
+        if self.retry_within is None:
+            watch.stop(self)
+        else:
+            watch.start(self)
+
+    def decide(self, entry: Entry, origin: Callable[[], Origin]) -> Decision | None:
         """None leaves the record as it is."""
         # conflict_count marks a record that was escalated on its way here.
         if entry.fields.get("keep_level") or "conflict_count" in entry.fields:
             return None
+        failure = None
         if not kopf_lines.is_from_kopf(entry):
-            conflicts = harmless_conflicts(entry, match_text=self.match_text)
-        elif (failure := kopf_lines.retried_failure(entry)) is None:
+            found = harmless_conflicts(entry, match_text=self.match_text)
+        elif (line := kopf_lines.read(entry, match_text=self.match_text)) is None:
             return None
-        elif isinstance(failure, Decided):
-            return failure.decision.counted()
         else:
-            conflicts = kopf_lines.conflicts_behind(failure, match_text=self.match_text)
-        if not conflicts:
-            return None
-        if self.escalation is None:
-            return Decision(conflicts[0], Tally(1, escalated=False)).counted()
+            found, failure = line.found, Failure(line.retry, *line.streak)
+        return self.settle(found, entry.fields, origin, failure) if found else None
 
-        namespace, handled = _whereabouts(entry.fields)
+    def settle(
+        self,
+        found: list[Found],
+        fields: Mapping[str, object],
+        origin: Callable[[], Origin],
+        failure: Failure | None,
+    ) -> Decision | None:
+        """Count each conflict, and await its retry. None if there is no room to."""
+        if self.retry_within is not None:
+            watch.keep_up(self)
+        retry, own_tally, escalation = failure or (None, None, self.escalation)
+        terms = Terms(self, self.retry_within or 0, escalation if own_tally else self.escalation)
         decisions: dict[Hashable, Decision] = {}
-        for conflict in conflicts:
-            key = (conflict.resource, namespace, conflict.name or (call_site(), handled), None)
+        for conflict, error in found:
+            seen = locate(conflict, error, fields)
+            key = seen.place[1:] if seen else (origin().site, *whereabouts(fields))
             if key not in decisions:
-                decisions[key] = Decision(conflict, add_to_streak(self.escalation, key))
-        return min(decisions.values(), key=attrgetter("downgrade")).counted()
+                tally: Tally | None = own_tally or add_to_streak(self.escalation, key)
+                if tally and seen and terms.within:
+                    tally = table.follow(seen, terms, tally, retry, origin)
+                if tally is None:
+                    return None
+                decisions[key] = Decision(conflict, tally)
+        for decision in decisions.values():
+            if decision.tally.escalated:
+                _telemetry.count_escalation(decision.conflict.resource)
+                return decision
+        decision = next(iter(decisions.values()))
+        _telemetry.count_downgrade(decision.conflict.resource)
+        return decision
 
 
-def _whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
-    """The namespace, which no Status gives, and the name of the object that kopf is handling."""
-    handled = fields.get("k8s_ref")
-    if isinstance(handled, dict):
-        return handled.get("namespace"), handled.get("name")
-    namespace, key = fields.get("namespace"), fields.get("key")
-    if isinstance(namespace, str):
-        return namespace, None
-    return key.partition("/")[0] if isinstance(key, str) and key.count("/") == 1 else None, None
+# It has the options of install(), and decides for whatever has none of its own.
+AMBIENT = Judge()
+
+
+sys.modules["kconflict._logs.judge"] = sys.modules[__name__]  # For pickles of release 1.0.0.

@@ -1,8 +1,12 @@
 """A record or an event, in one form."""
 
+import logging
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+_OF_EVERY_RECORD = {*vars(logging.LogRecord("", 0, "", 0, "", (), None)), "message", "asctime"}
+_OF_EVERY_RECORD -= {"args", "exc_info"}
 
 
 class Entry(NamedTuple):
@@ -11,6 +15,32 @@ class Entry(NamedTuple):
     logger: str
     message: object
     fields: Mapping[str, Any]  # With `exc_info` and the `%` arguments.
+    file: str = ""  # Known of a stdlib record.
+
+
+def record_fields(record: logging.LogRecord) -> dict[str, Any]:
+    return {key: value for key, value in vars(record).items() if key not in _OF_EVERY_RECORD}
+
+
+def record_entry(record: logging.LogRecord) -> Entry:
+    fields = record_fields(record)
+    if isinstance(record.msg, dict):
+        entry = event_entry(record, record.msg.get("event", ""), fields | record.msg)
+        return entry._replace(file=record.pathname)
+    if not isinstance(record.msg, str):
+        fields["msg"] = record.msg
+    return Entry(record.name, record.getMessage(), fields, record.pathname)
+
+
+def event_entry(logger: object, event: Any, fields: Mapping[str, Any]) -> Entry:
+    if isinstance(event, str) and (arguments := fields.get("positional_args")):
+        by_name = len(arguments) == 1 and isinstance(arguments[0], dict)
+        try:
+            event %= arguments[0] if by_name else arguments
+        except (TypeError, ValueError):  # Formatted already, or never meant to be.
+            event = " ".join(map(str, (event, *arguments)))
+    name = getattr(logger, "name", None) or fields.get("logger")
+    return Entry(name if isinstance(name, str) else "", event, fields)
 
 
 def exception_in(exc_info: object) -> BaseException | None:

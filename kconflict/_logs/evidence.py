@@ -1,48 +1,171 @@
-"""The exceptions and texts that a record holds."""
+"""The exceptions and texts that a record holds, however deep in its fields and arguments."""
 
-from collections.abc import Iterator
+import dataclasses
+import functools
+import re
+from collections.abc import Collection, Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 from kconflict._logs.entry import Entry, exception_in
+from kconflict._recognise.others import is_phrase
 
 _ERROR_FIELDS = frozenset({"error", "err", "exception", "exc", "errors", "exceptions"})
-_COLLECTIONS = (list, tuple, set, frozenset)
+_ERROR_KEY = re.compile(
+    r"(?:^|[_.])(?:error|err|exception|exc|failure)s?(?:[_.]?(?:message|msg|text|details?))?$",
+    re.IGNORECASE,
+)
+_HOLDS_THE_ERROR = frozenset({"e", "ex", "cause", "conflict", "reason", "msg", "event"})
+_NAMES_THE_OBJECT = frozenset({"name", "namespace", "key", "kind", "id", "uid", "resource"})
+# What structlog puts into every event, or makes from the stack.
+_NOT_THE_USERS = frozenset(
+    {"event", "level", "timestamp", "stack", "_record", "_logger", "_name", "_from_structlog"}
+)
+_MAX_VALUES, _MAX_DEPTH = 10_000, 20
+# Any object leads to all others in the end, so only this many plain ones in a row are opened.
+_MAX_OBJECTS = 2
 
 
-def reported(entry: Entry) -> Iterator[object]:
-    """Everything in the record, apart from its message, that claims to be an error."""
-    if isinstance(entry.message, BaseException):
-        yield entry.message
-    for key, value in entry.fields.items():
-        if key == "exc_info":
-            if (error := exception_in(value)) is not None:
-                yield error
-        elif key in _ERROR_FIELDS and not _is_errors_by_name(value):
-            # A flag or a status code beside the error adds nothing to it.
-            if value not in (None, "", True, False, 409):
-                yield from _members(value) if isinstance(value, _COLLECTIONS) else (value,)
-        elif not isinstance(value, (str, int)):
-            yield from _exceptions_in(value, arguments=key in ("args", "positional_args"))
+class TooMuch(Exception):
+    """Not all of the record was looked at."""
 
 
-def _is_errors_by_name(value: object) -> bool:
-    return isinstance(value, dict) and all(isinstance(v, BaseException) for v in value.values())
+class Evidence:
+    """Raises `TooMuch` for a record that is too large or too deep."""
 
+    def __init__(self, entry: Entry) -> None:
+        self.logger = entry.logger
+        self.errors: list[BaseException] = []
+        self.claims: list[object] = []  # What the record's own error fields say.
+        self.suspects: list[str] = []  # Other texts that stand where an error could.
+        self.notes: list[tuple[str, object]] = []  # Every other text, number and flag, by key.
+        self.has_only_excerpts = False  # Of the exception being handled.
+        self._holders: set[str] = set()  # The keys that an exception was found under.
+        self._budget = _MAX_VALUES
+        if isinstance(entry.message, str):
+            self.message = entry.message
+        else:
+            self._visit("event", entry.message, 0, _MAX_OBJECTS)
+            self.message = "" if isinstance(entry.message, BaseException) else str(entry.message)
+        self._visit_fields(entry.fields)
 
-def _members(collection: Any) -> Iterator[object]:
-    # asyncio.gather(return_exceptions=True) leaves None for each success.
-    return (member for member in collection if member is not None)
+    def _visit_fields(self, fields: Mapping[str, Any]) -> None:
+        for key, value in fields.items():
+            if key == "exc_info":
+                if (error := exception_in(value)) is not None:
+                    self.errors.append(error)
+            elif key in _NOT_THE_USERS or (key == "settings" and "k8s_ref" in fields):
+                continue
+            elif key in _ERROR_FIELDS:
+                self._visit_claim(key, value)
+            elif key in ("args", "positional_args") and isinstance(value, tuple):
+                self._visit_arguments(value)
+            else:
+                self._visit(str(key), value, 0, _MAX_OBJECTS)
+        if self._holders:
+            self._suspect_neighbours(fields)
 
-
-def _exceptions_in(value: object, *, arguments: bool = False, depth: int = 3) -> Iterator[object]:
-    if isinstance(value, BaseException):
-        yield value
-    elif depth and isinstance(value, (dict, *_COLLECTIONS)):
-        members = list(value.values() if isinstance(value, dict) else value)
-        is_list = not arguments and not isinstance(value, dict)
-        is_error_list = is_list and any(isinstance(one, BaseException) for one in members)
+    def _visit_claim(self, key: str, value: Any) -> None:
+        if isinstance(value, dict) and all(isinstance(v, BaseException) for v in value.values()):
+            value = list(value.values())
+        members = value if isinstance(value, (list, tuple, set, frozenset)) else (value,)
+        self._spend(len(members))
         for member in members:
-            if not isinstance(member, str):
-                yield from _exceptions_in(member, depth=depth - 1)
-            elif is_error_list:
-                yield member
+            if isinstance(member, BaseException):
+                self.errors.append(member)
+            # A flag, a status code, or the None that gather() leaves for a success.
+            elif member in (None, "", True, False, 409):
+                self.notes.append((key, member))
+            else:
+                self.claims.append(member)
+
+    def _visit_arguments(self, arguments: tuple[object, ...]) -> None:
+        for position, value in enumerate(arguments):
+            if not isinstance(value, str):
+                self._visit(f"%{position}", value, 0, _MAX_OBJECTS)
+            # Before a colon, it only says what was being done.
+            elif is_phrase(value) and value != self.message and f"{value}:" not in self.message:
+                self._spend(1 + len(self.message) // 1000)
+                self.suspects.append(value)
+
+    def _visit(self, key: str, value: object, depth: int, objects: int) -> None:
+        if isinstance(value, str):
+            if len(value) > 100:
+                self._spend(len(value) // 100)
+            self.notes.append((key, value))
+            if value and _is_error_key(key):
+                self.suspects.append(value)
+        elif isinstance(value, (int, float)):
+            self.notes.append((key, value))
+        elif isinstance(value, BaseException):
+            self.errors.append(value)
+            self._holders.add(key)
+        elif depth > _MAX_DEPTH:
+            raise TooMuch
+        elif isinstance(value, Mapping):
+            self._spend(len(value))
+            self._visit_named(key, value.items(), depth + 1, objects)
+        elif isinstance(value, Collection) and not isinstance(value, bytes | bytearray):
+            self._spend(len(value))
+            self.notes.append((key, _Size(len(value))))
+            for member in value:
+                self._visit(key, member, depth + 1, objects)
+        elif value is not None and (objects or dataclasses.is_dataclass(value)):
+            attributes = _attributes(value)
+            self._spend(len(attributes))
+            objects -= not dataclasses.is_dataclass(value)
+            self._visit_named(key, attributes.items(), depth + 1, objects)
+
+    def _visit_named(
+        self, key: str, members: Iterable[tuple[object, object]], depth: int, objects: int
+    ) -> None:
+        named = [(name[-60:] if isinstance(name, str) else "", member) for name, member in members]
+        # As in {"db": "disk full", "cluster": conflict}, where the names say whose result it is.
+        are_results = _is_error_key(key) or any(
+            isinstance(member, BaseException) and not _is_label(name) for name, member in named
+        )
+        for name, member in named:
+            keeps_name = not are_results or name in _NAMES_THE_OBJECT
+            self._visit(name if keeps_name else key, member, depth, objects)
+            if isinstance(member, BaseException):
+                self._holders.add(name)
+
+    def _suspect_neighbours(self, fields: Mapping[str, Any]) -> None:
+        """Where one member is an exception, a text in the same position is a failure too."""
+        texts = [(key, value) for key, value in self.notes if value and isinstance(value, str)]
+        self.suspects += [text for key, text in texts if key in self._holders]
+        unlabelled = (fields.get(key) for key in self._holders if not _is_label(key))
+        if any(isinstance(value, BaseException) for value in unlabelled):
+            own = (text for key, text in texts if key in fields and key != "message")
+            self.suspects += filter(is_phrase, own)
+
+    def _spend(self, values: int) -> None:
+        self._budget -= values
+        if self._budget < 0:
+            raise TooMuch
+
+
+class _Size(int):
+    """The length of a collection, which counts like a number: `failed=[...]` as `failed=7`."""
+
+    def __str__(self) -> str:
+        return ""
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_error_key(key: str) -> bool:
+    return _ERROR_KEY.search(key) is not None
+
+
+def _is_label(key: str) -> bool:
+    """Whether `key` says that its value is the error, so that the others are mere context."""
+    return key in _HOLDS_THE_ERROR or _is_error_key(key)
+
+
+def _attributes(value: object) -> dict[str, object]:
+    """Those that are stored. No property is run."""
+    if isinstance(value, type | ModuleType):
+        return {}
+    slots = (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()))
+    stored = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    return stored | dict(getattr(value, "__dict__", ()))

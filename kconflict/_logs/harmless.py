@@ -1,15 +1,17 @@
-"""The one verdict behind the processor and the filter: do conflicts explain all of a record?"""
+"""Do stale conflicts explain all of a record? One rule for each way in which they may not."""
 
+import re
 import sys
 from collections.abc import Mapping
 
-from kconflict._logs.chains import explain
+from kconflict._logs import fields, quoting
+from kconflict._logs.chains import Found, class_names, explain
 from kconflict._logs.entry import Entry
-from kconflict._logs.evidence import reported
-from kconflict._recognise.classify import is_conflict
-from kconflict._recognise.kinds import ConflictInfo, all_stale, from_status
-from kconflict._recognise.quotes import MAX_TEXT
-from kconflict._recognise.text import TRACEBACK, conflicts_in, is_calm, is_plain
+from kconflict._logs.evidence import Evidence, TooMuch
+from kconflict._recognise.kinds import all_stale, from_status
+from kconflict._recognise.others import names_exception, shows_another
+from kconflict._recognise.quotes import MAX_TEXT, find_quotes
+from kconflict._recognise.text import conflicts_in, is_calm, is_calm_around, is_plain
 
 _MESSAGE_FIELDS = frozenset({"message", "msg", "reason"})
 # These log an exception only when it has escaped from the code that could have retried.
@@ -29,107 +31,157 @@ _LAST_RESORT_LOGGERS = (
     "waitress.",
     "werkzeug.",
 )
+# And these catch one only then, though they log it on the application's logger.
+_LAST_RESORT_CATCHERS = frozenset(
+    {"bottle", "celery", "cherrypy", "falcon", "flask", "quart", "socketserver", "starlette"}
+)
+_SPELLS_OUT = re.compile(r"[(:\[]")  # No exception is printed without one of these.
+_FLASK = re.compile(r"Exception on /.* \[[A-Z]+\]", re.DOTALL)
 
 
-def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[ConflictInfo]:
+def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[Found]:
     """The stale conflicts that explain all of `entry`. Empty if it has to keep its level."""
-    if entry.logger and f"{entry.logger}.".startswith(_LAST_RESORT_LOGGERS):
+    try:
+        record = Evidence(entry)
+    except TooMuch:
         return []
-    message = "" if isinstance(entry.message, BaseException) else str(entry.message)
-    errors: list[BaseException] = []
-    texts: list[str] = []
-    found: list[ConflictInfo] = []
-    for item in reported(entry):
-        if isinstance(item, BaseException):
-            errors.append(item)
-        elif isinstance(item, str):
-            texts.append(item)
-        elif isinstance(item, Mapping) and (status := from_status(item)) and all_stale([status]):
-            found.append(status)
-        else:
-            return []
-
-    active = sys.exception()
-    if active is not None and id(active) not in map(id, errors):
-        if any(_quotes(text, active) for text in (message, *texts)):
-            errors.append(active)
-        # A real exception is being handled, and the record names it or has only text against it.
-        elif (not errors or _mentions(message, active)) and not explain(active):
-            return []
-    for error in errors:
-        conflicts = explain(error)
-        if not conflicts or _went_uncaught(error):
+    if not _admit_active_exception(record):
+        return []
+    found: list[Found] = []
+    for error in record.errors:
+        if not (conflicts := explain(error)):
             return []
         found += conflicts
-    for text in texts:
-        conflicts = conflicts_in(text)
-        if not all_stale(conflicts) or not (conflicts or _repeats(text, errors, found)):
+    if record.claims or record.suspects or not is_plain(record.message):
+        found += _only_in_text(record, found, match_text)
+    for rule in _RULES if found else ():
+        if rule(record, found):
             return []
-        found += conflicts if match_text else []
-
-    if not is_plain(message):
-        found += conflicts_in(message) if match_text else []
-        for error in errors:
-            message = _before_traceback(message, error)
-        if not found or not is_calm(message, found[0].name):
-            return []
-    return found if found and _other_texts_are_calm(entry, found[0].name) else []
+    return found
 
 
-def _other_texts_are_calm(entry: Entry, name: str | None) -> bool:
-    """These fields can keep a record's level, but never lower it."""
-    for key, value in entry.fields.items():
-        if not isinstance(value, str) or not value or value is entry.message:
-            continue
-        if key in _MESSAGE_FIELDS and not is_calm(value, name):
-            return False
-        if str(key).endswith(("_error", "_err", "_exception")) and not is_conflict(value):
-            return False
+def _admit_active_exception(record: Evidence) -> bool:
+    """Count the exception being handled if the record repeats it. False if it rules that out."""
+    active = sys.exception()
+    if active is None or id(active) in map(id, record.errors):
+        return True
+    texts = [record.message, *(claim for claim in record.claims if isinstance(claim, str))]
+    if any(quoting.quotes(text, active) for text in texts):
+        record.errors.append(active)
+    elif not (conflicts := explain(active)):
+        # A real one: the record must not name it, and needs more than text against it.
+        return bool(record.errors) and not quoting.mentions(record.message, active)
+    elif not record.errors and _has_excerpt(record, conflicts):
+        record.errors.append(active)
+        record.has_only_excerpts = True
     return True
 
 
-def _quotes(text: str, error: BaseException) -> bool:
-    if not text or len(text) > MAX_TEXT:
-        return False
-    if TRACEBACK in text:
-        return _before_traceback(text, error) != text
-    own = str(error).strip()
-    # A few words can turn up in an unrelated message by chance, unless they are all of its end.
-    exact = own and (own in text if len(own) > 40 else f": {text.strip()}".endswith(f": {own}"))
-    return bool(exact) or (type(error).__name__ + "(" in text and repr(error) in text)
+def _has_excerpt(record: Evidence, found: list[Found]) -> bool:
+    """Whether the record quotes a conflict's code, reason or body."""
+    # A number in any other field could be anything.
+    named = (value for key, value in record.notes if re.search("status|code|err|reason|body", key))
+    values = (str(value) for value in (*record.claims, *named))
+    return quoting.EXCERPT.search(quoting.shortened(record.message, found)) is not None or any(
+        quoting.is_only_excerpt(quoting.shortened(value, found)) for value in values
+    )
 
 
-def _mentions(text: str, error: BaseException) -> bool:
-    own = str(error)
-    return len(own) > 3 and own in text
+def _only_in_text(record: Evidence, held: list[Found], match_text: bool) -> list[Found]:
+    """The conflicts that the record has no exception for."""
+    statuses = (from_status(claim) for claim in record.claims if isinstance(claim, Mapping))
+    conflicts = [status for status in statuses if status]
+    texts = [record.message, *(claim for claim in record.claims if isinstance(claim, str))]
+    if match_text:
+        # Any client of any API prints "(409) Reason: Conflict". That is too little to tell.
+        conflicts += [one for text in texts for one in conflicts_in(text) if one.message]
+    if held or conflicts:  # These cannot lower a record, but their retries are awaited as well.
+        known = set(conflicts)
+        for quotes in filter(None, map(find_quotes, (record.message, *record.suspects))):
+            conflicts += [one for one in quotes.conflicts if one.name and one not in known]
+            known.update(quotes.conflicts)
+    objects = {(conflict.resource, conflict.name) for conflict, _ in held}
+    return [Found(one, None) for one in conflicts if (one.resource, one.name) not in objects]
 
 
-def _repeats(text: str, errors: list[BaseException], found: list[ConflictInfo]) -> bool:
-    """Whether an error field only repeats one of `errors`, in part or in full."""
-    for error in errors:
-        if _quotes(text, error):
-            return is_calm(_before_traceback(text, error), found[0].name)
-        if len(text) <= MAX_TEXT and (text == type(error).__name__ or text in str(error)):
+def _is_last_resort(record: Evidence, found: list[Found]) -> bool:
+    """The exception has escaped to a framework, or ended a thread or the program."""
+    if record.logger and f"{record.logger}.".startswith(_LAST_RESORT_LOGGERS):
+        return True
+    for error in record.errors:
+        if error is vars(sys).get("last_value"):
+            return True
+        if (top := error.__traceback__) is not None:
+            package = top.tb_frame.f_globals.get("__package__")
+            if top.tb_frame.f_code.co_name == "_bootstrap_inner" or (
+                package and package.partition(".")[0] in _LAST_RESORT_CATCHERS
+            ):
+                return True
+    return record.message.endswith("]") and _FLASK.match(record.message) is not None
+
+
+def _holds_another_error(record: Evidence, found: list[Found]) -> bool:
+    """A value that stands where an error could, and is not one of the conflicts."""
+    for value in record.claims + record.suspects:
+        status = from_status(value) if isinstance(value, Mapping) else None
+        if not (all_stale([status]) if status else _is_only_conflicts(str(value), record, found)):
             return True
     return False
 
 
-def _before_traceback(text: str, error: BaseException) -> str:
-    """Cut off a printed traceback of `error`, whose source lines could hold any word."""
-    head, _, printed = text.partition(TRACEBACK)
-    if not printed:
-        return text
-    own = str(error).strip()
-    last = f"{type(error).__name__}: {own}" if own else type(error).__name__
-    if isinstance(error, BaseExceptionGroup):
-        is_own = last in printed and printed.rstrip().endswith("---")
-    else:
-        is_own = printed.rstrip().endswith(last)
-    return head if is_own else text
+def _is_only_conflicts(text: str, record: Evidence, found: list[Found]) -> bool:
+    if conflicts_in(text) or any(quoting.quotes(text, error) for error in record.errors):
+        return not _says_more(text, record, found)
+    if len(text) > MAX_TEXT or not record.errors:
+        return False
+    return quoting.is_only_excerpt(quoting.shortened(text, found)) or any(
+        text == type(error).__name__ or text in str(error) for error in record.errors
+    )
 
 
-def _went_uncaught(error: BaseException) -> bool:
-    """Whether `error` ended the program or a thread, and this record comes from the hook."""
-    top = error.__traceback__
-    ended_thread = top is not None and top.tb_frame.f_code.co_name == "_bootstrap_inner"
-    return ended_thread or error is vars(sys).get("last_value")
+def _message_says_more(record: Evidence, found: list[Found]) -> bool:
+    """It abandons the work, counts other failures, or reports one before or after the conflict."""
+    if is_plain(record.message) and not record.has_only_excerpts:
+        return False
+    return _says_more(record.message, record, found)
+
+
+def _says_more(text: str, record: Evidence, found: list[Found]) -> bool:
+    for error in record.errors:
+        text = quoting.before_traceback(text, error)
+    name, short = found[0].conflict.name, quoting.shortened(text, found)
+    if not is_calm(short, name) or (quotes := find_quotes(short)) is None:
+        return True
+    gaps = quotes.gaps
+    if not quotes.conflicts and (record.has_only_excerpts or short != text):
+        gaps = quoting.EXCERPT.split(short)
+        if not is_calm_around(gaps, name, after_body=short != text):
+            return True
+    return shows_another(gaps, len(found), class_names(record.errors))
+
+
+def _fields_say_more(record: Evidence, found: list[Found]) -> bool:
+    """They say that the work is over, count other failures, or print another exception."""
+    telling = False
+    for key, value in record.notes:
+        telling = telling or fields.matters(key)
+        may_say_more = isinstance(value, str) and (
+            key in _MESSAGE_FIELDS or _SPELLS_OUT.search(value)
+        )
+        if may_say_more and _text_says_more(key, str(value), record, found):
+            return True
+    notes = record.notes
+    return telling and (fields.ends_the_work(notes) or fields.counts_another(notes, len(found)))
+
+
+def _text_says_more(key: str, text: str, record: Evidence, found: list[Found]) -> bool:
+    if text is record.message or is_plain(text):
+        return False
+    if key in _MESSAGE_FIELDS or conflicts_in(text):
+        return _says_more(text, record, found)
+    for error in record.errors:
+        text = quoting.before_traceback(text, error)
+    return names_exception(text, class_names(record.errors))
+
+
+_RULES = (_is_last_resort, _holds_another_error, _message_says_more, _fields_say_more)

@@ -1,6 +1,5 @@
 """Read the server's answer out of each client's exception, without importing the client."""
 
-import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -40,15 +39,8 @@ def from_body(code: object, body: object, phrase: object = "") -> Answer:
     return Answer(code if isinstance(code, int) else None, status, text)
 
 
-# A contended object gets the same 409, byte for byte, again and again.
-_from_repeated_body = functools.lru_cache(maxsize=256)(from_body)
-
-
 def _official(error: Any) -> Answer:
-    is_small_409 = error.status == 409 and isinstance(error.body, str) and len(error.body) < 1024
-    return (_from_repeated_body if is_small_409 else from_body)(
-        error.status, error.body, error.reason
-    )
+    return from_body(error.status, error.body, error.reason)
 
 
 def _lightkube(error: Any) -> Answer:

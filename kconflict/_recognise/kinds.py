@@ -44,7 +44,7 @@ _WORDINGS = (
     (ConflictKind.OTHER, ("denied the request", "denied request")),
     (ConflictKind.FIELD_MANAGER, ("apply failed with",)),
     (ConflictKind.ALREADY_EXISTS, ("already exists", "alreadyexists")),
-    (ConflictKind.REPLACED, ("uid in precondition", "match the uid in record", "uid mismatch")),
+    (ConflictKind.REPLACED, ("uid in precondition", "uid mismatch")),
     (
         ConflictKind.STALE,
         (
@@ -55,12 +55,16 @@ _WORDINGS = (
         ),
     ),
 )
+_UID = re.compile(r"\buids?\b")
+_NO_MATCH = re.compile(r"not match|n't match|mismatch")
 _SAYS_NOTHING = ("", "conflict", "409 conflict", "operation cannot be fulfilled")
 
 
 def _kind_in(message: str) -> ConflictKind | None:
     subject = _SUBJECT.match(message)  # Its name could be any of the wordings.
     lowered = message[subject.end() if subject else 0 :].lower()
+    if "uid" in lowered and _UID.search(lowered) and _NO_MATCH.search(lowered):
+        lowered += " uid mismatch"  # The server has many ways to put it.
     for kind, wordings in _WORDINGS:
         for wording in wordings:
             if wording in lowered:

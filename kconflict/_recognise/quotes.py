@@ -17,7 +17,7 @@ MAX_TEXT = 65_536
 _ADVICE = "; please apply your changes to the latest version and try again"
 _START = re.compile(
     r"(?P<official>\(?\b(?P<code>\d{3})\)?\nReason:)"
-    r'|(?P<status>\{\s*+"kind":\s*+"Status")'
+    r"""|(?P<status>(?P<bytes>b')?\{(?:\s|\\n)*+"kind":\s*+"Status")"""
     r"|Operation cannot be fulfilled on "
     r"|Apply failed with \d"
     rf"|the object has been modified{_ADVICE}"
@@ -64,6 +64,8 @@ def find_quotes(text: str) -> Quotes | None:
                 conflict, position = _official(text, start)
             elif start["status"]:
                 conflict, position = _status(text, start.start())
+                if start["bytes"] and gap.rstrip(" ")[-1:] not in ":,;[\n":
+                    gap += ": "  # The literal's own quotes set it apart from what comes before.
             else:
                 conflict, position, gap = _message(text, start.start(), gap)
         except (ValueError, SyntaxError):

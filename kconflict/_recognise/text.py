@@ -4,6 +4,7 @@ import functools
 import re
 
 from kconflict._recognise.kinds import ConflictInfo, all_stale
+from kconflict._recognise.others import shows_another
 from kconflict._recognise.quotes import MAX_TEXT, Quotes, find_quotes
 from kconflict._recognise.wording import adds_failure, vetoes
 
@@ -11,6 +12,8 @@ TRACEBACK = "Traceback (most recent call last):"
 
 _FRAMES = re.compile(re.escape(TRACEBACK) + r"(?:\n  .*+)*+\n")
 _WILL_RETRY = re.compile(r"retry|requeu|try again", re.IGNORECASE)
+_LABEL = re.compile(r"[\w ]{0,30}[:=] ?\Z")
+_JOINS_OR_OTHER_CODE = re.compile(r"\b(?:and|but|also|too)\b|(?<![\w./-])[45]\d\d(?![\w/-])")
 
 
 def conflicts_in(text: str) -> list[ConflictInfo]:
@@ -45,6 +48,19 @@ def is_calm(text: str, *names: str | None) -> bool:
     return not any(adds_failure(gap, *names) or _begins_an_error(gap) for gap in later)
 
 
+def is_calm_around(gaps: list[str], name: str | None, *, after_body: bool) -> bool:
+    """As `is_calm`, for the text around a conflict's code, reason or body."""
+    first, *later = gaps
+    if not later:
+        return True
+    if _ends_with_an_error(first) or (after_body and adds_failure(later[-1], name)):
+        return False
+    # A code is often followed by what failed, as in "409: could not save", or by the next part.
+    between = [_LABEL.sub("", gap) if len(gap) < 200 else gap for gap in later[:-1]]
+    joined = _JOINS_OR_OTHER_CODE.search(" ".join(gaps)) and not _WILL_RETRY.search(later[-1])
+    return not joined and not any(map(_begins_an_error, [*between, later[-1]]))
+
+
 def is_plain(text: str) -> bool:
     """Whether `text` is short and says nothing either way, as most log messages are and do."""
     return len(text) <= 200 and _is_plain(text)
@@ -52,7 +68,9 @@ def is_plain(text: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_plain(text: str) -> bool:
-    return find_quotes(text) == ([], [text]) and not vetoes(text)
+    return (
+        find_quotes(text) == ([], [text]) and not vetoes(text) and not shows_another([text], 1, ())
+    )
 
 
 def _vetoed(quotes: Quotes, *names: str | None) -> bool:

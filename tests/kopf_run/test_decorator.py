@@ -98,7 +98,8 @@ def test_other_errors_pass_through(error):
             "DEBUG",
         ),
         ("Timer 't' failed temporarily: x", during(kopf.TemporaryError(STALE), OSError()), "ERROR"),
-        ("Timer 't' failed temporarily: x", during(kopf.TemporaryError("x"), conflict()), "ERROR"),
+        ("Timer 't' failed temporarily: x", during(kopf.TemporaryError("x"), conflict()), "DEBUG"),
+        ("Timer 't' failed temporarily: x", kopf.TemporaryError("409\nReason: Conflict"), "ERROR"),
         ("Indexer 'i' failed temporarily: x", caused(kopf.TemporaryError(), conflict()), "ERROR"),
         (
             "Handler 'h' failed temporarily but will time out after 5 seconds: x",
@@ -164,3 +165,17 @@ def test_import_without_kopf_names_the_extra():
     program = "import sys; sys.modules['kopf'] = None; import kconflict.kopf"
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "kconflict[kopf]" in run.stderr
+
+
+def test_install_fails_clearly_without_its_seam_and_changes_nothing(monkeypatch):
+    factory = logging.getLogRecordFactory()
+    monkeypatch.delattr("kopf._core.actions.execution.invoke_handler")
+    with pytest.raises(RuntimeError, match="requeue_on_conflict"):
+        kconflict.kopf.install()
+    assert logging.getLogRecordFactory() is factory
+
+
+@pytest.mark.parametrize("option", [{"max_wait": 0}, {"retry_within": "1"}, {"level": "error"}])
+def test_install_names_a_bad_option(option):
+    with pytest.raises((TypeError, ValueError), match=next(iter(option))):
+        kconflict.kopf.install(**option)

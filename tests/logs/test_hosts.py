@@ -1,9 +1,11 @@
 """What is particular to structlog, or to the stdlib."""
 
 import asyncio
+import base64
 import gc
 import json
 import logging
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -18,7 +20,8 @@ from structlog.stdlib import ProcessorFormatter
 import kconflict
 from kconflict import ConflictFilter, DowngradeConflicts, Escalation
 from tests.logs.conftest import SETUPS, Sink, native_chain
-from tests.support.errors import STALE, caused, conflict, during
+from tests.logs.test_verdict import Result
+from tests.support.errors import STALE, caused, conflict, during, rows
 
 
 def levels(sink):
@@ -107,8 +110,73 @@ def test_stdlib_arguments(app_logger, sink):
     app_logger.error("%s: %r", "web", conflict())
     app_logger.error("%(error)s", {"error": conflict()})
     app_logger.error(conflict())
+    app_logger.error("%s: %s", "Could not save", conflict())
+    assert levels(sink) == ["DEBUG"] * 4
     app_logger.error("%s and %s", conflict(), OSError())
-    assert levels(sink) == ["DEBUG", "DEBUG", "DEBUG", "ERROR"]
+    app_logger.error("%s and %s", "out of memory", conflict())
+    app_logger.error("db: %s", "out of memory", exc_info=conflict())
+    app_logger.error("%s", {"a": "timeout", "b": conflict()})
+    app_logger.error("%s", [Result("a", Unprinted())], exc_info=conflict())
+    app_logger.error([Unprinted(), conflict()])
+    assert levels(sink)[4:] == ["ERROR"] * 6
+
+
+class Unprinted(Exception):
+    __repr__ = object.__repr__
+
+
+def test_endless_extra_keeps_the_level(app_logger, sink):
+    app_logger.addFilter(ConflictFilter())
+    endless = []
+    endless += [endless, endless]
+    for value in (endless, range(10**12), [[0] * 5000] * 5000):
+        app_logger.error("failed", exc_info=conflict(), extra={"value": value})
+    assert levels(sink) == ["ERROR"] * 3
+
+
+def test_real_flask_report_stays_an_error(logged):
+    flask = pytest.importorskip("flask")
+    kconflict.install()
+    app = flask.Flask("web")
+
+    @app.put("/<path:path>")
+    def write(path):
+        raise conflict()
+
+    assert app.test_client().put("/any/path@2").status_code == 500
+    assert logged("ERROR") == ["Exception on /any/path@2 [PUT]"]
+
+
+def test_install_registers_no_logger():
+    kconflict.install()
+    logging.Logger("made.for.one.request").error("failed")
+    assert "made.for.one.request" not in logging.root.manager.loggerDict
+
+
+def test_without_structlogs_private_method_events_are_relabelled():
+    program = """
+        import structlog
+        del structlog.BoundLoggerBase._proxy_to_logger
+        import kconflict
+        from tests.support.errors import conflict
+        processor = kconflict.DowngradeConflicts(retry_within=None)
+        print(processor(None, "error", {"exc_info": conflict()})["level"])
+    """
+    assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)]) == b"debug\n"
+
+
+def test_pickles_of_the_first_release_still_work(app_logger, sink):
+    old = {row["name"]: pickle.loads(base64.b64decode(row["base64"])) for row in rows("pickles")}
+    old = pickle.loads(pickle.dumps(old))
+    assert all(type(value) is getattr(kconflict, name) for name, value in old.items())
+    assert old["Escalation"] == Escalation(after=2, lasting=0)
+    assert old["ConflictInfo"] == kconflict.classify(conflict())
+    assert old["ReconcileOutcome"].requeue_after == 1.5
+    app_logger.addFilter(old["ConflictFilter"])
+    for _ in "ab":
+        app_logger.error(STALE)
+    assert levels(sink) == ["INFO", "ERROR"]
+    assert old["DowngradeConflicts"](None, "error", {"event": STALE})["level"] == "info"
 
 
 def test_native_percent_arguments_and_asyncios_context():
@@ -255,7 +323,14 @@ def test_no_input_makes_logging_raise(fields, message, arguments):
 
 @pytest.mark.parametrize("way_in", [DowngradeConflicts, ConflictFilter, kconflict.install])
 @pytest.mark.parametrize(
-    "option", [{"level": "error"}, {"level": None}, {"match_text": "no"}, {"escalation": 10}]
+    "option",
+    [
+        {"level": "error"},
+        {"level": None},
+        {"match_text": "no"},
+        {"escalation": 10},
+        {"retry_within": 0},
+    ],
 )
 def test_bad_option_is_named(way_in, option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):

@@ -1,6 +1,10 @@
 """The verdict table, at the sink, in every set-up."""
 
+import collections
+import dataclasses
+import json
 import logging
+import sqlite3
 import sys
 import traceback
 from unittest import mock
@@ -9,6 +13,7 @@ import aiohttp
 import kopf
 import pytest
 import tenacity
+from kubernetes.client import V1ConfigMap
 
 from kconflict import OutcomeUnknown, RetriesExhausted
 from tests.support.errors import STALE, STATUSES, api_error, caused, conflict, during, rows
@@ -16,6 +21,21 @@ from tests.support.errors import STALE, STATUSES, api_error, caused, conflict, d
 
 class GaveUp(Exception):
     pass
+
+
+class SyncError(Exception):
+    pass
+
+
+@dataclasses.dataclass(slots=True)
+class Result:
+    name: str
+    outcome: object
+
+
+class Box:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
 
 
 def inside(error, log_it):
@@ -38,6 +58,15 @@ def saying(message="failed", **fields):
     return lambda log: log(message, **fields)
 
 
+def beside(message="failed", **fields):
+    return saying(message, exc_info=conflict(), **fields)
+
+
+def quoting(template):
+    """An f-string, logged while a conflict is being handled."""
+    return inside(conflict(), lambda log, e: log(template.format(e=e, status=json.loads(e.body))))
+
+
 def noted(error, note):
     error.add_note(note)
     return error
@@ -46,6 +75,8 @@ def noted(error, note):
 def group(*members):
     return ExceptionGroup("unhandled errors in a TaskGroup", list(members))
 
+
+DISK_FULL = OSError("disk full")
 
 HARMLESS = {
     "exc_info instance": carrying(conflict()),
@@ -58,7 +89,7 @@ HARMLESS = {
     ),
     "traceback in message": inside(conflict(), lambda log, e: log(f"x\n{traceback.format_exc()}")),
     "quoted wrapper": inside(
-        caused(OSError("sync"), conflict()), lambda log, e: log("x", err=str(e))
+        caused(RuntimeError("sync"), conflict()), lambda log, e: log("x", err=str(e))
     ),
     "reason beside it": saying(exc_info=conflict(), error="Conflict"),
     "status in a field": saying(error=STATUSES["stale_put_core"]["body"]),
@@ -69,8 +100,8 @@ HARMLESS = {
     "client's text": saying(f"[default/demo] update failed: {conflict()}"),
     "repr of an error": saying(error=f"ApiError({STALE!r})"),
     "failure word in a key": saying(f"could not sync prod/dropped-frames: {STALE}"),
-    "wrapped twice": carrying(caused(KeyError("a"), caused(OSError("b"), conflict()))),
-    "group": carrying(group(conflict(), group(caused(OSError(), conflict())))),
+    "wrapped twice": carrying(caused(SyncError("a"), caused(RuntimeError("b"), conflict()))),
+    "group": carrying(group(conflict(), group(caused(Exception(), conflict())))),
     "list": saying(results=[conflict(), None, conflict()]),
     "dict of errors": saying(errors={"a": conflict(), "b": conflict()}),
     "context after the quote": inside(conflict(), lambda log, e: log(f"{e} while saving web")),
@@ -80,6 +111,32 @@ HARMLESS = {
     "after AlreadyExists": carrying(during(conflict(), api_error("already_exists"))),
     "after NotFound": carrying(during(conflict(), api_error("not_found"))),
     "after another conflict": carrying(during(conflict(), conflict())),
+    **{
+        template: quoting(template)
+        for template in (
+            "Server answered {e.status}",
+            "Could not save demo: {e.reason}",
+            "Could not change pod shop: {e.reason} (status {e.status})",
+            "Update failed: status={e.status}, reason={e.reason}, response body: {e.body}",
+            "[{e.status}] {e.reason} error while saving",
+            "failed: {e.body}",
+            "failed: {e.body!r}",
+            "failed: {status}",
+            "failed: {status[message]}",
+            "namespace: prod, name: demo, error: {e}",
+            "Could not scale to 3 replicas, retrying in 5 seconds: {e}",
+            "ApiException: {e}",
+            "failed: {e!r}",
+        )
+    },
+    "code in a field": inside(conflict(), lambda log, e: log("failed", status=e.status)),
+    "body in a field": inside(conflict(), lambda log, e: log("failed", error=e.body)),
+    "results of conflicts": saying(results=[Result("a", conflict()), Result("b", None)]),
+    "error with context": saying(result={"step": "save the status", "error": conflict()}),
+    "object beside it": beside(body=V1ConfigMap(data={"a": "some text"})),
+    "fields that go on": beside(will_retry=True, attempt=2, max_attempts=5, retry=0, failures=1),
+    "flags that are off": beside(gave_up=False, dropped=0, final=False, all_namespaces=True),
+    "a delay is no attempt": beside(retry_after=30, max_retries=5, dry_run=False, action="update"),
 }
 
 REAL = {
@@ -95,7 +152,7 @@ REAL = {
     "mixed group": carrying(group(conflict(), KeyError("bug"))),
     "mixed list": saying(errors=[conflict(), "disk full"]),
     "mixed dict": saying(failures={"a": conflict(), "b": OSError()}),
-    "retries exhausted": carrying(caused(OSError(), caused(RetriesExhausted(""), conflict()))),
+    "retries exhausted": carrying(caused(SyncError(), caused(RetriesExhausted(""), conflict()))),
     "outcome unknown": carrying(during(conflict(), OutcomeUnknown())),
     "tenacity": carrying(caused(tenacity.RetryError(None), conflict())),
     "kopf permanent": carrying(caused(kopf.PermanentError(), conflict())),
@@ -159,6 +216,83 @@ REAL = {
     ),
     "second error field": saying(error=STALE, rollback_error="no space"),
     "abandoned in a field": saying(exc_info=conflict(), reason="giving up"),
+    **{
+        f"real error in {name}": beside(results=results)
+        for name, results in {
+            "a dataclass": [Result("a", DISK_FULL)],
+            "a deque": collections.deque([DISK_FULL]),
+            "values": {"a": DISK_FULL}.values(),
+            "an object": Box(steps=[Box(raised=DISK_FULL)]),
+            "a deep list": [[[[[[DISK_FULL]]]]]],
+            "a nested field": [{"error": "disk full"}],
+            "a nested message": {"db": {"errorMessage": "disk full"}},
+            "a dict of results": {"a": "timeout", "b": conflict()},
+            "the same attribute": [Result("a", "disk full"), Result("b", conflict())],
+            "a repr": repr(DISK_FULL),
+            "a Status": STATUSES["unauthorized"]["body"],
+            "a huge list": [0] * 100_000,
+        }.items()
+    },
+    "results as fields": saying(a="quota used up", b=conflict()),
+    **{
+        message: beside(message)
+        for message in (
+            f"db: {DISK_FULL!r}",
+            f"db: {OSError(28, 'No space left on device')}",
+            "db: KeyError: 'x'",
+            "db: DiskFull('no space')",
+            "3 writes failed",
+            "Exception on /any/path [PUT]",
+            "Exception on /users/a@b:c d [PATCH]",
+        )
+    },
+    **{
+        template: quoting(template)
+        for template in (
+            "db: out of memory, cluster: {e}",
+            "db: timeout | cluster: {e.status}",
+            "7 of 20 writes failed. Last error: {e}",
+            "Failed to sync 3/8 objects: {status[message]}",
+            "13 saved, 7 failed: {e}",
+            "Some writes failed: {e}",
+            "no space; {e.status}",
+            "{e.reason}; db is down",
+            "{e.status} and the backup broke",
+            "{e.body} cleanup failed",
+            "giving up: {e.status}",
+            "db answered 500 after {e.status}",
+            "pod web-409 is down",
+        )
+    },
+    **{
+        f"{error!r} from it": carrying(caused(error, conflict()))
+        for error in (
+            OSError("disk full"),
+            AssertionError(),
+            KeyError("a"),
+            type("Own", (TimeoutError,), {})(),
+            sqlite3.OperationalError(),
+            RuntimeError("7 of 20 writes failed"),
+        )
+    },
+    **{
+        str(fields): beside(**fields)
+        for fields in (
+            {"will_retry": False},
+            {"retryable": False},
+            {"requeued": "no"},
+            {"final": True},
+            {"gave_up": True},
+            {"attempt": 5, "max_attempts": 5},
+            {"retries": "3", "retry_limit": 3},
+            {"remaining_attempts": 0},
+            {"attempt": "5/5"},
+            {"outcome": "dropped"},
+            {"failed": 7},
+            {"failed": ["a", "b"]},
+        )
+    },
+    "too little to tell": saying("failed: (409)\nReason: Conflict"),
     "keep_level": saying(exc_info=conflict(), keep_level=True),
     "over the size limit": saying("context: " * 8000 + STALE),
 }

@@ -1,6 +1,8 @@
 import asyncio
+import logging
 import threading
 
+import loguru
 import pytest
 import structlog
 
@@ -149,3 +151,24 @@ def test_bad_input(guard):
         ReconcileGuard(logger="app")
     with pytest.raises(TypeError, match="not the object"):
         reconcile(guard, key={"kind": "Widget"})
+
+
+def test_escalation_through_an_adapter_is_not_downgraded_again(caplog):
+    kconflict.install()
+    adapter = logging.LoggerAdapter(logging.getLogger("loop"), {"shard": 1})
+    with ReconcileGuard(logger=adapter, escalation=Escalation(after=1, lasting=0)) as guard:
+        reconcile(guard, conflict())
+    [record] = caplog.records
+    assert (record.levelname, record.shard, record.conflict_count) == ("ERROR", 1, 1)
+
+
+def test_loguru_shows_the_key_and_the_exception():
+    lines = []
+    sink = loguru.logger.add(lines.append, level="INFO")
+    with ReconcileGuard(logger=loguru.logger) as guard:
+        reconcile(guard, conflict())
+        reconcile(guard, OSError("disk full"), key="default/{web}")
+    loguru.logger.remove(sink)
+    [line] = lines
+    assert "Reconciler error key=default/{web}" in line
+    assert "OSError: disk full" in line

@@ -4,9 +4,11 @@ import logging
 import sys
 from typing import Any
 
+from kconflict._follow_up.report import Origin
 from kconflict._logs.decide import Decision, Judge
-from kconflict._logs.entry import Entry
-from kconflict._logs.hosts.structlog_call import event_entry, find_call
+from kconflict._logs.entry import record_entry, record_fields
+from kconflict._logs.hosts.kopf_lines import users_site
+from kconflict._logs.hosts.structlog_call import find_call
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation
 
 
@@ -19,7 +21,9 @@ class ConflictFilter(logging.Filter):
     Args:
         level: `"debug"`, `"info"` or `"warning"`.
         match_text: Also recognise a conflict of which the record has only the text.
-        escalation: When endless conflicts stay errors. None means never.
+        escalation: When endless conflicts stay errors. None turns that off.
+        retry_within: Seconds after which a downgraded conflict with no retry is reported. None
+            turns that off.
 
     Raises:
         TypeError, ValueError: A bad option. Filtering itself never raises.
@@ -30,17 +34,22 @@ class ConflictFilter(logging.Filter):
         level: str | int = "debug",
         match_text: bool = True,
         escalation: Escalation | None = DEFAULT_ESCALATION,
+        retry_within: float | None = 120,
     ) -> None:
         super().__init__()
-        self._judge = Judge(level, match_text, escalation)
+        self._judge = Judge(level, match_text, escalation, retry_within)
+        self._judge.watch()
 
     def filter(self, record: logging.LogRecord) -> bool:
         """Downgrade `record` if it is harmless. False if its logger then no longer takes it."""
         if record.levelno != logging.ERROR:
             return True
         judge = self._judge
+        logger = sys._getframe(1).f_locals.get("self")  # It need not be registered by its name.
+        if not isinstance(logger, logging.Logger):
+            logger = registered_logger(record.name) or logging.root
         try:
-            decision = _decide(judge, record)
+            decision = _decide(judge, record, logger)
         except Exception:  # Logging must not raise, and in doubt a record keeps its level.
             return True
         if decision is None:
@@ -58,10 +67,21 @@ class ConflictFilter(logging.Filter):
         if hasattr(record, "k8s_ref"):
             record.k8s_skip = True  # Or kopf posts the record as an Event.
         # The logger let the record in as an error, and does not look again.
-        logger = sys._getframe(1).f_locals.get("self")  # It need not be registered by its name.
-        if not isinstance(logger, logging.Logger):
-            logger = logging.getLogger(record.name)
         return logger.isEnabledFor(judge.level)
+
+
+def registered_logger(name: object) -> logging.Logger | None:
+    """Unlike `getLogger`, this registers none, which would keep the name for ever."""
+    logger = logging.Logger.manager.loggerDict.get(name) if isinstance(name, str) else None
+    if isinstance(logger, logging.Logger):
+        return logger
+    return logging.root if name == logging.root.name else None
+
+
+def record_origin(record: logging.LogRecord, logger: logging.Logger) -> Origin:
+    site = users_site(record.pathname) or (record.pathname, record.lineno, record.funcName)
+    k8s_ref = getattr(record, "k8s_ref", None)
+    return Origin(logger, site, dict(k8s_ref) if isinstance(k8s_ref, dict) else None)
 
 
 def relabel(event: Any, judge: Judge) -> None:
@@ -70,22 +90,20 @@ def relabel(event: Any, judge: Judge) -> None:
         event["level_number"] = judge.level
 
 
-def record_entry(record: logging.LogRecord) -> Entry:
-    if isinstance(record.msg, dict):
-        return event_entry(record, record.msg.get("event"), {**vars(record), **record.msg})
-    return Entry(record.name, record.getMessage(), vars(record))
-
-
 def _wrapped_event(record: logging.LogRecord) -> dict[str, Any] | None:
     """The event that structlog's `wrap_for_formatter` put into the record."""
     return record.msg if isinstance(record.msg, dict) and hasattr(record, "_name") else None
 
 
-def _decide(judge: Judge, record: logging.LogRecord) -> Decision | None:
+def _decide(judge: Judge, record: logging.LogRecord, logger: logging.Logger) -> Decision | None:
     call = find_call(in_processor=False)
     if call is None or getattr(call.logger, "name", None) != record.name:
-        return judge.decide(record_entry(record), lambda: (record.pathname, record.lineno))
+        return judge.decide(record_entry(record), lambda: record_origin(record, logger))
     # structlog has rendered this record, perhaps into a string that hides its other errors.
     if not call.judged:
-        call.settle(judge.decide(call.entry(_wrapped_event(record) or vars(record)), call.site))
+        entry = call.entry(_wrapped_event(record) or record_fields(record))
+        call.settle(judge.decide(entry, call.origin))
     return call.decision
+
+
+sys.modules["kconflict._logs.stdlib"] = sys.modules[__name__]  # For pickles of release 1.0.0.

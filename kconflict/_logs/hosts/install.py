@@ -5,33 +5,38 @@ from collections.abc import Callable
 from typing import Any
 
 from kconflict._concurrency import Lock
-from kconflict._logs.decide import Judge
-from kconflict._logs.hosts.filter import ConflictFilter
+from kconflict._follow_up import watch
+from kconflict._logs.decide import AMBIENT, Judge
+from kconflict._logs.hosts.filter import ConflictFilter, registered_logger
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation
 
-# The filter that kconflict attaches by itself. It has the options of install(), if called.
-_ambient = ConflictFilter()
-_DEFAULT_JUDGE = _ambient._judge
+# The filter that kconflict attaches by itself. To import it is not yet to watch any client.
+_ambient = ConflictFilter(retry_within=None)
+_ambient._judge = AMBIENT
 _lock = Lock()
 _pinned: set[logging.Logger] = set()
 
 
-def _attach(logger: logging.Logger) -> ConflictFilter:
-    """The filter in charge of `logger`: the user's own if it has one, else the ambient one."""
+def _attach(logger: logging.Logger) -> None:
+    """A filter of the user's own takes the place of the ambient one."""
     with _lock:
-        for existing in logger.filters:
-            if isinstance(existing, ConflictFilter) and existing is not _ambient:
-                logger.removeFilter(_ambient)
-                return existing
-        logger.addFilter(_ambient)
-        return _ambient
+        if judge_of(logger) is AMBIENT:
+            logger.addFilter(_ambient)
+        else:
+            logger.removeFilter(_ambient)
 
 
-def pin_filter(logger: logging.Logger) -> Escalation | None:
-    """Keep a filter on `logger` whether or not `install()` is undone. Returns its escalation."""
+def judge_of(logger: logging.Logger) -> Judge:
+    """The options that hold on `logger`."""
+    own = (one for one in logger.filters if isinstance(one, ConflictFilter) and one is not _ambient)
+    return next(own, _ambient)._judge
+
+
+def pin_filter(logger: logging.Logger) -> None:
+    """Keep a filter on `logger` whether or not `install()` is undone."""
     with _lock:
         _pinned.add(logger)
-        return _attach(logger)._judge.escalation
+        _attach(logger)
 
 
 class _Installation:
@@ -50,8 +55,7 @@ class _Installation:
         logging.setLogRecordFactory(factory)
 
     def _cover(self, name: object) -> None:
-        if isinstance(name, str):
-            logger = logging.getLogger(name)
+        if (logger := registered_logger(name)) is not None:
             with _lock:
                 if _installation is self:
                     _attach(logger)
@@ -63,7 +67,8 @@ class _Installation:
             if _installation is not self:
                 return
             _installation = None
-            _ambient._judge = _DEFAULT_JUDGE
+            vars(AMBIENT).update(vars(Judge()))
+            watch.stop(AMBIENT)
             # A factory that was chained on later has to stay. Ours then only passes through.
             if logging.getLogRecordFactory() is self._factory:
                 logging.setLogRecordFactory(self._previous)
@@ -78,19 +83,21 @@ def install(
     level: str | int = "debug",
     match_text: bool = True,
     escalation: Escalation | None = DEFAULT_ESCALATION,
+    retry_within: float | None = 120,
 ) -> Callable[[], None]:
     """Downgrade harmless conflicts on every stdlib logger, present and future, kopf's too.
 
     The options are those of `ConflictFilter`. A second call only replaces them. Returns a
-    function that undoes the installation.
+    function that undoes the installation, and drops the conflicts that it was following.
 
     Raises:
         TypeError, ValueError: A bad option.
     """
     global _installation
-    judge = Judge(level, match_text, escalation)
+    judge = Judge(level, match_text, escalation, retry_within)
     with _lock:
-        _ambient._judge = judge
+        vars(AMBIENT).update(vars(judge))
+        AMBIENT.watch()
         if _installation is None:
             _installation = _Installation()
         return _installation.undo

@@ -8,9 +8,11 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict
 
+from kconflict._follow_up.report import Origin
 from kconflict._logs.decide import Decision, Judge
-from kconflict._logs.hosts.filter import record_entry, relabel
-from kconflict._logs.hosts.structlog_call import Call, call_site, event_entry, find_call
+from kconflict._logs.entry import event_entry, record_entry
+from kconflict._logs.hosts.filter import record_origin, registered_logger, relabel
+from kconflict._logs.hosts.structlog_call import Call, call_site, find_call
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation
 
 _ERROR_METHODS = frozenset({"error", "exception", "err"})
@@ -29,7 +31,9 @@ class DowngradeConflicts:
     Args:
         level: `"debug"`, `"info"` or `"warning"`.
         match_text: Also recognise a conflict of which the event has only the text.
-        escalation: When endless conflicts stay errors. None means never.
+        escalation: When endless conflicts stay errors. None turns that off.
+        retry_within: Seconds after which a downgraded conflict with no retry is reported. None
+            turns that off.
 
     Raises:
         TypeError, ValueError: A bad option. Processing itself never raises.
@@ -40,8 +44,10 @@ class DowngradeConflicts:
         level: str | int = "debug",
         match_text: bool = True,
         escalation: Escalation | None = DEFAULT_ESCALATION,
+        retry_within: float | None = 120,
     ) -> None:
-        self._judge = Judge(level, match_text, escalation)
+        self._judge = Judge(level, match_text, escalation, retry_within)
+        self._judge.watch()
 
     def __call__(self, logger: Any, method_name: str, event_dict: EventDict) -> EventDict:
         if method_name not in _ERROR_METHODS:
@@ -69,13 +75,13 @@ class DowngradeConflicts:
     def _decide(self, call: Call | None, logger: Any, event_dict: EventDict) -> Decision | None:
         if call is not None:
             if not call.judged:
-                call.settle(self._judge.decide(call.entry(event_dict), call.site))
+                call.settle(self._judge.decide(call.entry(event_dict), call.origin))
             return call.decision
         record = event_dict.get("_record")
         if isinstance(record, logging.LogRecord):
             return self._decide_formatted(record, event_dict)
         entry = event_entry(logger, event_dict.get("event"), event_dict)
-        return self._judge.decide(entry, lambda: call_site(sys._getframe()))
+        return self._judge.decide(entry, lambda: _origin(logger))
 
     def _decide_formatted(
         self, record: logging.LogRecord, event_dict: EventDict
@@ -91,6 +97,15 @@ class DowngradeConflicts:
                 fields["exc_info"] = event_dict["exc_info"]
             # The formatter has taken the record's % arguments, and put the text in the event.
             entry = entry._replace(message=event_dict.get("event", entry.message), fields=fields)
-            decision = self._judge.decide(entry, lambda: (record.pathname, record.lineno))
+            source = registered_logger(record.name) or logging.root
+            decision = self._judge.decide(entry, lambda: record_origin(record, source))
             vars(_last_formatted).update(identity=identity, decision=decision)
         return _last_formatted.decision  # type: ignore[no-any-return]
+
+
+def _origin(logger: Any) -> Origin:
+    """Of an event whose call was not found. Its report goes through the configured chain."""
+    return Origin(structlog.wrap_logger(logger), call_site(sys._getframe()))
+
+
+sys.modules["kconflict._logs.processor"] = sys.modules[__name__]  # For pickles of release 1.0.0.

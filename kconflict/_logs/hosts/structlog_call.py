@@ -15,12 +15,16 @@ from typing import Any
 
 import structlog
 
+from kconflict._follow_up.report import Origin
 from kconflict._logs.decide import Decision
-from kconflict._logs.entry import Entry
+from kconflict._logs.entry import Entry, event_entry
 
-_CALL = structlog.BoundLoggerBase._proxy_to_logger.__code__
-_RUNNING_PROCESSORS = structlog.BoundLoggerBase._process_event.__code__
-_LIBRARIES = ("structlog", "kconflict._logs", __package__)
+# If structlog renames either, no call is found, and events are only relabelled.
+_CALL, _RUNNING_PROCESSORS = (
+    getattr(getattr(structlog.BoundLoggerBase, name, None), "__code__", None)
+    for name in ("_proxy_to_logger", "_process_event")
+)
+_LIBRARIES = ("structlog", "kconflict._logs", "kconflict._follow_up", __package__)
 _MAX_DEPTH = 12
 _DECISION = "kconflict.decision"
 # Where structlog starts to look for the caller's file and line.
@@ -54,8 +58,10 @@ class Call:
                 fields.setdefault("args", caller.f_locals.get("args"))
         return event_entry(self.logger, self._event, fields)
 
-    def site(self) -> tuple[str, int]:
-        return call_site(self._frame)
+    def origin(self) -> Origin:
+        # The same chain, less the context, which can hold anything.
+        context = self._bound._context
+        return Origin(self._bound.try_unbind(*context), call_site(self._frame))
 
     @property
     def uses_configured_chain(self) -> bool:
@@ -111,19 +117,8 @@ def find_call(*, in_processor: bool) -> Call | None:
     return None
 
 
-def event_entry(logger: object, event: Any, fields: Mapping[str, Any]) -> Entry:
-    if isinstance(event, str) and (arguments := fields.get("positional_args")):
-        by_name = len(arguments) == 1 and isinstance(arguments[0], dict)
-        try:
-            event %= arguments[0] if by_name else arguments
-        except (TypeError, ValueError):  # Formatted already, or never meant to be.
-            event = " ".join(map(str, (event, *arguments)))
-    name = getattr(logger, "name", None) or fields.get("logger")
-    return Entry(name if isinstance(name, str) else "", event, fields)
-
-
-def call_site(frame: FrameType) -> tuple[str, int]:
+def call_site(frame: FrameType) -> tuple[str, int, str]:
     frame = _calling_frame.get(frame)
     while frame.f_back and frame.f_globals.get("__package__") in _LIBRARIES:
         frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name

@@ -1,0 +1,61 @@
+"""What a record's numbers, flags and short texts say about the work."""
+
+import functools
+import re
+
+from kconflict._recognise.wording import vetoes
+
+_TRIES = re.compile(r"attempt|retr(?:y|ies)|tries|^try|requeue", re.IGNORECASE)
+_LIMIT = re.compile(r"max|limit|total", re.IGNORECASE)
+_DURATION = re.compile(r"after|delay|wait|backoff|sec|time|_in$|_ms$|_s$", re.IGNORECASE)
+_FAILURES = re.compile(r"(?:^|_)(?:fail(?:ed|ures?)|errors|error_count)(?:_|$)", re.IGNORECASE)
+_OUTCOMES = frozenset({"action", "decision", "outcome", "result", "state", "status"})
+_CODES = frozenset({"code", "status", "status_code", "http_status"})
+_FLAGS = {"false": False, "no": False, "true": True, "yes": True}
+
+
+def ends_the_work(notes: list[tuple[str, object]]) -> bool:
+    """As `will_retry=False` does, or `attempt=5` beside `max_attempts=5`."""
+    tries: list[int] = []
+    limits: list[int] = []
+    for key, value in notes:
+        if not matters(key):
+            continue
+        if isinstance(value, str) and len(value) < 40:
+            value = int(value) if value.isdecimal() else _FLAGS.get(value.lower(), value)
+        if _reads_as_the_end(key, value):
+            return True
+        if type(value) is int and _TRIES.search(key) and not _DURATION.search(key):
+            (limits if _LIMIT.search(key) else tries).append(value)
+    return bool(tries and limits) and max(tries) >= min(limits)
+
+
+def counts_another(notes: list[tuple[str, object]], held: int) -> bool:
+    """As `failed=7` does beside one conflict, or `status=500`."""
+    for key, value in notes:
+        if isinstance(value, int) and value != 409 and matters(key):
+            is_error_code = key in _CODES and 400 <= value < 600
+            if is_error_code or (value > held and _FAILURES.search(key)):
+                return True
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def matters(key: str) -> bool:
+    """Few keys do, and the same ones come again and again."""
+    named = key in _OUTCOMES or key in _CODES or _TRIES.search(key) or _FAILURES.search(key)
+    return bool(named) or _reads_as_the_end(key, True) or _reads_as_the_end(key, False)
+
+
+def _reads_as_the_end(key: str, value: object) -> bool:
+    """A field is put into words, so that one list serves for messages and fields."""
+    if isinstance(value, str) and key in _OUTCOMES:
+        return len(value) < 200 and vetoes(value)
+    if vetoes(key) or key.endswith(("final", "last")):  # As `gave_up`, which has to be true.
+        return value is True
+    if value is False:
+        return vetoes(f"{key} false") or vetoes(f"non {key}")
+    if isinstance(value, str):
+        return len(value) < 200 and vetoes(f"{key} {value}")
+    backwards = " ".join(reversed(key.split("_")))
+    return value == 0 and vetoes(f"{key} 0. {backwards} 0")

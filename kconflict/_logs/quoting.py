@@ -1,0 +1,67 @@
+"""Whether a text repeats an exception: in full, as a traceback, or only in part."""
+
+import re
+
+from kconflict._logs.chains import Found
+from kconflict._recognise.client_errors import answer_of
+from kconflict._recognise.quotes import MAX_TEXT
+from kconflict._recognise.text import TRACEBACK
+
+EXCERPT = re.compile(r"(?<![\w./-])(?:409|Conflict)(?![\w/-]|\.\w)")
+_ONLY_EXCERPTS = re.compile(r"(?:\W*+(?:409|conflict|http|status|code|reason))++\W*+", re.I)
+
+
+def quotes(text: str, error: BaseException) -> bool:
+    if not text or len(text) > MAX_TEXT:
+        return False
+    if TRACEBACK in text:
+        return before_traceback(text, error) != text
+    own = str(error).strip()
+    # A few words can turn up in an unrelated message by chance, unless they are all of its end.
+    exact = own and (own in text if len(own) > 40 else f": {text.strip()}".endswith(f": {own}"))
+    return bool(exact) or (type(error).__name__ + "(" in text and repr(error) in text)
+
+
+def mentions(text: str, error: BaseException) -> bool:
+    own = str(error)
+    return len(own) > 3 and own in text
+
+
+def before_traceback(text: str, error: BaseException) -> str:
+    """Cut off a printed traceback of `error`, whose source lines could hold any word."""
+    head, _, printed = text.partition(TRACEBACK)
+    if not printed:
+        return text
+    own = str(error).strip()
+    last = f"{type(error).__name__}: {own}" if own else type(error).__name__
+    if isinstance(error, BaseExceptionGroup):
+        is_own = last in printed and printed.rstrip().endswith("---")
+    else:
+        is_own = printed.rstrip().endswith(last)
+    return head if is_own else text
+
+
+def shortened(text: str, found: list[Found]) -> str:
+    """`text`, with a conflict's body replaced by its code, in whichever form it was printed."""
+    for conflict, error in found[:1]:
+        if error is None or len(text) > MAX_TEXT or (answer := answer_of(error)) is None:
+            break
+        whole, body = str(error).strip(), getattr(error, "body", None)
+        body = body.decode(errors="replace") if isinstance(body, bytes) else body
+        forms = [
+            answer.status,
+            getattr(error, "status", ""),
+            body and body.encode(),
+            repr(body),
+            body,
+        ]
+        for form in (str(form).strip() for form in (*forms, conflict.message)):
+            # A part of the whole text, where that is quoted, stays in it.
+            if len(form) > 40 and not (form in whole and whole in text):
+                text = text.replace(form, "409")
+    return text
+
+
+def is_only_excerpt(text: str) -> bool:
+    """As in `error="HTTP 409"`."""
+    return _ONLY_EXCERPTS.fullmatch(text) is not None

@@ -1,0 +1,77 @@
+import logging
+import time
+import types
+
+import pytest
+from kubernetes.client import ApiException, CoreV1Api
+
+from kconflict import _streaks
+from kconflict._follow_up import sightings, table
+from tests.support.objects import CONFIG_MAP
+
+log = logging.getLogger("operator")
+
+
+@pytest.fixture(autouse=True)
+def wait(monkeypatch):
+    """Moves the table's and the streaks' clock on. The thread's clock stays, so it sleeps."""
+    table.forget()
+    sightings._refusals.clear()
+    stopped = types.SimpleNamespace(now=time.monotonic(), monotonic=lambda: stopped.now)
+    for module in (table, _streaks):
+        monkeypatch.setattr(module, "time", stopped)
+
+    def wait(seconds=121):
+        stopped.now += seconds
+        table.report_overdue()
+
+    yield wait
+    table.forget()
+
+
+@pytest.fixture
+def loud(caplog):
+    """The level of each record above INFO."""
+    return lambda: [r.levelname for r in caplog.records if r.levelno > logging.INFO]
+
+
+@pytest.fixture
+def core(api):
+    return CoreV1Api(api)
+
+
+@pytest.fixture
+def web(thing, core):
+    return Writes(core, thing(CONFIG_MAP, "web").create())
+
+
+class Writes:
+    """Plain calls of the official client on one ConfigMap."""
+
+    def __init__(self, core, thing):
+        self.core, self.thing, self.where = core, thing, (thing.name, thing.namespace)
+
+    def conflict(self):
+        stale = {"metadata": {"name": self.thing.name, "resourceVersion": "1"}}
+        self.core.replace_namespaced_config_map(*self.where, stale)
+
+    def error(self):
+        with pytest.raises(ApiException) as raised:
+            self.conflict()
+        return raised.value
+
+    def log_conflict(self):
+        log.error("failed", exc_info=self.error())
+
+    def log_and_raise(self):
+        try:
+            self.conflict()
+        except ApiException:
+            log.exception("failed")
+            raise
+
+    def write(self, **options):
+        self.core.patch_namespaced_config_map(*self.where, {"data": {"a": "b"}}, **options)
+
+    def read(self):
+        self.core.read_namespaced_config_map(*self.where)

@@ -1,0 +1,103 @@
+"""An operator with no decorators, but for one. Each handler has a ConfigMap of its own name."""
+
+import collections
+import os
+
+import kopf
+from kubernetes import client, config
+
+import kconflict.kopf
+from kconflict._follow_up import table
+
+WIDGETS = ("example.com", "v1", "widgets")
+core = client.CoreV1Api(config.new_client_from_config(os.environ["KUBECONFIG"]))
+runs = collections.Counter()
+
+
+def conflict(name, namespace, times=1):
+    runs[name] += 1
+    if runs[name] <= times:
+        stale = {"metadata": {"name": name, "resourceVersion": "1"}}
+        core.replace_namespaced_config_map(name, namespace, stale)
+
+
+@kopf.on.create(*WIDGETS)
+def before(namespace, **_):
+    conflict("before", namespace)
+
+
+undo = kconflict.kopf.install(escalation=kconflict.Escalation(after=3, lasting=0), max_wait=0.2)
+
+
+@kopf.on.create(*WIDGETS)
+async def parent(namespace, **_):
+    @kopf.subhandler(id="sub")
+    def sub(**_):
+        conflict("sub", namespace)
+
+    async def registered(**_):
+        conflict("registered", namespace)
+
+    kopf.register(registered, id="registered")
+
+
+if os.environ["DECORATOR"]:  # It keeps kopf's logger filtered for good.
+
+    @kopf.on.create(*WIDGETS)
+    @kconflict.kopf.requeue_on_conflict(escalation=None)
+    def decorated(namespace, **_):
+        conflict("decorated", namespace, 3)
+
+
+@kopf.on.create(*WIDGETS)
+def reraises(namespace, logger, **_):
+    try:
+        conflict("reraises", namespace)
+    except client.ApiException:
+        logger.exception("Could not save")
+        raise
+
+
+@kopf.on.event(*WIDGETS)
+def swallows(namespace, logger, **_):
+    try:
+        conflict("swallows", namespace)
+    except client.ApiException as error:
+        logger.error(f"Could not save: {error}")
+
+
+@kopf.on.create(*WIDGETS, when=lambda **_: not runs["filtered"])
+def filtered(namespace, **_):
+    conflict("filtered", namespace)
+
+
+@kopf.daemon(*WIDGETS)
+async def healthy(namespace, stopped, **_):
+    core.patch_namespaced_config_map("healthy", namespace, {})
+    conflict("healthy", namespace, 4)
+    print("the daemon is at rest")
+    await stopped.wait()
+
+
+@kopf.on.update(*WIDGETS, field="spec.replicas", new=2)
+def deadline(**_):
+    for entry in table._entries:
+        entry.deadline = 0
+    table.report_overdue()
+
+
+@kopf.on.update(*WIDGETS, field="spec.replicas", new=3)
+def announced(namespace, **_):
+    try:
+        conflict("announced", namespace)
+    except client.ApiException:
+        print("announcing")
+        raise kopf.TemporaryError("Giving up for now", delay=3600) from None
+
+
+@kopf.on.update(*WIDGETS, field="spec.replicas", new=4)
+def undone(namespace, retry, **_):
+    undo()
+    if not retry:
+        raise kopf.TemporaryError("Once more, without the wrapper", delay=0)
+    conflict("undone", namespace)
