@@ -41,6 +41,11 @@ __all__ = [
     "retry_on_conflict",
 ]
 
+# So that pickles, tracebacks and reprs name no private module, which is then free to move.
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__
+
 if TYPE_CHECKING:
     from kconflict import testing as testing
 else:
