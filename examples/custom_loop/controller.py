@@ -15,27 +15,26 @@ from kubernetes import client, config, watch
 import kconflict
 
 CHECKSUM = "example.com/checksum"
+SCOPE = ["/data", "/metadata/annotations"]  # All that `stamp` reads and edits.
 log = structlog.get_logger("controller")
+
+
+def stamp(config_map):
+    data = json.dumps(config_map.data or {}, sort_keys=True).encode()
+    checksum = {CHECKSUM: hashlib.sha256(data).hexdigest()}
+    config_map.metadata.annotations = (config_map.metadata.annotations or {}) | checksum
 
 
 def reconcile(core, key):
     namespace, name = key.split("/")
-
-    def stamp(config_map):
-        data = json.dumps(config_map.data or {}, sort_keys=True).encode()
-        checksum = {CHECKSUM: hashlib.sha256(data).hexdigest()}
-        config_map.metadata.annotations = (config_map.metadata.annotations or {}) | checksum
-
+    ref = kconflict.ObjectRef(core.read_namespaced_config_map, name, namespace)
     try:
-        ref = kconflict.ObjectRef(core.read_namespaced_config_map, name, namespace)
-        # Short, so that a write cannot outlast the gap between stepping down and a takeover.
-        result = ref.update(stamp, timeout=3)
+        # The timeout keeps a write from outlasting the gap between stepping down and a takeover.
+        if ref.update(stamp, scope=SCOPE, timeout=2).outcome == "updated":
+            log.info("Reconciled", key=key)
     except client.ApiException as error:
-        if error.status == 404:
-            return
-        raise
-    if result.outcome == "updated":
-        log.info("Reconciled", key=key)
+        if error.status != 404:
+            raise
 
 
 class KeyQueue:

@@ -7,7 +7,6 @@ import structlog
 from kubernetes import client, config
 
 import kconflict
-from kconflict.kopf import requeue_on_conflict
 
 GROUP, VERSION, PLURAL = "serving.example.com", "v1", "inferenceservices"
 LABEL = f"{GROUP}/service"
@@ -36,91 +35,81 @@ def configure(settings, memo, **_):
     # By default kopf also keeps its progress in the status, which is ours.
     settings.persistence.progress_storage = kopf.AnnotationsProgressStorage()
     config.load_config()
-    memo.apps, memo.custom = client.AppsV1Api(), client.CustomObjectsApi()
+    memo.api = client.ApiClient()
 
 
 @kopf.on.resume(GROUP, VERSION, PLURAL)
 @kopf.on.create(GROUP, VERSION, PLURAL)
 @kopf.on.update(GROUP, VERSION, PLURAL, field="spec")
-@requeue_on_conflict
 def service_changed(name, namespace, memo, **_):
-    reconcile(name, namespace, memo)
+    reconcile(name, namespace, memo.api)
 
 
 @kopf.on.event("apps", "v1", "deployments", labels={LABEL: kopf.PRESENT})
 def deployment_changed(labels, namespace, memo, **_):
     # kopf never retries an event handler. ObjectRef retries by itself, so it does not have to.
-    reconcile(labels[LABEL], namespace, memo)
+    reconcile(labels[LABEL], namespace, memo.api)
 
 
 @kopf.on.delete(GROUP, VERSION, PLURAL)
-def service_deleted(name, namespace, uid, memo, **_):
-    deployment = kconflict.ObjectRef(memo.apps.read_namespaced_deployment, name, namespace)
+def service_deleted(body, memo, **_):
+    manifest = deployment_of(body)
+    owners = manifest["metadata"]["ownerReferences"]
     with one_at_a_time:
-        result = deployment.delete(only_if=lambda current: is_owned(current, uid))
-    log.info("Cleaned up", service=f"{namespace}/{name}", deployment=str(result.outcome))
+        kconflict.ObjectRef.of(manifest, memo.api).delete(
+            only_if=lambda current: current["metadata"].get("ownerReferences") == owners
+        )
 
 
-def reconcile(name, namespace, memo):
-    read_service = memo.custom.get_namespaced_custom_object
-    where = (GROUP, VERSION, namespace, PLURAL, name)
+def reconcile(name, namespace, api):
+    read = client.CustomObjectsApi(api).get_namespaced_custom_object
+    ref = kconflict.ObjectRef(read, GROUP, VERSION, namespace, PLURAL, name)
     with one_at_a_time:
         try:
-            service = read_service(*where, _request_timeout=30)
+            service = ref.get()
         except client.ApiException as error:
             if error.status == 404:
                 return
             raise
         if service["metadata"].get("deletionTimestamp"):
             return
-
-        deployment = kconflict.ObjectRef(memo.apps.read_namespaced_deployment, name, namespace)
-        applied = deployment.create_or_update(
-            lambda current: apply_spec(current, service), initial=new_deployment(service)
-        )
+        # Sidecars and the labels of others stay. `force` takes back only the fields in the
+        # manifest, and a stranger's Deployment of this name is refused for its selector.
+        manifest = deployment_of(service)
+        deployment = kconflict.ObjectRef.of(manifest, api)
+        applied = deployment.apply(manifest, field_manager="inference", force=True)
         phase = phase_of(applied.object)
-        reported = kconflict.ObjectRef(read_service, *where).update_status(
-            lambda current: current.setdefault("status", {}).update(phase=phase),
-            uid=service["metadata"]["uid"],
-        )
+        reported = ref.update_status(lambda obj: obj.update(status={"phase": phase}), seen=service)
     if applied.outcome != "unchanged" or reported.outcome != "unchanged":
         key = f"{namespace}/{name}"
         log.info("Reconciled", service=key, deployment=str(applied.outcome), phase=phase)
 
 
-def new_deployment(service):
-    labels = {LABEL: service["metadata"]["name"]}
-    pod = {"metadata": {"labels": labels}, "spec": {"containers": [{"name": "model"}]}}
+def deployment_of(service):
+    name, spec = service["metadata"]["name"], service["spec"]
+    labels, containers = {LABEL: name}, [{"name": "model", "image": spec["image"]}]
+    pod = {"metadata": {"labels": labels}, "spec": {"containers": containers}}
     manifest = {
-        "metadata": {"labels": labels},
-        "spec": {"selector": {"matchLabels": labels}, "template": pod},
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": name, "namespace": service["metadata"]["namespace"], "labels": labels},
+        "spec": {
+            "replicas": spec["replicas"],
+            "selector": {"matchLabels": labels},
+            "template": pod,
+        },
     }
     kopf.append_owner_reference(manifest, owner=service)
     return manifest
 
 
-def apply_spec(deployment, service):
-    """Sets only our own fields. Defaults, sidecars and the labels of others stay as they are."""
-    if not is_owned(deployment, service["metadata"]["uid"]):
-        raise kopf.PermanentError("A Deployment of this name exists, and belongs to someone else.")
-    deployment.spec.replicas = service["spec"]["replicas"]
-    for container in deployment.spec.template.spec.containers:
-        if container.name == "model":
-            container.image = service["spec"]["image"]
-
-
-def is_owned(deployment, uid):
-    return any(owner.uid == uid for owner in deployment.metadata.owner_references or ())
-
-
 def phase_of(deployment):
-    status, desired = deployment.status, deployment.spec.replicas
-    ready = status.ready_replicas or 0
+    status, desired = deployment["status"], deployment["spec"]["replicas"]
+    ready, generation = status.get("readyReplicas", 0), deployment["metadata"]["generation"]
     if desired == ready == 0:
         return "Stopped"
-    if not (status.observed_generation or status.replicas or ready):
+    if not status:
         return "Creating"
-    generation = deployment.metadata.generation
-    is_current = (status.observed_generation or generation) >= generation
-    rolled_out = is_current and status.updated_replicas in (None, desired)
+    is_current = status.get("observedGeneration", generation) >= generation
+    rolled_out = is_current and status.get("updatedReplicas", desired) == desired
     return "Ready" if ready == desired and rolled_out else "Progressing"

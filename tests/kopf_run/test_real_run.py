@@ -134,7 +134,8 @@ def test_example_reaches_each_phase_against_a_rival(
 
     def rival(method, path):
         """Gets in before two out of every three of the operator's own patches."""
-        if method == "PATCH" and path in ours:
+        path = path.partition("?")[0]
+        if method == "PATCH" and path in ours and ours[path].exists():
             forced.append(path)
             return ours[path].touch if forced.count(path) % 3 else None
         return None
@@ -170,10 +171,15 @@ def test_example_reaches_each_phase_against_a_rival(
             deployment.touch()
             run.wait_for("'deployment_changed' succeeded", seen + 1)
 
-        writes = len(forced)
+        def versions():
+            return deployment.metadata["generation"], service.metadata["resourceVersion"]
+
+        relay.choose_fault = lambda method, path: None
+        handled_a_deployment_event()
+        settled, reports = versions(), len(run.saying("event=Reconciled"))
         for _ in range(3):
             handled_a_deployment_event()
-        assert len(forced) == writes
+        assert (versions(), len(run.saying("event=Reconciled"))) == (settled, reports)
         assert (deployment.replicas, set(forced)) == (0, set(ours))
 
         assert service.metadata["finalizers"] == ["serving.example.com/cleanup"]
