@@ -4,11 +4,12 @@ import argparse
 import os
 import platform
 import re
+import statistics
 from importlib.metadata import version
 
 from kubernetes import client
 
-from benchmarks import contention, overhead, recovery, report
+from benchmarks import contention, overhead, peers, recovery, report
 from benchmarks.report import at_least, at_most, versus
 from kconflict.testing._real.control_plane import ControlPlane
 from tests.support.helpers import api_client
@@ -21,17 +22,34 @@ GENERATED = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", 
 def contention_targets(results):
     ours = {shape: by_peer["kconflict"] for shape, by_peer in results.items()}
     crowd, official = ours["1x32"], results["1x32"]["official helper"]
-    yield at_most("Give-ups, all shapes", sum(t.give_ups for t in ours.values()), 0)
-    yield at_most("Lost or doubled, all shapes", sum(t.miscounted for t in ours.values()), 0)
-    for shape, limit in (("1x32", 2.05), ("4x8", 3), ("8x1", 4)):
+    every = [by_peer[peer] for by_peer in results.values() for peer in peers.OURS]
+    yield at_most("Give-ups, all shapes", sum(t.give_ups for t in every), 0)
+    yield at_most("Lost or doubled, all shapes", sum(t.miscounted for t in every), 0)
+    for shape, limit in (("1x32", 2.05), ("4x8", 3), ("8x1", results["8x1"]["tenacity"].cost)):
         yield at_most(f"{shape}: requests per commit", ours[shape].cost, limit)
     yield at_least("1x32: commits/s over the official helper's", crowd.rate / official.rate, 2.5)
     yield at_most("1x32: p99 over p50", crowd.percentile(99) / crowd.percentile(50), 2)
 
+    combined = {shape: by_peer["kconflict, combine"] for shape, by_peer in results.items()}
+    yield at_most("`combine`, 1x32: requests per commit", combined["1x32"].cost, 0.15)
+    what = "`combine`, 1x32: commits/s over the official helper's"
+    yield at_least(what, combined["1x32"].rate / official.rate, 20)
+    for shape in ("4x8", "200 coroutines"):
+        best = max(t.rate for peer, t in results[shape].items() if peer not in peers.OURS)
+        what = f"`combine`, {shape}: commits/s over the best peer's"
+        yield at_least(what, combined[shape].rate / best, 3)
+
+
+def scope_targets(busy):
+    attempts = statistics.fmean(attempts for attempts, _ in busy['`update(scope="/spec")`'])
+    yield at_most("`scope`, beside a busy status writer: attempts per commit", attempts, 1)
+
 
 def overhead_targets(kubeconfig):
+    ours, seen, plain = contention.one_writer(kubeconfig)
     for what, seconds, limit in (
-        ("One writer, over a plain read and replace", contention.one_writer(kubeconfig), 1.2),
+        ("One writer, over a plain read and replace", [ours, plain], 1.2),
+        ("One writer with `seen`, over the same", [seen, plain], 0.85),
         ("An info event, over the bare JSON pipeline", overhead.info_event(), 1.05),
         ("An info record after `install()`, over plain logging", overhead.stdlib_record(), 1.1),
     ):
@@ -71,8 +89,10 @@ def main():
     with ControlPlane() as plane:
         server = client.VersionApi(api_client(plane.kubeconfig)).get_code().git_version
         results = contention.measure(plane.kubeconfig, args.rounds, args.seconds)
+        busy = contention.beside_a_status_writer(plane.kubeconfig)
         targets = [
             *contention_targets(results),
+            *scope_targets(busy),
             *overhead_targets(plane.kubeconfig),
             *recovery_targets(plane),
         ]
@@ -86,6 +106,7 @@ def main():
     )
     tables = [
         report.contention_table(results),
+        report.busy_table(busy),
         report.table(["Measure", "Result", "Target", "Met"], targets),
     ]
     text = "\n\n".join(["", setting, *tables, ""])[1:]

@@ -10,7 +10,8 @@ from kubernetes.aio.utils import retry as aio_retry
 import kconflict
 from tests.support.objects import increment
 
-NAMES = ("kconflict", "official helper", "tenacity", "stamina")
+OURS = ("kconflict", "kconflict, combine")
+NAMES = (*OURS, "official helper", "tenacity", "stamina")
 
 stamina.instrumentation.set_on_retry_hooks([])
 
@@ -33,10 +34,14 @@ async def read_and_replace_async(core, name):
 
 def writer(peer, core, name, is_async=False):
     plain = read_and_replace_async if is_async else read_and_replace
-    if peer == "kconflict":
+    if peer in OURS:
         # A new ref for each write, as a reconcile function makes one.
         ref = kconflict.AsyncObjectRef if is_async else kconflict.ObjectRef
-        return lambda: ref(core.read_namespaced_config_map, name, "default").update(increment)
+        read, combine = core.read_namespaced_config_map, peer != "kconflict"
+        return lambda: ref(read, name, "default").update(increment, combine=combine)
+    if peer == "seen":
+        ref, last = kconflict.ObjectRef(core.read_namespaced_config_map, name, "default"), [None]
+        return lambda: last.append(ref.update(increment, seen=last.pop()))
     if peer == "official helper":
         helper = (aio_retry if is_async else utils).retry_on_conflict
         return lambda: helper(lambda: plain(core, name))

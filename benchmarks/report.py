@@ -1,11 +1,13 @@
 """The results as Markdown tables and one chart."""
 
+import statistics
+
 import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks import peers
 
-COLOURS = ("#1f6feb", "#8c8c8c", "#e69f00", "#009e73")
+COLOURS = ("#1f6feb", "#0b3477", "#8c8c8c", "#e69f00", "#009e73")
 
 
 def table(header, rows):
@@ -32,7 +34,7 @@ def contention_table(results):
     rows = [
         [
             shape,
-            f"**{peer}**" if peer == "kconflict" else peer,
+            f"**{peer}**" if peer in peers.OURS else peer,
             len(totals.latencies),
             f"{totals.give_ups} ({give_up_share(totals):.1%})" if totals.give_ups else 0,
             totals.miscounted,
@@ -46,8 +48,27 @@ def contention_table(results):
     return table(header, rows)
 
 
+def busy_table(results):
+    rows = []
+    for way, writes in results.items():
+        attempts, seconds = zip(*writes, strict=True)
+        median, worst = (f"{1000 * pick(seconds):.0f}" for pick in (statistics.median, max))
+        rows.append(
+            [way, len(writes), f"{statistics.mean(attempts):.2f}", max(attempts), median, worst]
+        )
+    header = [
+        "Beside a busy status writer",
+        "Writes",
+        "Attempts",
+        "Most attempts",
+        "p50 ms",
+        "Slowest ms",
+    ]
+    return table(header, rows)
+
+
 def at_most(what, value, limit, detail=""):
-    return _target(what, value, f"at most {limit}", value <= limit, detail)
+    return _target(what, value, f"at most {limit:.3g}", value <= limit, detail)
 
 
 def at_least(what, value, limit, detail=""):
@@ -70,14 +91,14 @@ def chart(results, path):
         "Requests per commit": lambda totals: totals.cost,
         "Commits per second": lambda totals: totals.rate,
     }
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
+    figure = Figure(figsize=(11, 5.4), layout="constrained")
     for axes, (title, value) in zip(
         figure.subplots(1, 3, sharey=True), panels.items(), strict=True
     ):
         for offset, (peer, colour) in enumerate(zip(peers.NAMES, COLOURS, strict=True)):
-            rows = [row + 0.21 * (offset - 1.5) for row in range(len(results))]
+            rows = [row + 0.17 * (offset - 2) for row in range(len(results))]
             values = [value(by_peer[peer]) for by_peer in results.values()]
-            bars = axes.barh(rows, values, 0.2, color=colour, label=peer)
+            bars = axes.barh(rows, values, 0.16, color=colour, label=peer)
             axes.bar_label(
                 bars,
                 fmt=lambda v: f"{v:.0f}" if v >= 10 or v == 0 else f"{v:.1f}",
@@ -93,7 +114,7 @@ def chart(results, path):
         axes.margins(x=0.12)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
     )
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})

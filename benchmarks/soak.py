@@ -17,10 +17,17 @@ from benchmarks.contention import create_counter, read_counter
 from kconflict.testing._real.control_plane import ControlPlane
 from tests.support.helpers import api_client
 from tests.support.objects import increment
-from tests.support.relay import Relay
+from tests.support.relay import Relay, busy
 
 PROCESSES, THREADS, COUNTERS = 4, 4, 3
-FAULTS = {None: 900, "drop": 25, "cut": 25, "503": 25, "hang": 2, (lambda: time.sleep(0.2)): 23}
+FAULTS = {
+    None: 875,
+    **dict.fromkeys(["drop", "cut", "503"], 25),
+    "hang": 2,
+    (lambda: time.sleep(0.2)): 23,
+    busy(0): 20,
+    busy(1): 5,
+}
 
 
 def write_for(kubeconfig, names, seconds):
@@ -28,11 +35,14 @@ def write_for(kubeconfig, names, seconds):
     deadline = time.monotonic() + seconds
 
     def work(_):
-        tally = collections.Counter()
+        tally, last = collections.Counter(), {}
         while time.monotonic() < deadline:
             name = random.choice(names)
+            options = {"scope": "/data", "seen": last.get(name), "combine": True}
+            chosen = {key: value for key, value in options.items() if random.random() < 0.5}
             try:
-                kconflict.ObjectRef(read, name, "default").update(increment, timeout=3)
+                ref = kconflict.ObjectRef(read, name, "default")
+                last[name] = ref.update(increment, timeout=3, **chosen)
                 tally[name, "successes"] += 1
             except kconflict.OutcomeUnknown:
                 tally[name, "unknown"] += 1
