@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
 import tenacity
 
 from kconflict import _checks, _telemetry
+from kconflict._address import Target
 from kconflict._concurrency import sleep
 from kconflict._errors import RetriesExhausted
 from kconflict._follow_up.table import Attempts
@@ -75,7 +76,9 @@ class Again(NamedTuple):
 class Retries:
     """The attempts of one call. tenacity runs them, and asks here when to stop and to wait."""
 
-    def __init__(self, deadline: Deadline, operation: _telemetry.Operation, subject: str) -> None:
+    def __init__(
+        self, deadline: Deadline, operation: _telemetry.Operation, subject: Target | str
+    ) -> None:
         self.attempts = 0
         self.rivals: set[str] = set()
         self._deadline = deadline
@@ -159,7 +162,9 @@ class Retries:
 
     def _conflicting(self) -> tuple[str | None, str | None]:
         conflict = classify(self._again and self._again.conflict)
-        return (conflict.resource, conflict.name) if conflict else (None, None)
+        # A failed `test` or a webhook's denial names no object.
+        named = conflict if conflict and conflict.name else self._subject
+        return (None, None) if isinstance(named, str) else (named.resource, named.name)
 
 
 def _doubled(start: float, times: int, cap: float) -> float:

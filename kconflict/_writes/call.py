@@ -173,7 +173,7 @@ class Call:
         target = self.target = await self.handle.locate(self.requests)
         subject = {"k8s.namespace.name": target.namespace, "kconflict.name": target.name}
         span = _telemetry.Operation(name, subject, target.resource)
-        self.retries = Retries(self.deadline, span, str(target))
+        self.retries = Retries(self.deadline, span, target)
         return span
 
     async def _in_turn(self, operation: Operation) -> Ending:
