@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from kconflict._errors import KConflictError, ObjectReplaced, OutcomeUnknown, RetriesExhausted
 from kconflict._guard.guard import ReconcileGuard, ReconcileOutcome
 from kconflict._guard.watchdog import Health
-from kconflict._leader.elector import LeaderElector
+from kconflict._leader.elector import AsyncLeaderElector, LeaderElector
 from kconflict._logs.hosts.filter import ConflictFilter
 from kconflict._logs.hosts.install import install
 from kconflict._logs.hosts.processor import DowngradeConflicts
@@ -18,6 +18,7 @@ from kconflict._writes.ref import AsyncObjectRef, ObjectRef
 from kconflict._writes.result import Outcome, WriteResult
 
 __all__ = [
+    "AsyncLeaderElector",
     "AsyncObjectRef",
     "ConflictFilter",
     "ConflictInfo",

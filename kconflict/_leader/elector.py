@@ -1,54 +1,29 @@
-"""Campaign for a Lease in the background, and keep the time of each term."""
+"""The two public electors, and the checks of their arguments."""
 
-import logging
-import math
-import random
+import importlib
+import inspect
+import os
 import socket
-import threading
-import time
 import uuid
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Awaitable, Callable
+from typing import Any, ClassVar, Self, TypeVar
 
 from kconflict import _checks
-from kconflict._leader.callbacks import Callbacks, spawn
-from kconflict._leader.lease import Lease, is_lost_race
-from kconflict._own_log import log
-from kconflict._recognise.client_errors import answer_of
+from kconflict._address import Target
+from kconflict._concurrency import run_sync
+from kconflict._leader.campaign import Campaign, Timings
+from kconflict._leader.drivers import Driver, TaskDriver, ThreadDriver
+from kconflict._leader.lease import Lease
+from kconflict._leader.work import NO_ASYNC_FUNCTION, run
+from kconflict._transport.clients import lightkube
+from kconflict._transport.clients.base import Handle
 from kconflict._transport.clients.choose import handle_for
 
-_REPEAT_LOG_AFTER = 300
-_SHORTEST_REQUEST = 0.1
-_RELEASE_ATTEMPTS = 3
+T = TypeVar("T")
 
 
-class LeaderElector:
-    """Holds a `coordination.k8s.io` Lease while it can, by client-go's protocol.
-
-    It campaigns from the start of the `with` block, campaigns again after losing the lease, and
-    releases it at the end. Failures are logged, not raised.
-
-    Args:
-        coordination_api: A `kubernetes.client.CoordinationV1Api`.
-        name: The Lease's name.
-        namespace: The Lease's namespace.
-        identity: Unique to this process. The default is the host name and a random suffix.
-        lease_duration: Seconds that the others wait after the last renewal they saw.
-        renew_deadline: Seconds after its last renewal at which the leader steps down.
-        retry_period: Seconds between two renewals, and between two looks by a standby.
-        on_started: Called in a thread of its own when a term begins. It may block for as long as
-            `is_leader` is true.
-        on_stopped: Called likewise when a term ends. The release of the Lease waits for both
-            callbacks, for up to `renew_deadline`.
-
-    Attributes:
-        identity: The name under which this process holds the Lease.
-
-    Raises:
-        ValueError: Not `lease_duration > renew_deadline > 1.2 * retry_period > 0`.
-        TypeError: Another kind of client, or an async callback.
-        RuntimeError: The elector is entered a second time.
-    """
+class _Elector:
+    _is_async: ClassVar[bool]
 
     def __init__(
         self,
@@ -62,36 +37,97 @@ class LeaderElector:
         on_started: Callable[[], object] | None = None,
         on_stopped: Callable[[], object] | None = None,
     ) -> None:
-        _check_timings(lease_duration, renew_deadline, retry_period)
-        self.identity = f"{socket.gethostname()}_{uuid.uuid4()}" if identity is None else identity
+        self._timings = _timings(lease_duration, renew_deadline, retry_period)
+        self.identity = _new_identity() if identity is None else identity
+        self._named_in = os.getpid() if identity is None else None
         for label, value in (("identity", self.identity), ("name", name), ("namespace", namespace)):
             _checks.text(label, value)
-        try:
-            read = coordination_api.read_namespaced_lease
-            handle = handle_for(read, (name, namespace), {}, is_async=False)
-        except (AttributeError, TypeError):
-            raise TypeError(
-                "coordination_api must be a sync kubernetes.client.CoordinationV1Api. In tests, "
-                "make one on kconflict.testing.FakeApiServer."
-            ) from None
-        self._lease = Lease(handle, self.identity, lease_duration)
-        self._callbacks = Callbacks(on_started, on_stopped)
-        self._renew_deadline = renew_deadline
-        self._retry_period = retry_period
-
-        self._changed = threading.Condition()
-        self._leads_until: float | None = None  # None between terms.
-        self._stopping = threading.Event()
-        self._threads: list[threading.Thread] = []
-        self._failing_since: float | None = None
-        self._last_failure = "the request did not return"
-        self._logged_at: dict[int | None, float] = {}
+        handle = _handle(coordination_api, name, namespace, is_async=self._is_async)
+        self._adapter = handle.adapter
+        self._target = run_sync(_located(handle))  # These clients need no request for it.
+        self._callbacks = {"on_started": on_started, "on_stopped": on_stopped}
+        for label, callback in self._callbacks.items():
+            _check_callback(label, callback, is_async=self._is_async)
+        self._campaign: Campaign | None = None
 
     @property
     def is_leader(self) -> bool:
-        """Whether this process leads now. It goes by the clock, so no hung request can hold it."""
-        until = self._leads_until
-        return until is not None and time.monotonic() < until
+        """Whether this process leads now.
+
+        It goes by the clock, so no hung request or blocked event loop can hold it. In a forked
+        child it is false.
+        """
+        return self._campaign is not None and self._campaign.is_leader
+
+    def resign(self) -> None:
+        """Step down, release the Lease, and campaign again one `lease_duration` later.
+
+        It returns at once, with `is_leader` false; the release waits for the callbacks and the
+        work to stop. Call it from anywhere, a callback or a signal handler too. It does nothing
+        unless this process leads.
+        """
+        if self._campaign is not None:
+            self._campaign.terms.give_up(self._campaign.terms.current)
+
+    def _open(self, driver: Driver) -> None:
+        if self._campaign is not None:
+            raise RuntimeError(f"Each {type(self).__name__} runs once. Make a new one.")
+        if self._named_in not in (None, os.getpid()):
+            self.identity = _new_identity()  # Or all the children of a fork would lead at once.
+        target, timings = self._target, self._timings
+        lease = Lease(self._adapter, target, self.identity, timings.lease_duration)
+        fields = {"lease": f"{target.namespace}/{target.name}", "identity": self.identity}
+        # Set first, as on_started may ask for is_leader before open() has returned.
+        self._campaign = Campaign(driver, lease, timings, self._callbacks, fields)
+        try:
+            self._campaign.open()
+        except BaseException:
+            self._campaign = None
+            raise
+
+    def _opened(self) -> Campaign:
+        if self._campaign is None:
+            block = f"{'async ' * self._is_async}with {type(self).__name__}(...) as ...:"
+            raise RuntimeError(f"Nothing is campaigning yet. Use `{block}`.")
+        return self._campaign
+
+    def _step_down(self) -> Campaign | None:
+        """The campaign to wait for. A forked child has none: the Lease is its parent's."""
+        if self._campaign is None or self._campaign.driver.is_forked:
+            return None
+        self._campaign.step_down()
+        return self._campaign
+
+
+class LeaderElector(_Elector):
+    """Holds a `coordination.k8s.io` Lease while it can, by client-go's protocol.
+
+    It campaigns from the start of the `with` block, campaigns again after losing the lease, and
+    releases it at the end. Failures are logged, not raised.
+
+    Args:
+        coordination_api: A `kubernetes.client.CoordinationV1Api`, or a `lightkube.Client`.
+        name: The Lease's name.
+        namespace: The Lease's namespace.
+        identity: Unique to this process. The default is the host name and a random suffix.
+        lease_duration: Seconds that the others wait after the last renewal they saw.
+        renew_deadline: Seconds after its last renewal at which the leader steps down.
+        retry_period: Seconds between two renewals, and between two looks by a standby.
+        on_started: Called in a thread of its own when a term begins. It may block for as long as
+            `is_leader` is true. If it raises, the elector resigns.
+        on_stopped: Called likewise when a term ends. The release of the Lease waits for both
+            callbacks, for up to `renew_deadline`.
+
+    Attributes:
+        identity: The name under which this process holds the Lease.
+
+    Raises:
+        ValueError: Not `lease_duration > renew_deadline > 1.2 * retry_period > 0`.
+        TypeError: Another kind of client, or an async callback.
+        RuntimeError: The elector is entered a second time, or can start no thread.
+    """
+
+    _is_async = False
 
     def wait_until_leader(self, timeout: float | None = None) -> bool:
         """Wait until this process leads. False if `timeout` passes or the block ends first.
@@ -99,148 +135,108 @@ class LeaderElector:
         Raises:
             RuntimeError: The `with` block has not begun, so nothing is campaigning.
         """
-        if not self._threads:
-            raise RuntimeError("Nothing is campaigning yet. Use `with LeaderElector(...) as ...:`.")
-        with self._changed:
-            self._changed.wait_for(lambda: self.is_leader or self._stopping.is_set(), timeout)
-            return self.is_leader
+        return run_sync(self._opened().wait_until_leader(timeout))
 
     def __enter__(self) -> Self:
-        if self._threads:
-            raise RuntimeError("A LeaderElector runs once. Make a new one.")
-        self._threads = [spawn(self._campaign), spawn(self._keep_time)]
+        self._open(ThreadDriver())
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        with self._changed:
-            self._stopping.set()
-            self._end_term()
-            self._changed.notify_all()
-        # The work has to stop before a standby may start it.
-        if not self._callbacks.wait(self._renew_deadline):
-            self._log(logging.WARNING, "Releasing the lease while a callback still runs")
-        deadline = time.monotonic() + self._renew_deadline
-        for thread in self._threads:
-            thread.join(self._renew_deadline)
-        if self._lease.may_hold:
-            self._release(deadline)
+        if campaign := self._step_down():
+            run_sync(campaign.wait_until_released())
 
-    def _campaign(self) -> None:
-        while not self._stopping.is_set():
-            began = time.monotonic()
-            pause = self._round()
-            self._stopping.wait(began + pause - time.monotonic())
 
-    def _round(self) -> float:
-        """One try to take or renew the lease. Returns the time from its start to the next."""
-        began = time.monotonic()
-        try:
-            sent = self._lease.claim(self._request_timeout)
-        except Exception as error:
-            if is_lost_race(error):
-                self._last_failure = "the renewal kept conflicting"
-                self._log(logging.DEBUG, "Lost a race for the lease")
-            else:
-                self._failed(error)
-            # A leader has a deadline to meet, so it tries again sooner.
-            return self._retry_period / (10 if self.is_leader else 1)
-        self._failing_since = None
-        with self._changed:
-            if sent is None:
-                self._lose(f"{self._lease.holder} holds the lease")
-            else:
-                self._lead(sent + self._renew_deadline)
-        if sent is not None:
-            return self._retry_period
-        # The jitter keeps standbys apart. None of them sleeps past the lease's expiry.
-        expiry = time.monotonic() - began + self._lease.free_in
-        return min(self._retry_period * random.uniform(0.9, 1), expiry)
+class AsyncLeaderElector(_Elector):
+    """`LeaderElector` for asyncio, with the same options. Use it in `async with`.
 
-    def _request_timeout(self) -> float:
-        """Half of the time left, so that a request which hangs leaves room for another."""
-        until = self._leads_until
-        left = self._renew_deadline if until is None else until - time.monotonic()
-        return max(left / 2, _SHORTEST_REQUEST)
+    `coordination_api` is a `CoordinationV1Api` of `kubernetes.aio` or `kubernetes_asyncio`, or a
+    `lightkube.AsyncClient`. The callbacks are async functions, each run in a task of its own. A
+    plain function is called on the event loop, so it must not block.
 
-    def _keep_time(self) -> None:
-        with self._changed:
-            while not self._stopping.is_set():
-                self._expire()
-                until = self._leads_until
-                self._changed.wait(None if until is None else until - time.monotonic())
+    Attributes:
+        identity: The name under which this process holds the Lease.
+    """
 
-    # The next four run under self._changed.
+    _is_async = True
 
-    def _lead(self, until: float) -> None:
-        self._expire()  # is_leader was false for a moment, so the callbacks have to say so too.
-        if self._stopping.is_set() or until <= time.monotonic():
-            return
-        is_new_term, self._leads_until = self._leads_until is None, until
-        self._last_failure = "the request did not return"
-        self._changed.notify_all()
-        if is_new_term:
-            self._callbacks.started()
-            announce = self._lease.announcement()
-            spawn(lambda: self._announce(announce))
-            self._log(logging.INFO, "Became leader")
+    async def wait_until_leader(self, timeout: float | None = None) -> bool:
+        """Wait until this process leads. False if `timeout` passes or the block ends first.
 
-    def _expire(self) -> None:
-        if not self.is_leader:
-            self._lose(f"not renewed within {self._renew_deadline} s: {self._last_failure}")
+        Raises:
+            RuntimeError: The `async with` block has not begun, so nothing is campaigning.
+        """
+        return await self._opened().wait_until_leader(timeout)
 
-    def _lose(self, reason: str) -> None:
-        if self._end_term():
-            self._log(logging.ERROR, "Lost leadership", reason=reason)
+    async def run(self, work: Callable[[], Awaitable[T]]) -> T | None:
+        """Run `work()` whenever this process leads, and return or raise what it does.
 
-    def _end_term(self) -> bool:
-        led, self._leads_until = self._leads_until is not None, None
-        if led:
-            self._callbacks.stopped()
-        return led
+        When leadership is lost or resigned, `work` is cancelled, and the next term starts it anew.
+        If `run` is cancelled, it cancels `work` once, and waits for it. The Lease is renewed until
+        `work` has stopped, however long that takes.
 
-    def _announce(self, post: Callable[[Callable[[], float]], object]) -> None:
-        try:
-            post(lambda: self._renew_deadline)
-        except Exception as error:
-            self._log(logging.DEBUG, "Could not post the Event", reason=_summary(error))
+        Returns:
+            The result of `work`, or None if another task has ended the block before that.
 
-    def _release(self, deadline: float) -> None:
-        for _ in range(_RELEASE_ATTEMPTS):
-            try:
-                self._lease.release(
-                    lambda: max((deadline - time.monotonic()) / 2, _SHORTEST_REQUEST)
-                )
-                return
-            except Exception as error:
-                reason = _summary(error)
-        self._log(logging.WARNING, "Could not release the lease, which will expire", reason=reason)
+        Raises:
+            TypeError: `work` is no async function.
+            RuntimeError: It is called outside the `async with` block.
+        """
+        _checks.refuse_pending(work, NO_ASYNC_FUNCTION)
+        if not callable(work) or inspect.isasyncgenfunction(work):
+            raise TypeError(NO_ASYNC_FUNCTION)
+        campaign = self._opened()
+        if campaign.terms.is_closed:
+            raise RuntimeError("The campaign is over. Call run() inside the `async with` block.")
+        return await run(campaign, work)
 
-    def _failed(self, error: Exception) -> None:
-        answer = answer_of(error)
-        now, code = time.monotonic(), (answer and answer.code) or None
-        self._last_failure = _summary(error)
-        if self._failing_since is None:
-            self._failing_since = now
-        if code and 400 <= code <= 499 and code not in (408, 429):
-            level, message = logging.ERROR, "The server refuses the lease"
-        elif now - self._failing_since >= self._renew_deadline:
-            level, message, code = logging.WARNING, "Cannot reach the lease", None
+    async def __aenter__(self) -> Self:
+        self._open(driver := TaskDriver())
+        self._driver = driver
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if campaign := self._step_down():
+            await self._driver.close_after(campaign.wait_until_released)
+
+
+def _new_identity() -> str:
+    return f"{socket.gethostname()}_{uuid.uuid4()}"
+
+
+async def _located(handle: Handle) -> Target:
+    return await handle.locate(0)
+
+
+def _handle(api: Any, name: str, namespace: str, *, is_async: bool) -> Handle:
+    try:
+        if lightkube.CLIENTS.isdisjoint(_checks.lineage(api)):
+            read, args = api.read_namespaced_lease, [name]
         else:
-            level, message = logging.DEBUG, "Lease request failed"
-        if level > logging.DEBUG:
-            if now - self._logged_at.get(code, -math.inf) < _REPEAT_LOG_AFTER:
-                level = logging.DEBUG
-            else:
-                self._logged_at[code] = now
-        self._log(level, message, reason=self._last_failure)
+            resources = importlib.import_module("lightkube.resources.coordination_v1")
+            read, args = api.get, [resources.Lease, name]
+        handle = handle_for(read, tuple(args), {"namespace": namespace}, is_async=is_async)
+    except (AttributeError, TypeError):
+        raise TypeError(
+            "coordination_api must be a CoordinationV1Api or a lightkube client: a sync one for "
+            "LeaderElector, an async one for AsyncLeaderElector. In tests, make one on "
+            "kconflict.testing.FakeApiServer."
+        ) from None
+    if handle.adapter.dry_run:
+        raise ValueError("coordination_api must not be set to dry_run: every replica would lead.")
+    return handle
 
-    def _log(self, level: int, message: str, **fields: Any) -> None:
-        target = self._lease.target
-        lease = f"{target.namespace}/{target.name}"
-        log(level, message, lease=lease, identity=self.identity, **fields)
+
+def _check_callback(name: str, callback: object, *, is_async: bool) -> None:
+    if callback is not None:
+        _checks.function(name, callback)
+    if inspect.iscoroutinefunction(callback) and not is_async:
+        raise TypeError(
+            f"{name} runs in a thread, so it must be a plain def. For asyncio, use "
+            "AsyncLeaderElector."
+        )
 
 
-def _check_timings(lease_duration: float, renew_deadline: float, retry_period: float) -> None:
+def _timings(lease_duration: float, renew_deadline: float, retry_period: float) -> Timings:
     _checks.seconds("lease_duration", lease_duration)
     _checks.seconds("renew_deadline", renew_deadline)
     _checks.seconds("retry_period", retry_period)
@@ -254,14 +250,4 @@ def _check_timings(lease_duration: float, renew_deadline: float, retry_period: f
             "renew_deadline must be more than 1.2 times retry_period, or the leader could not "
             "renew in time."
         )
-
-
-def _summary(error: Exception) -> str:
-    """Without the response's headers and body, which the client's own text has."""
-    answer = answer_of(error)
-    if answer is None or not answer.code:
-        return type(error).__name__
-    explains_itself = answer.code in (403, 404)
-    return (
-        f"HTTP {answer.code} {answer.status.get('message', '') if explains_itself else ''}".strip()
-    )
+    return Timings(lease_duration, renew_deadline, retry_period)

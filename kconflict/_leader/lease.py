@@ -1,30 +1,50 @@
-"""client-go's Lease protocol: one round of it, and the release. No threads here."""
+"""client-go's Lease protocol: one round of it, and the release. Nothing here waits or logs."""
 
 import datetime
 import math
 import time
 import uuid
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 
 from kconflict._address import Target
-from kconflict._concurrency import run_sync
 from kconflict._json.encode import Json
-from kconflict._recognise.classify import classify
-from kconflict._recognise.kinds import ConflictKind
 from kconflict._transport.answers import Meaning
-from kconflict._transport.clients.base import Handle, Request
-from kconflict._transport.exchange import Exchange, exchange
+from kconflict._transport.clients.base import Adapter, Request
+from kconflict._transport.exchange import exchange
 
 # The timeout for the next request.
 Budget = Callable[[], float]
 
 
+@dataclass(eq=False)
+class Failure(Exception):
+    """A request that was not `DONE`."""
+
+    reason: str  # Fit for a log: without the reply's headers and body.
+    meaning: Meaning = Meaning.UNKNOWN
+    status: int = 0
+    retry_after: float = 0
+
+    @property
+    def is_lost_race(self) -> bool:
+        return self.meaning in (Meaning.READ_AGAIN, Meaning.ABSENT)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.meaning is Meaning.WAIT
+
+    @property
+    def is_lasting(self) -> bool:
+        """A refusal that time will not cure, unlike that of a server in trouble."""
+        return self.meaning is Meaning.REFUSED and 400 <= self.status <= 499 and self.status != 408
+
+
 class Lease:
-    def __init__(self, handle: Handle, identity: str, duration: float) -> None:
-        self.target: Target = run_sync(handle.locate(duration))
+    def __init__(self, adapter: Adapter, target: Target, identity: str, duration: float) -> None:
         self.may_hold = False  # A write in our name was sent, whatever became of it.
-        self._adapter = handle.adapter
+        self._adapter = adapter
+        self._target = target
         self._identity = identity
         self._duration = math.ceil(duration)  # A Lease holds whole seconds.
         self._ours: Json | None = None  # As we last wrote it, if we know of nothing since.
@@ -43,50 +63,45 @@ class Lease:
         duration: int = self._observed.get("leaseDurationSeconds") or self._duration
         return max(0, self._observed_at + duration - time.monotonic())
 
-    def claim(self, budget: Budget) -> float | None:
+    async def claim(self, budget: Budget) -> float | None:
         """Take or renew the lease. Returns when the write was sent; None if another holds it.
 
-        Raises the client's error, a lost race included.
+        Raises `Failure`, for a lost race too.
         """
         lease, self._ours = self._ours, None
         if lease is None:
-            lease = self._read(budget)
+            lease = await self._read(budget)
         # Also if the Lease was deleted: its holder does not know that yet, and still leads.
         if self.free_in > 0:
             return None
-        now = _now()
-        spec = dict(lease.get("spec") or {}) if lease else {}
-        if spec.get("holderIdentity") != self._identity:
-            transitions = spec.get("leaseTransitions", 0) + 1 if lease else 0
-            spec.update(
-                holderIdentity=self._identity, acquireTime=now, leaseTransitions=transitions
-            )
-        spec.update(leaseDurationSeconds=self._duration, renewTime=now)
+        spec, target = self._renewed(lease), self._target
         self.may_hold = True
         sent = time.monotonic()
         if lease is None:
-            body = {"metadata": {"name": self.target.name}, "spec": spec}
-            self._ours = self._send("POST", self.target.collection_path, budget, body)
+            body = {"metadata": {"name": target.name}, "spec": spec}
+            self._ours = await self._send("POST", target.collection_path, budget, body)
         else:
-            self._ours = self._send("PUT", self.target.path(), budget, {**lease, "spec": spec})
+            self._ours = await self._send("PUT", target.path(), budget, {**lease, "spec": spec})
         self._observe(self._ours)
         return sent
 
-    def release(self, budget: Budget) -> None:
-        lease = self._read(budget)
+    async def release(self, budget: Budget) -> None:
+        self._ours = None
+        lease = await self._read(budget)
         if lease is not None and self.holder == self._identity:
             now = _now()
-            vacant = {
+            spec = lease["spec"] | {
                 "holderIdentity": "",
                 "leaseDurationSeconds": 1,
                 "acquireTime": now,
                 "renewTime": now,
             }
-            self._send("PUT", self.target.path(), budget, {**lease, "spec": lease["spec"] | vacant})
+            await self._send("PUT", self._target.path(), budget, {**lease, "spec": spec})
+        self.may_hold = False
 
-    def announcement(self) -> Callable[[Budget], object]:
+    def announcement(self) -> Callable[[Budget], Awaitable[object]]:
         """A call that posts the usual Event for the lease as it was just acquired."""
-        target, now = self.target, _now()
+        target, now = self._target, _now()
         subject = {
             "apiVersion": target.api_version,
             "kind": "Lease",
@@ -108,11 +123,23 @@ class Lease:
         path = replace(target, group="", plural="events").collection_path
         return lambda budget: self._send("POST", path, budget, event)
 
-    def _read(self, budget: Budget) -> Json | None:
-        done = self._exchange("GET", self.target.path(), budget)
-        if done.meaning is Meaning.ABSENT:
-            return None
-        lease = _body(done)
+    def _renewed(self, lease: Json | None) -> Json:
+        now = _now()
+        spec = dict(lease.get("spec") or {}) if lease else {}
+        if spec.get("holderIdentity") != self._identity:
+            transitions = spec.get("leaseTransitions", 0) + 1 if lease else 0
+            spec.update(
+                holderIdentity=self._identity, acquireTime=now, leaseTransitions=transitions
+            )
+        return spec | {"leaseDurationSeconds": self._duration, "renewTime": now}
+
+    async def _read(self, budget: Budget) -> Json | None:
+        try:
+            lease = await self._send("GET", self._target.path(), budget)
+        except Failure as failure:
+            if failure.meaning is Meaning.ABSENT:
+                return None
+            raise
         self._observe(lease)
         return lease
 
@@ -121,25 +148,20 @@ class Lease:
         if spec != self._observed:
             self._observed, self._observed_at = spec, time.monotonic()
 
-    def _send(self, method: str, path: str, budget: Budget, body: Json | None = None) -> Json:
-        return _body(self._exchange(method, path, budget, body))
-
-    def _exchange(
-        self, method: str, path: str, budget: Budget, body: Json | None = None
-    ) -> Exchange:
+    async def _send(self, method: str, path: str, budget: Budget, body: Json | None = None) -> Json:
         request = Request(method, path, budget(), body, resend=False)
-        return run_sync(exchange(self._adapter, self.target, request))
-
-
-def _body(done: Exchange) -> Json:
-    if done.meaning is not Meaning.DONE:
-        raise done.error()
-    return done.body
-
-
-def is_lost_race(error: Exception) -> bool:
-    conflict = classify(error)
-    return conflict is not None and conflict.kind is not ConflictKind.OTHER
+        try:
+            done = await exchange(self._adapter, self._target, request)
+        except Exception as error:
+            # For a write, the client's error is behind an OutcomeUnknown.
+            cause = error if request.is_read else error.__cause__ or error
+            raise Failure(type(cause).__name__) from None
+        if done.meaning is Meaning.DONE:
+            return done.body
+        status = done.reply.status
+        explanation = done.body.get("message", "") if status in (403, 404) else ""
+        retry_after = done.retry_after if done.meaning is Meaning.WAIT else 0
+        raise Failure(f"HTTP {status} {explanation}".strip(), done.meaning, status, retry_after)
 
 
 def _now() -> str:

@@ -1,10 +1,13 @@
-"""Ways for a process to misbehave."""
+"""Ways for a process, or its server, to misbehave."""
 
 import itertools
 import logging
 import threading
+import time
 from contextlib import contextmanager
 from unittest import mock
+
+from tests.support.relay import _Handler
 
 
 @contextmanager
@@ -26,15 +29,33 @@ def blocked_log():
 
 
 @contextmanager
-def failing_threads(fails):
+def failing_threads(fails, name="kconflict"):
     """`fails` gets the number of each thread that kconflict starts. Yields those that failed."""
     start, numbers, failed = threading.Thread.start, itertools.count(1), []
 
     def start_or_fail(thread):
-        if thread.name.startswith("kconflict") and fails(number := next(numbers)):
+        if thread.name.startswith(name) and fails(number := next(numbers)):
             failed.append(number)
             raise RuntimeError("can't start new thread")
         start(thread)
 
     with mock.patch.object(threading.Thread, "start", start_or_fail):
         yield failed
+
+
+@contextmanager
+def busy_server(method, retry_after):
+    """The relay answers the next such request with a 429. Yields when each request for a Lease
+    came, from that one on."""
+    times = []
+
+    def serve(handler):
+        if "/leases" in handler.path and (times or handler.command == method):
+            times.append(time.monotonic())
+            if len(times) == 1:
+                handler.rfile.read(int(handler.headers.get("Content-Length") or 0))
+                return handler._answer(429, [("Retry-After", retry_after)], b"Too many requests")
+        return handler._serve()
+
+    with mock.patch.multiple(_Handler, do_GET=serve, do_POST=serve, do_PUT=serve):
+        yield times

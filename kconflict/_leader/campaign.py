@@ -1,0 +1,225 @@
+"""When to take, renew and release the Lease. Written once, for both drivers."""
+
+import logging
+import math
+import random
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
+
+from kconflict._leader.drivers import Callback, Driver
+from kconflict._leader.lease import Budget, Failure, Lease
+from kconflict._leader.outbox import Outbox
+from kconflict._leader.terms import Terms
+
+_REPEAT_LOG_AFTER = 300
+_SHORTEST_REQUEST = 0.1
+_ATTEMPTS = 3
+
+
+class Timings(NamedTuple):
+    lease_duration: float
+    renew_deadline: float
+    retry_period: float
+
+
+class Campaign:
+    def __init__(
+        self,
+        driver: Driver,
+        lease: Lease,
+        timings: Timings,
+        callbacks: Mapping[str, Callback | None],
+        log_fields: Mapping[str, str],
+    ) -> None:
+        self.driver = driver
+        self.timings = timings
+        self.outbox = Outbox(driver, timings.renew_deadline, **log_fields)
+        self.terms = Terms(driver, self.outbox, callbacks)
+        self.working = 0  # How many calls of `run` have work that has not stopped.
+        self._lease = lease
+        self._log = self.outbox.log
+        self._next_round = -math.inf
+        self._held_until = -math.inf  # It goes on after a term, while the work stops.
+        self._is_finished = False
+        self._failing_since = math.inf
+        self._logged_at: dict[int, float] = {}
+
+    @property
+    def is_leader(self) -> bool:
+        return self.terms.is_live(self.terms.current)
+
+    def open(self) -> None:
+        try:
+            self.driver.start(self._campaign, vital=True)
+        except BaseException:  # After a KeyboardInterrupt the thread may run, with no block to end.
+            self.step_down()
+            raise
+
+    def step_down(self) -> None:
+        """For good. The campaign releases the Lease once everything has stopped."""
+        self.terms.closed_at = min(self.terms.closed_at, time.monotonic())
+        self.driver.notify()
+
+    async def wait_until_leader(self, timeout: float | None) -> bool:
+        def is_decided() -> bool:
+            return self.is_leader or self.terms.is_closed
+
+        if not is_decided():
+            await self.driver.until(is_decided, math.inf if timeout is None else timeout)
+        return self.is_leader
+
+    async def wait_until_released(self) -> None:
+        await self._stops_by(math.inf)
+        # A round may be under way, and then the release has its time.
+        if not await self.driver.until(lambda: self._is_finished, 2 * self.timings.renew_deadline):
+            self._is_finished = True
+            self._could_not_release("the request did not return")
+        await self.outbox.close()
+
+    async def _campaign(self) -> None:
+        def has_given_up() -> bool:
+            return self.terms.given_up_at < math.inf
+
+        self.outbox.open()
+        while self._goes_on:
+            if await self.driver.until(has_given_up, self._next_round - time.monotonic()):
+                await self._hand_over()
+            else:
+                await self._round()
+
+    @property
+    def _goes_on(self) -> bool:
+        return not self._is_finished and not self.driver.is_forked
+
+    @property
+    def _time_left(self) -> float:
+        return max(self._held_until - time.monotonic(), 0)
+
+    async def _round(self) -> None:
+        """One try to take or renew the lease, which also sets the time of the next."""
+        began, period = time.monotonic(), self.timings.retry_period
+        if not self._goes_on:
+            return
+        try:
+            sent = await self._lease.claim(self._request_timeout)
+        except Exception as error:
+            failure = _as_failure(error)
+            self._report(failure)
+            # A leader has a deadline to meet, so it tries again sooner.
+            soonest = began + (period / 10 if self._time_left else period)
+            self._next_round = max(
+                soonest, time.monotonic() + self._affordable(failure.retry_after)
+            )
+            return
+        self._failing_since = math.inf
+        if sent is None:
+            self._held_until = -math.inf
+            self.terms.lose(f"{self._lease.holder} holds the lease")
+            # The jitter keeps standbys apart. None of them sleeps past the lease's expiry.
+            expiry = time.monotonic() + self._lease.free_in
+            self._next_round = min(began + period * random.uniform(0.9, 1), expiry)
+        else:
+            self._held_until, self._next_round = sent + self.timings.renew_deadline, began + period
+            if term := self.terms.renew(self._held_until, self._late("the request did not return")):
+                post = self._lease.announcement()
+                self.terms.start(term, lambda: self._announce(post))
+
+    def _request_timeout(self) -> float:
+        """Half of the time left, so that a request which hangs leaves room for another."""
+        return max((self._time_left or self.timings.renew_deadline) / 2, _SHORTEST_REQUEST)
+
+    def _affordable(self, retry_after: float) -> float:
+        """As much of the pause that a busy server asks for as the lease can bear."""
+        if left := self._time_left:
+            return retry_after if retry_after < 0.8 * left else left / 2
+        return min(retry_after, self.timings.lease_duration)
+
+    async def _hand_over(self) -> None:
+        """The work has to stop before a standby may start it, so renew until it has."""
+        holds = self._time_left > 0
+        while self._goes_on and not await self._stops_by(self._next_round):
+            await self._round()
+            if holds and not (holds := self._time_left > 0):
+                self._log(logging.ERROR, "Lost leadership", reason="before the work had stopped")
+        if self.terms.is_calling_back and self._lease.may_hold:
+            self._log(logging.WARNING, "Releasing the lease while a callback still runs")
+        self._held_until = -math.inf
+        if self._lease.may_hold and (failure := await self._persist(self._lease.release)):
+            self._could_not_release(failure.reason)
+        # Long enough for any standby to take over, even if the release has failed.
+        self._next_round = time.monotonic() + self.timings.lease_duration
+        self.terms.current = None
+        if self.terms.is_closed:
+            self._is_finished = True
+            self.driver.notify()
+
+    async def _stops_by(self, deadline: float) -> bool:
+        """Work has all the time that it needs to stop. Callbacks have `renew_deadline`."""
+        until, terms = self.driver.until, self.terms
+        limit = terms.given_up_at + self.timings.renew_deadline
+        await until(lambda: not terms.is_calling_back, min(limit, deadline) - time.monotonic())
+        if terms.is_calling_back and time.monotonic() < limit:
+            return False
+        return await until(lambda: not self.working, deadline - time.monotonic())
+
+    async def _announce(self, post: Callable[[Budget], Awaitable[object]]) -> None:
+        if failure := await self._persist(post):
+            self._log(logging.DEBUG, "Could not post the Event", reason=failure.reason)
+
+    async def _persist(self, send: Callable[[Budget], Awaitable[object]]) -> Failure | None:
+        """A few tries within `renew_deadline`. Those that meet a 429 do not count."""
+        deadline, tries = time.monotonic() + self.timings.renew_deadline, 0
+        while self._goes_on:
+            try:
+                await send(lambda: max((deadline - time.monotonic()) / 2, _SHORTEST_REQUEST))
+                break
+            except Exception as error:
+                failure = _as_failure(error)
+            tries += not failure.is_busy
+            pause = max(failure.retry_after, _SHORTEST_REQUEST) if failure.is_busy else 0
+            if tries == _ATTEMPTS or failure.is_lasting or time.monotonic() + pause >= deadline:
+                return failure
+            await self.driver.until(lambda: self._is_finished, pause)
+        return None
+
+    def _could_not_release(self, reason: str) -> None:
+        if self._lease.may_hold:
+            message = "Could not release the lease, which will expire"
+            self._log(logging.WARNING, message, reason=reason)
+
+    def _late(self, cause: str) -> str:
+        return f"not renewed within {self.timings.renew_deadline} s: {cause}"
+
+    def _report(self, failure: Failure) -> None:
+        if (term := self.terms.current) and self.is_leader:
+            cause = "the renewal kept conflicting" if failure.is_lost_race else failure.reason
+            term.why_lost = self._late(cause)
+        if failure.is_lost_race:
+            self._log(logging.DEBUG, "Lost a race for the lease")
+            return
+        now = time.monotonic()
+        self._failing_since = min(self._failing_since, now)
+        if failure.is_lasting:
+            level, message = (
+                self._sparingly(logging.ERROR, failure.status),
+                "The server refuses the lease",
+            )
+        elif now - self._failing_since >= self.timings.renew_deadline:
+            level, message = self._sparingly(logging.WARNING, 0), "Cannot reach the lease"
+        else:
+            level, message = logging.DEBUG, "Lease request failed"
+        self._log(level, message, reason=failure.reason)
+
+    def _sparingly(self, level: int, status: int) -> int:
+        """`level`, or DEBUG if the same was said lately."""
+        now = time.monotonic()
+        if now - self._logged_at.get(status, -math.inf) < _REPEAT_LOG_AFTER:
+            return logging.DEBUG
+        self._logged_at[status] = now
+        return level
+
+
+def _as_failure(error: Exception) -> Failure:
+    """An answer that is no Lease can raise anything, and must not end the campaign either."""
+    return error if isinstance(error, Failure) else Failure(type(error).__name__)

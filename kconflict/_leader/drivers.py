@@ -1,0 +1,162 @@
+"""How the election's coroutines run: each in a thread, or each as a task.
+
+There are no locks, so a signal handler, a fork or a stuck thread cannot leave one held. Whoever
+changes something calls `notify`, and everyone in `until` looks again.
+"""
+
+import asyncio
+import math
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from kconflict import _checks
+from kconflict._concurrency import TaskGate, ThreadGate, run_sync
+
+Job = Callable[[], Coroutine[Any, Any, None]]
+Callback = Callable[[], object]
+
+_NAME = "kconflict-leader"
+_EXITS = (KeyboardInterrupt, SystemExit)
+_LONGEST_SLEEP = 1  # A forked child that closes its copy of the event loop takes away the wake-ups.
+
+
+class Driver(ABC):
+    _gate: type[ThreadGate | TaskGate]
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._gates: set[ThreadGate | TaskGate] = set()
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a copy of the election, in a child process."""
+        return os.getpid() != self._pid
+
+    def notify(self) -> None:
+        """Safe in any thread, and in a signal handler."""
+        for gate in self._gates.copy():
+            gate.wake()
+
+    async def until(self, ready: Callable[[], object], timeout: float = math.inf) -> bool:
+        """Whether `ready()` became true in time."""
+        deadline, gate = time.monotonic() + timeout, self._gate()
+        try:
+            self._gates.add(gate)
+            while not ready():
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                await gate.wait(min(left, _LONGEST_SLEEP))
+            return True
+        finally:
+            self._gates.discard(gate)
+
+    @abstractmethod
+    def start(self, job: Job, then: Callback = lambda: None, *, vital: bool = False) -> None:
+        """Run `job` in the background, and `then` however it ends.
+
+        A `vital` job is run again if it is stopped from outside, so it keeps its state elsewhere.
+        """
+
+    @abstractmethod
+    async def call(self, name: str, callback: Callback) -> None:
+        """Run one of the user's callbacks to its end."""
+
+    @abstractmethod
+    def is_interruption(self, error: BaseException) -> bool:
+        """Whether an exception in a callback came from outside, and has to pass."""
+
+    def _finish(self, then: Callback) -> None:
+        then()
+        self.notify()
+
+
+class ThreadDriver(Driver):
+    _gate = ThreadGate
+
+    def start(self, job: Job, then: Callback = lambda: None, *, vital: bool = False) -> None:
+        def run() -> None:
+            try:
+                run_sync(job())
+            finally:
+                self._finish(then)
+
+        threading.Thread(target=run, name=_NAME, daemon=True).start()
+
+    async def call(self, name: str, callback: Callback) -> None:
+        _checks.refuse_pending(callback(), f"{name} returned an awaitable. Use AsyncLeaderElector.")
+
+    def is_interruption(self, error: BaseException) -> bool:
+        return False
+
+
+class TaskDriver(Driver):
+    _gate = TaskGate
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_closed = False
+
+    def notify(self) -> None:
+        # Also from the loop's own thread: after a signal handler, the loop would sleep on.
+        with suppress(RuntimeError):  # The loop is closed.
+            self._loop.call_soon_threadsafe(super().notify)
+
+    def start(self, job: Job, then: Callback = lambda: None, *, vital: bool = False) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            # kopf, asyncio.run and many a shutdown handler cancel every task that they can find.
+            # And what a signal handler raises lands in whichever task is running.
+            was_stopped = task.cancelled() or isinstance(task.exception(), _EXITS)
+            if vital and was_stopped and not (self._is_closed or self.is_forked):
+                self.start(job, then, vital=True)
+                return
+            self._finish(then)
+            if not was_stopped:
+                task.result()  # Has the loop report an exception.
+
+        task = self._loop.create_task(job(), name=_NAME)
+        task.add_done_callback(ended)
+        self._tasks.add(task)
+
+    async def call(self, name: str, callback: Callback) -> None:
+        result: Any = callback()
+        # A task that it has started, as in `lambda: create_task(...)`, is not part of the call.
+        if _checks.is_pending(result) and not isinstance(result, asyncio.Task):
+            await result
+
+    def is_interruption(self, error: BaseException) -> bool:
+        if isinstance(error, asyncio.CancelledError):
+            task = asyncio.current_task()
+            return task is not None and task.cancelling() > 0
+        return isinstance(error, KeyboardInterrupt | GeneratorExit)
+
+    async def close_after(self, job: Job) -> None:
+        """Run a last job to its end, even if cancelled meanwhile, and leave no task behind."""
+        done = self._loop.create_future()
+        self.start(job, lambda: done.set_result(None), vital=True)
+        cancellation = await outlast(done)
+        self._is_closed = True
+        for task in self._tasks:
+            task.cancel()
+        if cancellation:
+            raise cancellation
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_LONGEST_SLEEP)
+
+
+async def outlast(future: asyncio.Future[Any]) -> asyncio.CancelledError | None:
+    """Wait for `future`. A cancellation meanwhile is returned, for the caller to raise."""
+    cancellation = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    return cancellation

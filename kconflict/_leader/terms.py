@@ -1,0 +1,162 @@
+"""Terms of leadership, and the user's callbacks for each.
+
+A term is timed by a job of its own, which sends no request and calls no callback before the term
+is over. So nothing can hold up the step-down.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from kconflict._leader.drivers import Callback, Driver, Job
+from kconflict._leader.outbox import Outbox
+
+# How long on_stopped lets a brief on_started finish. It cannot wait for one that is the main loop.
+_HEAD_START = 0.1
+
+
+@dataclass(eq=False)
+class Term:
+    ends_at: float  # Unless it is renewed.
+    why_lost: str  # What to log if it does end then.
+    given_up_at: float = math.inf
+    has_begun: bool = False  # The previous on_stopped has returned, so work may start.
+    is_over: bool = False  # Its end was noticed, and a late renewal cannot revive it.
+    owes_on_stopped: bool = False
+
+
+class Terms:
+    def __init__(
+        self, driver: Driver, outbox: Outbox, callbacks: Mapping[str, Callback | None]
+    ) -> None:
+        self.current: Term | None = None
+        self.closed_at = math.inf
+        self._driver = driver
+        self._log = outbox.log
+        self._callbacks = callbacks
+        self._unfinished: list[Term] = []  # Until on_stopped has returned. Oldest first.
+        self._in_on_started: set[Term] = set()
+
+    @property
+    def is_closed(self) -> bool:
+        return self.closed_at < math.inf or self._driver.is_forked
+
+    @property
+    def given_up_at(self) -> float:
+        """When the block ended or the leader resigned. Infinite if neither has happened."""
+        term = self.current
+        return min(self.closed_at, term.given_up_at if term else math.inf)
+
+    @property
+    def is_calling_back(self) -> bool:
+        return bool(self._unfinished or self._in_on_started)
+
+    def is_live(self, term: Term | None) -> bool:
+        if term is None or term.is_over or term.given_up_at < math.inf or self.is_closed:
+            return False
+        return time.monotonic() < term.ends_at
+
+    def renew(self, ends_at: float, why_lost: str) -> Term | None:
+        """Extend the current term. If that has ended, begin another and return it."""
+        term = self.current
+        if term and self.is_live(term):
+            term.ends_at, term.why_lost = ends_at, why_lost
+            return None
+        if self.given_up_at < math.inf or ends_at <= time.monotonic():
+            return None
+        self._log(logging.INFO, "Became leader")
+        self.current = new = Term(ends_at, why_lost)
+        self._unfinished.append(new)
+        self.start(new, lambda: self._serve(new), lambda: self._unfinished.remove(new), vital=True)
+        self._driver.notify()
+        return new
+
+    def lose(self, reason: str) -> None:
+        if (term := self.current) and self.is_live(term):
+            term.why_lost, term.ends_at = reason, time.monotonic()
+            self._driver.notify()
+
+    def give_up(self, term: Term | None) -> None:
+        if term and self.is_live(term):
+            term.given_up_at = time.monotonic()
+            self._driver.notify()
+
+    def start(
+        self, term: Term, job: Job, then: Callback = lambda: None, *, vital: bool = False
+    ) -> bool:
+        """A process that has no thread for a job of its term had better not lead."""
+        try:
+            self._driver.start(job, then, vital=vital)
+        except Exception as error:
+            self.give_up(term)
+            self._log(logging.ERROR, "Could not start a thread", reason=str(error))
+            then()
+            return False
+        return True
+
+    async def wait_out(self, term: Term, unless: Callable[[], bool] = lambda: False) -> None:
+        def is_done() -> bool:
+            return not self.is_live(term) or unless()
+
+        while not await self._driver.until(is_done, term.ends_at - time.monotonic()):
+            pass  # It was renewed.
+
+    async def _serve(self, term: Term) -> None:
+        if not (term.has_begun or term.is_over) and await self._gets_its_turn(term):
+            self._begin(term)
+        await self.wait_out(term)
+        if not term.is_over:
+            self._end(term)
+        if term.owes_on_stopped and not self._driver.is_forked:
+            await self._driver.until(lambda: term not in self._in_on_started, _HEAD_START)
+            term.owes_on_stopped = False
+            await self._call("on_stopped")
+
+    async def _gets_its_turn(self, term: Term) -> bool:
+        if self._unfinished[0] is term:
+            # Even if it was given up just now: whoever has seen is_leader counts on the callbacks.
+            return time.monotonic() < term.ends_at and not self._driver.is_forked
+        # Or a slow on_stopped would stop this term's work.
+        await self.wait_out(term, unless=lambda: self._unfinished[0] is term)
+        return self.is_live(term)
+
+    def _begin(self, term: Term) -> None:
+        async def on_started() -> None:
+            succeeded = False
+            try:
+                succeeded = await self._call("on_started")
+            finally:
+                if not succeeded:  # Or it would lead for ever, doing nothing.
+                    self.give_up(term)
+
+        self._in_on_started.add(term)
+        term.owes_on_stopped = self.start(
+            term, on_started, lambda: self._in_on_started.remove(term)
+        )
+        term.has_begun = True
+        self._driver.notify()
+
+    def _end(self, term: Term) -> None:
+        term.is_over = True
+        self._driver.notify()
+        if term.given_up_at < math.inf:
+            self._log(logging.INFO, "Resigned leadership")
+        elif term.ends_at <= self.closed_at:
+            self._log(logging.ERROR, "Lost leadership", reason=term.why_lost)
+
+    async def _call(self, name: str) -> bool:
+        try:
+            if (callback := self._callbacks[name]) is not None:
+                await self._driver.call(name, callback)
+        except BaseException as error:
+            if self._driver.is_interruption(error):
+                raise
+            if isinstance(error, SystemExit):
+                error.add_note("This ends only the callback. Signal the process, or use os._exit.")
+            # keep_level: nothing retries the call, so here even a conflict is a failure.
+            message = "Leader election callback failed"
+            self._log(logging.ERROR, message, exc_info=error, callback=name, keep_level=True)
+            return False
+        return True
