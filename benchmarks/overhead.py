@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import inspect
+import itertools
 import json
 import logging
 import os
@@ -108,7 +109,8 @@ def watched_request(kubeconfig):
     answer = types.SimpleNamespace(status=200)
     wrapped = watch._openapi(lambda *args, **kwargs: answer)
     url = f"{core.api_client.configuration.host}/api/v1/namespaces/default/configmaps/{name}"
-    [wrapper] = fastest(plainly(lambda: wrapped(None, "PATCH", url, body=body)), number=100)
+    urls = (f"{url}-{n}" for n in itertools.count())  # So that none is in a cache.
+    [wrapper] = fastest(plainly(lambda: wrapped(None, "PATCH", next(urls), body=body)), number=100)
     undo()
     return plain + wrapper, plain
 

@@ -93,19 +93,24 @@ def _saw(method: str, url: str, query: Any, body: Any, code: int, answer: Any) -
 
 
 def _place(method: str, url: str, parameters: dict[str, Any], body: Any) -> Place | None:
-    if not (split := _ROOT.fullmatch(url)) or not (parts := UrlParts.parse(split[2])):
-        return None
-    name = parts.name
-    if not name and method == "POST":
+    if (place := _parse(url)) is None or place.name:
+        return place
+    name = ""
+    if method == "POST":
         metadata = _json(body).get("metadata") or {}
         name = metadata.get("name") or metadata.get("generateName", "")
-    elif not name and method == "GET":  # kr8s reads one object by listing.
+    elif method == "GET":  # kr8s reads one object by listing.
         name = parameters.get("fieldSelector", "").partition("metadata.name=")[2].partition(",")[0]
-    if not name:
+    return place._replace(name=name) if name else None
+
+
+@functools.lru_cache(maxsize=512)
+def _parse(url: str) -> Place | None:
+    if not (split := _ROOT.fullmatch(url)) or not (parts := UrlParts.parse(split[2])):
         return None
     resource = f"{parts.plural}.{parts.group}" if parts.group else parts.plural
     server = sightings.server_of(split[1])
-    return Place(server, resource, parts.namespace or None, name, parts.subresource)
+    return Place(server, resource, parts.namespace or None, parts.name, parts.subresource)
 
 
 def _json(body: Any) -> dict[str, Any]:

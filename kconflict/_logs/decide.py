@@ -83,9 +83,7 @@ class Judge:
 
     def watch(self) -> None:
         """Start before the first conflict, so that its request is seen."""
-        if self.retry_within is None:
-            watch.stop(self)
-        else:
+        if self.retry_within is not None:
             watch.start(self)
 
     def decide(self, entry: Entry, origin: Callable[[], Origin]) -> Decision | None:

@@ -7,15 +7,19 @@ from collections.abc import Collection, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
+from kconflict._checks import lineage
+from kconflict._logs.chains import class_names
 from kconflict._logs.entry import Entry, exception_in
+from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_status
 from kconflict._recognise.others import is_phrase
 
 _ERROR_FIELDS = frozenset({"error", "err", "exception", "exc", "errors", "exceptions"})
 _ERROR_KEY = re.compile(
-    r"(?:^|[_.])(?:error|err|exception|exc|failure)s?(?:[_.]?(?:message|msg|text|details?))?$",
+    r"(?:^|[_.]|(?-i:(?=[EF])))(?:error|err|exception|exc|failure)s?"
+    r"(?:[_.]?(?:message|msg|text|details?))?$",
     re.IGNORECASE,
 )
-_HOLDS_THE_ERROR = frozenset({"e", "ex", "cause", "conflict", "reason", "msg", "event"})
+_HOLDS_THE_ERROR = frozenset({"e", "ex", "cause", "conflict", "reason", "message", "msg"})
 _NAMES_THE_OBJECT = frozenset({"name", "namespace", "key", "kind", "id", "uid", "resource"})
 # What structlog puts into every event, or makes from the stack.
 _NOT_THE_USERS = frozenset(
@@ -26,17 +30,18 @@ _MAX_VALUES, _MAX_DEPTH = 10_000, 20
 _MAX_OBJECTS = 2
 
 
-class TooMuch(Exception):
-    """Not all of the record was looked at."""
+class Doubt(Exception):
+    """The record is too large or too deep to look through, or shows a failure with no text."""
 
 
 class Evidence:
-    """Raises `TooMuch` for a record that is too large or too deep."""
+    """Raises `Doubt` where the rules need not, or cannot, look any further."""
 
     def __init__(self, entry: Entry) -> None:
         self.logger = entry.logger
         self.errors: list[BaseException] = []
-        self.claims: list[object] = []  # What the record's own error fields say.
+        self.claims: list[str] = []  # What the record's own error fields say; and likewise:
+        self.statuses: list[ConflictInfo] = []
         self.suspects: list[str] = []  # Other texts that stand where an error could.
         self.notes: list[tuple[str, object]] = []  # Every other text, number and flag, by key.
         self.has_only_excerpts = False  # Of the exception being handled.
@@ -48,6 +53,13 @@ class Evidence:
             self._visit("event", entry.message, 0, _MAX_OBJECTS)
             self.message = "" if isinstance(entry.message, BaseException) else str(entry.message)
         self._visit_fields(entry.fields)
+        if len(self.errors) > 1:  # The rules compare each text with each exception.
+            texts = len(self.claims) + len(self.suspects) + len(self.notes)
+            self._spend(len(self.errors) * texts // 10)
+
+    @functools.cached_property
+    def classes(self) -> set[str]:
+        return class_names(self.errors)
 
     def _visit_fields(self, fields: Mapping[str, Any]) -> None:
         for key, value in fields.items():
@@ -76,8 +88,11 @@ class Evidence:
             # A flag, a status code, or the None that gather() leaves for a success.
             elif member in (None, "", True, False, 409):
                 self.notes.append((key, member))
+            elif isinstance(member, str | bytes):
+                self._spend(len(member) // 100)
+                self.claims.append(member if isinstance(member, str) else str(member))
             else:
-                self.claims.append(member)
+                self.statuses.append(_stale_status(member))
 
     def _visit_arguments(self, arguments: tuple[object, ...]) -> None:
         for position, value in enumerate(arguments):
@@ -101,13 +116,17 @@ class Evidence:
             self.errors.append(value)
             self._holders.add(key)
         elif depth > _MAX_DEPTH:
-            raise TooMuch
+            raise Doubt
         elif isinstance(value, Mapping):
             self._spend(len(value))
+            self.errors += [name for name in value if isinstance(name, BaseException)]
             self._visit_named(key, value.items(), depth + 1, objects)
+        elif isinstance(value, tuple) and hasattr(value, "_fields"):
+            self._spend(len(value))
+            self._visit_named(key, zip(value._fields, value, strict=True), depth + 1, objects)
         elif isinstance(value, Collection) and not isinstance(value, bytes | bytearray):
             self._spend(len(value))
-            self.notes.append((key, _Size(len(value))))
+            self.notes.append((key, len(value)))  # `failed=[...]` counts as `failed=7` does.
             for member in value:
                 self._visit(key, member, depth + 1, objects)
         elif value is not None and (objects or dataclasses.is_dataclass(value)):
@@ -122,13 +141,16 @@ class Evidence:
         named = [(name[-60:] if isinstance(name, str) else "", member) for name, member in members]
         # As in {"db": "disk full", "cluster": conflict}, where the names say whose result it is.
         are_results = _is_error_key(key) or any(
-            isinstance(member, BaseException) and not _is_label(name) for name, member in named
+            _is_a_failure(member) and not _is_label(name) for name, member in named
         )
+        raised = any(isinstance(member, BaseException) for _, member in named)
+        if not raised and any(_has_failed(name, member) for name, member in named):
+            raise Doubt
         for name, member in named:
             keeps_name = not are_results or name in _NAMES_THE_OBJECT
             self._visit(name if keeps_name else key, member, depth, objects)
-            if isinstance(member, BaseException):
-                self._holders.add(name)
+            if _is_a_failure(member):
+                self._holders.update((name, name if keeps_name else key))
 
     def _suspect_neighbours(self, fields: Mapping[str, Any]) -> None:
         """Where one member is an exception, a text in the same position is a failure too."""
@@ -142,14 +164,27 @@ class Evidence:
     def _spend(self, values: int) -> None:
         self._budget -= values
         if self._budget < 0:
-            raise TooMuch
+            raise Doubt
 
 
-class _Size(int):
-    """The length of a collection, which counts like a number: `failed=[...]` as `failed=7`."""
+def _stale_status(value: Any) -> ConflictInfo:
+    status = value.to_dict() if ("lightkube", "Status") in lineage(value) else value
+    conflict = from_status(status) if isinstance(status, Mapping) else None
+    if conflict is None or conflict.kind is not ConflictKind.STALE:
+        raise Doubt
+    return conflict
 
-    def __str__(self) -> str:
-        return ""
+
+def _is_a_failure(value: object) -> bool:
+    is_text = isinstance(value, str) and "the object has been modified" in value
+    return is_text or isinstance(value, BaseException)
+
+
+def _has_failed(name: str, value: object) -> bool:
+    if name in ("ok", "success", "succeeded"):
+        return value is False
+    is_outcome = name in ("status", "state", "outcome", "result") and isinstance(value, str)
+    return is_outcome and str(value).lower() in ("failed", "error")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -26,7 +26,8 @@ def ends_the_work(notes: list[tuple[str, object]]) -> bool:
         if _reads_as_the_end(key, value):
             return True
         if type(value) is int and _TRIES.search(key) and not _DURATION.search(key):
-            (limits if _LIMIT.search(key) else tries).append(value)
+            is_limit = _LIMIT.search(key) or (key == "attempts" and "attempt" in dict(notes))
+            (limits if is_limit else tries).append(value)
     return bool(tries and limits) and max(tries) >= min(limits)
 
 

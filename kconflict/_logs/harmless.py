@@ -2,13 +2,11 @@
 
 import re
 import sys
-from collections.abc import Mapping
 
 from kconflict._logs import fields, quoting
-from kconflict._logs.chains import Found, class_names, explain
+from kconflict._logs.chains import Found, explain
 from kconflict._logs.entry import Entry
-from kconflict._logs.evidence import Evidence, TooMuch
-from kconflict._recognise.kinds import all_stale, from_status
+from kconflict._logs.evidence import Doubt, Evidence
 from kconflict._recognise.others import names_exception, shows_another
 from kconflict._recognise.quotes import MAX_TEXT, find_quotes
 from kconflict._recognise.text import conflicts_in, is_calm, is_calm_around, is_plain
@@ -36,14 +34,13 @@ _LAST_RESORT_CATCHERS = frozenset(
     {"bottle", "celery", "cherrypy", "falcon", "flask", "quart", "socketserver", "starlette"}
 )
 _SPELLS_OUT = re.compile(r"[(:\[]")  # No exception is printed without one of these.
-_FLASK = re.compile(r"Exception on /.* \[[A-Z]+\]", re.DOTALL)
 
 
 def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[Found]:
     """The stale conflicts that explain all of `entry`. Empty if it has to keep its level."""
     try:
         record = Evidence(entry)
-    except TooMuch:
+    except Doubt:
         return []
     if not _admit_active_exception(record):
         return []
@@ -52,7 +49,7 @@ def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[Found]:
         if not (conflicts := explain(error)):
             return []
         found += conflicts
-    if record.claims or record.suspects or not is_plain(record.message):
+    if record.claims or record.statuses or record.suspects or not is_plain(record.message):
         found += _only_in_text(record, found, match_text)
     for rule in _RULES if found else ():
         if rule(record, found):
@@ -65,7 +62,7 @@ def _admit_active_exception(record: Evidence) -> bool:
     active = sys.exception()
     if active is None or id(active) in map(id, record.errors):
         return True
-    texts = [record.message, *(claim for claim in record.claims if isinstance(claim, str))]
+    texts = [record.message, *record.claims]
     if any(quoting.quotes(text, active) for text in texts):
         record.errors.append(active)
     elif not (conflicts := explain(active)):
@@ -79,6 +76,8 @@ def _admit_active_exception(record: Evidence) -> bool:
 
 def _has_excerpt(record: Evidence, found: list[Found]) -> bool:
     """Whether the record quotes a conflict's code, reason or body."""
+    if any(conflict.name is None for conflict in conflicts_in(record.message)):
+        return True
     # A number in any other field could be anything.
     named = (value for key, value in record.notes if re.search("status|code|err|reason|body", key))
     values = (str(value) for value in (*record.claims, *named))
@@ -89,9 +88,8 @@ def _has_excerpt(record: Evidence, found: list[Found]) -> bool:
 
 def _only_in_text(record: Evidence, held: list[Found], match_text: bool) -> list[Found]:
     """The conflicts that the record has no exception for."""
-    statuses = (from_status(claim) for claim in record.claims if isinstance(claim, Mapping))
-    conflicts = [status for status in statuses if status]
-    texts = [record.message, *(claim for claim in record.claims if isinstance(claim, str))]
+    conflicts = list(record.statuses)
+    texts = [record.message, *record.claims]
     if match_text:
         # Any client of any API prints "(409) Reason: Conflict". That is too little to tell.
         conflicts += [one for text in texts for one in conflicts_in(text) if one.message]
@@ -117,16 +115,13 @@ def _is_last_resort(record: Evidence, found: list[Found]) -> bool:
                 package and package.partition(".")[0] in _LAST_RESORT_CATCHERS
             ):
                 return True
-    return record.message.endswith("]") and _FLASK.match(record.message) is not None
+    return record.message.startswith(("Exception on /", "Exception on request "))  # Flask; Quart.
 
 
 def _holds_another_error(record: Evidence, found: list[Found]) -> bool:
     """A value that stands where an error could, and is not one of the conflicts."""
-    for value in record.claims + record.suspects:
-        status = from_status(value) if isinstance(value, Mapping) else None
-        if not (all_stale([status]) if status else _is_only_conflicts(str(value), record, found)):
-            return True
-    return False
+    texts = record.claims + record.suspects
+    return bool(texts) and not all(_is_only_conflicts(text, record, found) for text in texts)
 
 
 def _is_only_conflicts(text: str, record: Evidence, found: list[Found]) -> bool:
@@ -157,7 +152,7 @@ def _says_more(text: str, record: Evidence, found: list[Found]) -> bool:
         gaps = quoting.EXCERPT.split(short)
         if not is_calm_around(gaps, name, after_body=short != text):
             return True
-    return shows_another(gaps, len(found), class_names(record.errors))
+    return shows_another(gaps, len(found), record.classes)
 
 
 def _fields_say_more(record: Evidence, found: list[Found]) -> bool:
@@ -181,7 +176,7 @@ def _text_says_more(key: str, text: str, record: Evidence, found: list[Found]) -
         return _says_more(text, record, found)
     for error in record.errors:
         text = quoting.before_traceback(text, error)
-    return names_exception(text, class_names(record.errors))
+    return names_exception(text, record.classes)
 
 
 _RULES = (_is_last_resort, _holds_another_error, _message_says_more, _fields_say_more)

@@ -59,6 +59,8 @@ def shortened(text: str, found: list[Found]) -> str:
             # A part of the whole text, where that is quoted, stays in it.
             if len(form) > 40 and not (form in whole and whole in text):
                 text = text.replace(form, "409")
+        if whole not in text:  # Or it would read as the start of the official client's text.
+            text = text.replace("409\nReason:", "409, Reason:")
     return text
 
 

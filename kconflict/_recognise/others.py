@@ -15,7 +15,7 @@ _EXCEPTION = re.compile(
 _COUNT = re.compile(
     r"""(?P<pace>\b(?:attempt|try|retry|retries|to|in)\W{1,3})?
       (?<![\w./#=-])(?P<before>\d{1,9}+)
-      (?: \ ?(?:/|of|out\ of)\ ?\d
+      (?: \ ?(?:/|of|of\ the|out\ of)\ ?\d | %\ of
         | \ (?!seconds|secs|ms|minutes)(?:[a-z]++\ )?[a-z]++(?:(?<=[^aisu]s)|\(s\)) )
     | (?:^|[,:;(]\ ?)(?P<alone>\d{1,9}+)\ failed
     | (?:failed|failures|errors)[=:]\ ?(?P<after>\d{1,9}+)\b
@@ -23,8 +23,8 @@ _COUNT = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _SAMPLE = re.compile(
-    r"\b(?:(?:first|last|latest) (?:error|exception|one)|and \d+ (?:more|other)"
-    r"|(?:several|multiple|many|some) [a-z]++(?<=s))",
+    r"\b(?:(?:first|last|latest|recent) (?:error|exception|one)|\d++ (?:more|other)|one of"
+    r"|(?:several|multiple|many|some|two|three) [a-z]++(?<=s))",
     re.IGNORECASE,
 )
 _LABELLED = re.compile(r"[:=][^:=]+?(?:[,|]|\. | / | and ) ?(?P<label>[\w -]+)[:=] ?\Z")

@@ -4,7 +4,7 @@ import functools
 import re
 
 from kconflict._recognise.kinds import ConflictInfo, all_stale
-from kconflict._recognise.others import shows_another
+from kconflict._recognise.others import is_phrase, shows_another
 from kconflict._recognise.quotes import MAX_TEXT, Quotes, find_quotes
 from kconflict._recognise.wording import adds_failure, vetoes
 
@@ -55,10 +55,12 @@ def is_calm_around(gaps: list[str], name: str | None, *, after_body: bool) -> bo
         return True
     if _ends_with_an_error(first) or (after_body and adds_failure(later[-1], name)):
         return False
-    # A code is often followed by what failed, as in "409: could not save", or by the next part.
+    # Between two parts, a comma or a new line only leads to the next one's label.
     between = [_LABEL.sub("", gap) if len(gap) < 200 else gap for gap in later[:-1]]
-    joined = _JOINS_OR_OTHER_CODE.search(" ".join(gaps)) and not _WILL_RETRY.search(later[-1])
-    return not joined and not any(map(_begins_an_error, [*between, later[-1]]))
+    goes_on = _JOINS_OR_OTHER_CODE.search(" ".join(gaps)) or is_phrase(later[-1].partition(":")[2])
+    if goes_on and not _WILL_RETRY.search(later[-1]):
+        return False
+    return not any(map(_begins_an_error, [*between, later[-1]]))
 
 
 def is_plain(text: str) -> bool:

@@ -131,7 +131,10 @@ def test_endless_extra_keeps_the_level(app_logger, sink):
     endless += [endless, endless]
     for value in (endless, range(10**12), [[0] * 5000] * 5000):
         app_logger.error("failed", exc_info=conflict(), extra={"value": value})
-    assert levels(sink) == ["ERROR"] * 3
+    for _ in range(60):
+        endless = {"a": endless, "b": endless}  # 2 ** 60 paths, were it printed.
+    app_logger.error("failed", exc_info=conflict(), extra={"error": endless})
+    assert levels(sink) == ["ERROR"] * 4
 
 
 def test_real_flask_report_stays_an_error(logged):

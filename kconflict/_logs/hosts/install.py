@@ -98,6 +98,8 @@ def install(
     with _lock:
         vars(AMBIENT).update(vars(judge))
         AMBIENT.watch()
+        if retry_within is None:
+            watch.stop(AMBIENT)
         if _installation is None:
             _installation = _Installation()
         return _installation.undo
