@@ -125,7 +125,7 @@ def add_to_streak(escalation: Escalation | None, key: Hashable) -> Tally:
     return escalation._streaks.add(key, escalation) if escalation else Tally(1, escalated=False)
 
 
-def end_streaks(resource: str, namespace: str | None, name: str, subresource: str = "") -> None:
+def end_streaks(resource: str, namespace: str | None, name: str, subresource: str | None) -> None:
     """The object was written, so whatever conflicted with it before was not stuck."""
     # Where the request was not seen, its subresource is unknown, and perhaps its namespace.
     unknown = (resource, namespace, name, None), (resource, None, name, None)

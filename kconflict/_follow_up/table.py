@@ -142,7 +142,7 @@ def requested(place: Place, *, wrote: bool) -> None:
     """The object was read, or written successfully."""
     sightings.requested(place, wrote=wrote)
     if wrote:
-        end_streaks(place.resource, place.namespace, place.name, place.subresource or "")
+        end_streaks(place.resource, place.namespace, place.name, place.subresource)
     if _by_object:
         with _lock:
             for entry in _about(place):

@@ -149,8 +149,8 @@ class Evidence:
         for name, member in named:
             keeps_name = not are_results or name in _NAMES_THE_OBJECT
             self._visit(name if keeps_name else key, member, depth, objects)
-            if _is_a_failure(member):
-                self._holders.update((name, name if keeps_name else key))
+            if not keeps_name and _is_a_failure(member):
+                self._holders.update((name, key))
 
     def _suspect_neighbours(self, fields: Mapping[str, Any]) -> None:
         """Where one member is an exception, a text in the same position is a failure too."""

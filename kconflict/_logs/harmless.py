@@ -49,6 +49,8 @@ def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[Found]:
         if not (conflicts := explain(error)):
             return []
         found += conflicts
+    if len(found) > 1:  # One conflict can be both an argument and the exc_info.
+        found = list({id(one.error): one for one in found}.values())
     if record.claims or record.statuses or record.suspects or not is_plain(record.message):
         found += _only_in_text(record, found, match_text)
     for rule in _RULES if found else ():
@@ -160,10 +162,9 @@ def _fields_say_more(record: Evidence, found: list[Found]) -> bool:
     telling = False
     for key, value in record.notes:
         telling = telling or fields.matters(key)
-        may_say_more = isinstance(value, str) and (
-            key in _MESSAGE_FIELDS or _SPELLS_OUT.search(value)
-        )
-        if may_say_more and _text_says_more(key, str(value), record, found):
+        if not isinstance(value, str) or not (key in _MESSAGE_FIELDS or _SPELLS_OUT.search(value)):
+            continue
+        if _text_says_more(key, value, record, found):
             return True
     notes = record.notes
     return telling and (fields.ends_the_work(notes) or fields.counts_another(notes, len(found)))

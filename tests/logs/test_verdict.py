@@ -238,6 +238,9 @@ REAL = {
             "a huge list": [0] * 100_000,
         }.items()
     },
+    "held twice, and one of several": inside(
+        conflict(), lambda log, e: log("2 writes failed", exc_info=e, error=e)
+    ),
     "results as fields": saying(a="quota used up", b=conflict()),
     **{
         message: beside(message)
