@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,11 +13,11 @@ from pathlib import Path
 import pytest
 import urllib3
 from kubernetes import watch
-from kubernetes.client import CoreV1Api
+from kubernetes.client import CoordinationV1Api, CoreV1Api
 
 from kconflict.testing import RealApiServer
 from tests.support.helpers import eventually
-from tests.support.objects import CONFIG_MAP, WIDGET, Thing, crd, install_crd
+from tests.support.objects import CONFIG_MAP, LEASE, WIDGET, Thing, crd, install_crd
 from tests.support.process import Process
 from tests.support.rest import MERGE, Rest
 
@@ -66,6 +67,26 @@ def test_a_watch_passes_through_as_it_happens(server):
         ("MODIFIED", "10"),
         ("DELETED", "10"),
     ]
+
+
+def test_a_resource_that_has_been_quiet_can_be_watched(server):
+    for kind in (LEASE, CONFIG_MAP):
+        Thing(Rest(server.url), kind, "default", "quiet").create()
+    list_them = CoordinationV1Api(server.api_client()).list_namespaced_lease
+    assert next(watch.Watch().stream(list_them, "default"))["object"].metadata.name == "quiet"
+
+
+def test_an_idle_watch_ends_when_its_client_hangs_up(server):
+    def open_watches():
+        metrics = Rest(server.url).get("/metrics").decode()
+        pattern = r'^apiserver_longrunning_requests.*"podtemplates".*"namespace".* (\d+)$'
+        return sum(map(int, re.findall(pattern, metrics, re.MULTILINE)))
+
+    url = f"{server.url}/api/v1/namespaces/default/podtemplates?watch=true"
+    stream = urllib3.PoolManager().request("GET", url, preload_content=False)
+    eventually(lambda: open_watches() == 1)
+    stream.close()
+    eventually(lambda: open_watches() == 0)
 
 
 def test_warnings_large_answers_and_compression_pass_through(server):

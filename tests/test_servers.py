@@ -7,6 +7,7 @@ import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import kr8s
 import pykube
 import pytest
 import urllib3
@@ -277,6 +278,16 @@ def test_each_client_takes_the_kubeconfig(name, server, make, tmp_path):
     finally:
         client.close()
     assert web.replicas == 11
+
+
+def test_kr8s_raises_the_fourth_403_in_a_row(server, counter):
+    api = kr8s.api(kubeconfig=server.kubeconfig)
+    item = kr8s.objects.ConfigMap.get(counter.name, namespace="default", api=api)
+    for _ in range(4):
+        server.fail_next(403)
+    with pytest.raises(kr8s.ServerError, match="forbidden"):
+        item.patch({"data": {"count": "1"}})
+    assert writes(server) == [("PATCH", 403)] * 4
 
 
 def test_pykube_takes_the_kubeconfig(server, counter):

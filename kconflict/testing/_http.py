@@ -32,6 +32,7 @@ class Response(NamedTuple):
     code: int
     headers: Sequence[tuple[str, str]]
     body: bytes | Iterator[bytes]
+    abort: Callable[[], None] | None = None  # Ends a body that waits for more, such as a watch.
 
     @classmethod
     def of(cls, code: int, document: Any, *headers: tuple[str, str]) -> Self:
@@ -61,6 +62,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(response.body)
         else:
+            if response.abort:
+                threading.Thread(
+                    target=self._on_hang_up, args=[response.abort], daemon=True
+                ).start()
             self._stream(response.body)
 
     do_GET = do_HEAD = do_OPTIONS = do_POST = do_PUT = do_PATCH = do_DELETE = _serve
@@ -80,6 +85,13 @@ class _Handler(BaseHTTPRequestHandler):
         for chunk in chunks:
             self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
         self.wfile.write(b"0\r\n\r\n")
+
+    def _on_hang_up(self, abort: Callable[[], None]) -> None:
+        """An idle watch writes nothing, so it would never notice, and would hold its sockets."""
+        with suppress(OSError):
+            if self.connection.recv(1, socket.MSG_PEEK):
+                return  # The next request.
+        abort()
 
     def handle(self) -> None:
         with suppress(ConnectionError):

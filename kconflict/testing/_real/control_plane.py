@@ -94,6 +94,9 @@ class ControlPlane:
         self._start(
             "kube-apiserver",
             f"--etcd-servers={_ETCD}",
+            # The cache needs a newer etcd than conda-forge's to learn that nothing has changed.
+            # Without one, it fails a new watch of a quiet resource with a 504.
+            "--watch-cache=false",
             "--bind-address=127.0.0.1",
             # A loopback address can be advertised only with the endpoint reconciler off.
             "--advertise-address=127.0.0.1",

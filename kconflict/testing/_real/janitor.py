@@ -11,6 +11,7 @@ import time
 
 
 def main(parent: int, folder: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Whatever ends the test may send us one too.
     # Not a pipe, which a forked child of the test would keep open.
     while os.getppid() == parent:
         time.sleep(0.1)

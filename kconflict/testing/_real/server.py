@@ -1,7 +1,9 @@
 """The real API server, behind a proxy that passes every request on."""
 
+import functools
+import socket
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import urllib3
 
@@ -64,7 +66,8 @@ class RealApiServer(ApiServer):
             body = _chunks(answer) if answer.chunked else answer.read()
         except urllib3.exceptions.HTTPError as error:
             raise ConnectionAbortedError("kube-apiserver did not answer.") from error
-        return Response(answer.status, _passed_on(answer.headers.items()), body)
+        abort = functools.partial(_abort, answer) if "watch" in request.query else None
+        return Response(answer.status, _passed_on(answer.headers.items()), body, abort)
 
     def _touch(self, rival: _rival.Rival, at: Address, item: Json) -> None:
         # Not a label or an annotation: kopf takes those for an update, and a Deployment for a new
@@ -88,6 +91,14 @@ def _has_token(request: Request) -> bool:
 
 def _passed_on(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(name, value) for name, value in headers if name.lower() not in _NOT_PASSED_ON]
+
+
+def _abort(answer: urllib3.BaseHTTPResponse) -> None:
+    # An answer that has ended has given its connection back.
+    if sock := getattr(answer.connection, "sock", None):
+        with suppress(OSError):
+            # Beneath TLS, whose own shutdown is not safe while another thread reads.
+            socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
 def _chunks(answer: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
