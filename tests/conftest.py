@@ -3,6 +3,7 @@ import os
 import time
 import uuid
 
+import certifi
 import hypothesis
 import pytest
 import structlog
@@ -49,12 +50,23 @@ def program(unavailable):
     return find
 
 
+def trust_one_authority(folder):
+    """Most clients load every public authority when they are made, which takes longer than a test.
+
+    Not the control plane's own, or a client that ignored its kubeconfig's would pass.
+    """
+    end = "-----END CERTIFICATE-----\n"
+    (folder / "unrelated.crt").write_text(certifi.contents().partition(end)[0] + end)
+    os.environ["SSL_CERT_FILE"] = str(folder / "unrelated.crt")
+
+
 @pytest.fixture(scope="session")
 def plane(program):
     """kube-apiserver itself, without the proxy that RealApiServer puts before it."""
     program("etcd")
     program("kube-apiserver")
     with ControlPlane() as plane:
+        trust_one_authority(plane.folder)
         rest = Rest(plane.url, plane.token, plane.ca)
         for kind in (objects.WIDGET, objects.GIZMO):
             objects.install_crd(rest, objects.crd(kind))
