@@ -83,11 +83,12 @@ def test_elector(fields, fake):
     lease = {"lease": "default/lock", "identity": "me"}
     path = "/apis/coordination.k8s.io/v1/namespaces/default/leases/lock"
     api = CoordinationV1Api(fake.api_client())
-    with kconflict.LeaderElector(api, "lock", "default", "me", 15, 10, 0.05, lambda: 1 / 0):
+    with kconflict.LeaderElector(api, "lock", "default", "me", 15, 10, 0.05):
         assert has(fields("Became leader"), lease)
-        failed = fields("Leader election callback failed")
         Rest(fake.url).merge(path, {"spec": {"holderIdentity": "rival"}})
         assert has(fields("Lost leadership"), lease | {"reason": "rival holds the lease"})
+    with kconflict.LeaderElector(api, "other", "default", on_started=lambda: 1 / 0):
+        failed = fields("Leader election callback failed")
     assert has(failed, {"callback": "on_started", "keep_level": True})
 
 
