@@ -6,6 +6,7 @@ validation:
 nav:
   - index.md
   - writes.md
+  - fewer-conflicts.md
   - logging.md
   - kopf.md
   - custom-loops.md
