@@ -85,10 +85,10 @@ class Streaks:
         slot = hash(key)
         with _lock:
             now = time.monotonic()
-            streak = self._table.pop(slot, None)
+            streak = self._table.get(slot)
             if streak is None or now - streak.seen > self._forget_after:
-                streak = _Streak(started=now, seen=now)
-            self._table[slot] = streak
+                streak = self._table[slot] = _Streak(started=now, seen=now)
+            self._table.move_to_end(slot)
             if len(self._table) > MAX_STREAKS:
                 self._table.popitem(last=False)
             streak.seen = now

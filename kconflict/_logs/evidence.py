@@ -108,7 +108,7 @@ class Evidence:
             if len(value) > 100:
                 self._spend(len(value) // 100)
             self.notes.append((key, value))
-            if value and _is_error_key(key):
+            if value and is_error_key(key):
                 self.suspects.append(value)
         elif isinstance(value, (int, float)):
             self.notes.append((key, value))
@@ -140,7 +140,7 @@ class Evidence:
     ) -> None:
         named = [(name[-60:] if isinstance(name, str) else "", member) for name, member in members]
         # As in {"db": "disk full", "cluster": conflict}, where the names say whose result it is.
-        are_results = _is_error_key(key) or any(
+        are_results = is_error_key(key) or any(
             _is_a_failure(member) and not _is_label(name) for name, member in named
         )
         raised = any(isinstance(member, BaseException) for _, member in named)
@@ -188,13 +188,13 @@ def _has_failed(name: str, value: object) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_error_key(key: str) -> bool:
+def is_error_key(key: str) -> bool:
     return _ERROR_KEY.search(key) is not None
 
 
 def _is_label(key: str) -> bool:
     """Whether `key` says that its value is the error, so that the others are mere context."""
-    return key in _HOLDS_THE_ERROR or _is_error_key(key)
+    return key in _HOLDS_THE_ERROR or is_error_key(key)
 
 
 def _attributes(value: object) -> dict[str, object]:

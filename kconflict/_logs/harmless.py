@@ -1,12 +1,14 @@
 """Do stale conflicts explain all of a record? One rule for each way in which they may not."""
 
+import functools
 import re
 import sys
+from collections.abc import Iterable
 
 from kconflict._logs import fields, quoting
 from kconflict._logs.chains import Found, explain
-from kconflict._logs.entry import Entry
-from kconflict._logs.evidence import Doubt, Evidence
+from kconflict._logs.entry import Entry, exception_in
+from kconflict._logs.evidence import Doubt, Evidence, is_error_key
 from kconflict._recognise.others import names_exception, shows_another
 from kconflict._recognise.quotes import MAX_TEXT, find_quotes
 from kconflict._recognise.text import conflicts_in, is_calm, is_calm_around, is_plain
@@ -31,13 +33,16 @@ _LAST_RESORT_LOGGERS = (
 )
 # And these catch one only then, though they log it on the application's logger.
 _LAST_RESORT_CATCHERS = frozenset(
-    {"bottle", "celery", "cherrypy", "falcon", "flask", "quart", "socketserver", "starlette"}
+    {"bottle", "celery", "cherrypy", "falcon", "flask", "quart", "starlette"}
 )
+_FLASK = ("Exception on /", "Exception on request ")
 _SPELLS_OUT = re.compile(r"[(:\[]")  # No exception is printed without one of these.
 
 
 def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[Found]:
     """The stale conflicts that explain all of `entry`. Empty if it has to keep its level."""
+    if (error := _lone_exception(entry)) is not None:
+        return [] if _has_escaped(entry.logger, error) else explain(error)
     try:
         record = Evidence(entry)
     except Doubt:
@@ -57,6 +62,25 @@ def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[Found]:
         if rule(record, found):
             return []
     return found
+
+
+def _lone_exception(entry: Entry) -> BaseException | None:
+    """That of the usual record, which says nothing else. A shortcut past rules that cannot hold."""
+    for key, value in entry.fields.items():
+        if type(value) is str and len(value) < 100:
+            if not _is_neutral(key) or _SPELLS_OUT.search(value):
+                return None
+        elif key != "exc_info" and not (key == "args" and value == ()):
+            return None
+    error, active = exception_in(entry.fields.get("exc_info")), sys.exception()
+    message = entry.message
+    is_usual = type(message) is str and is_plain(message) and not message.startswith(_FLASK)
+    return error if is_usual and (active is None or active is error) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _is_neutral(key: str) -> bool:
+    return not (key in _MESSAGE_FIELDS or is_error_key(key) or fields.matters(key))
 
 
 def _admit_active_exception(record: Evidence) -> bool:
@@ -105,19 +129,22 @@ def _only_in_text(record: Evidence, held: list[Found], match_text: bool) -> list
 
 
 def _is_last_resort(record: Evidence, found: list[Found]) -> bool:
-    """The exception has escaped to a framework, or ended a thread or the program."""
-    if record.logger and f"{record.logger}.".startswith(_LAST_RESORT_LOGGERS):
+    errors: Iterable[BaseException | None] = record.errors or [None]
+    return record.message.startswith(_FLASK) or any(_has_escaped(record.logger, e) for e in errors)
+
+
+def _has_escaped(logger: str, error: BaseException | None) -> bool:
+    """The exception has reached a framework, or ended a thread or the program."""
+    if logger and f"{logger}.".startswith(_LAST_RESORT_LOGGERS):
         return True
-    for error in record.errors:
-        if error is vars(sys).get("last_value"):
-            return True
-        if (top := error.__traceback__) is not None:
-            package = top.tb_frame.f_globals.get("__package__")
-            if top.tb_frame.f_code.co_name == "_bootstrap_inner" or (
-                package and package.partition(".")[0] in _LAST_RESORT_CATCHERS
-            ):
-                return True
-    return record.message.startswith(("Exception on /", "Exception on request "))  # Flask; Quart.
+    if error is not None and error is sys.__dict__.get("last_value"):
+        return True
+    if error is None or error.__traceback__ is None:
+        return False
+    catcher = error.__traceback__.tb_frame
+    package = catcher.f_globals.get("__package__") or ""
+    ended_thread = catcher.f_code.co_name == "_bootstrap_inner"
+    return ended_thread or package.partition(".")[0] in _LAST_RESORT_CATCHERS
 
 
 def _holds_another_error(record: Evidence, found: list[Found]) -> bool:
