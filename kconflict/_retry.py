@@ -1,5 +1,6 @@
 """Backoff, giving up, and the decorator."""
 
+import asyncio
 import functools
 import inspect
 import logging
@@ -15,7 +16,6 @@ import tenacity
 
 from kconflict import _checks, _telemetry
 from kconflict._address import Target
-from kconflict._concurrency import sleep
 from kconflict._errors import RetriesExhausted
 from kconflict._follow_up.table import Attempts
 from kconflict._own_log import log
@@ -90,9 +90,8 @@ class Retries:
     def run(self, attempt: Callable[[], Any]) -> Any:
         return tenacity.Retrying(sleep=time.sleep, **self._rules())(attempt)
 
-    async def run_async(self, attempt: Callable[[], Awaitable[Any]], *, is_async: bool) -> Any:
-        wait = functools.partial(sleep, is_async=is_async)
-        return await tenacity.AsyncRetrying(sleep=wait, **self._rules())(attempt)
+    async def run_async(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
+        return await tenacity.AsyncRetrying(sleep=asyncio.sleep, **self._rules())(attempt)
 
     def begin_attempt(self) -> None:
         self.attempts += 1
@@ -260,7 +259,7 @@ def _decorate(policy: Policy, function: Callable[..., Any]) -> Callable[..., Any
         followed = Attempts(policy.max_wait)
         with span() as operation:
             retries = Retries(Deadline(policy), operation, f"{name}()")
-            return await retries.run_async(attempt, is_async=True)
+            return await retries.run_async(attempt)
 
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     return call_async if is_async else call

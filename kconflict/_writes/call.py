@@ -4,10 +4,11 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from kconflict import _checks, _telemetry
 from kconflict._address import Target
+from kconflict._concurrency import run_sync
 from kconflict._errors import ObjectReplaced
 from kconflict._follow_up import table
 from kconflict._own_log import log
@@ -183,10 +184,9 @@ class Call:
             return await operation.attempt(self)
 
         try:
-            ending: Ending = await self.retries.run_async(
-                attempt, is_async=self.handle.adapter.is_async
-            )
-            return ending
+            if self.handle.adapter.is_async:
+                return cast(Ending, await self.retries.run_async(attempt))
+            return cast(Ending, self.retries.run(lambda: run_sync(attempt())))
         except Gone as gone:
             error = gone.error
         finally:

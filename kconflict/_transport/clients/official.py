@@ -12,6 +12,9 @@ from kconflict._transport.clients.base import Handle, known
 from kconflict._transport.clients.openapi import OpenApiAdapter, package_of
 
 _BEFORE_KIND = re.compile(r"^\w*?V\d+(?:(?:alpha|beta)\d+)?")  # As in CoreV1Event.
+_MAX_KNOWN_CALLS = 1000
+
+_known_calls: dict[object, tuple[Target, str | None]] = {}
 
 
 class _Intercepted(Exception):
@@ -37,30 +40,47 @@ class _Interceptor:
 
 def adapt(api: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle | None:
     # The generated class, not a user's subclass: an override must not run for a probe.
-    generated = [cls for cls in type(api).__mro__ if _is_generated(cls) and name in vars(cls)]
-    if not generated or not name.startswith(("read_", "get_")):
+    method = _generated(type(api), name) if name.startswith(("read_", "get_")) else None
+    if method is None:
         return None
     package_of(api.api_client)
     raw = kwargs.get("async_req") or not kwargs.get("_preload_content", True)
     if raw or name.endswith(("_with_http_info", "_without_preload_content")):
         raise TypeError("It has to return the object itself, not a response.")
 
-    method = getattr(generated[0], name)
-    template, values, model = _probe(method, api, args, kwargs)
     adapter = OpenApiAdapter(api.api_client, kwargs)
+    # A reconcile makes the same ref again and again, and the client's checks are slow.
+    is_plain = all(type(value) is str for value in (*args, *kwargs.values()))
+    key = (adapter.server, method, args, *kwargs.items()) if is_plain else None
+    if (found := _known_calls.get(key)) is None:
+        found = _target_and_model(method, name, api, args, kwargs)
+        if len(_known_calls) >= _MAX_KNOWN_CALLS:
+            _known_calls.clear()
+        if key:
+            _known_calls[key] = found
+    target, model = found
+    return Handle(adapter, adapter.decoder(model) if model else json.loads, known(target))
+
+
+def _generated(api_class: type, name: str) -> Any:
+    for cls in api_class.__mro__:
+        is_generated = cls.__module__.startswith("kubernetes") and ".client.api." in cls.__module__
+        if is_generated and name in vars(cls):
+            return getattr(cls, name)
+    return None
+
+
+def _target_and_model(
+    method: Any, name: str, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Target, str | None]:
+    template, values, model = _probe(method, api, args, kwargs)
     if name.startswith("get_"):
-        target = Target.from_template(adapter.server, template, values, None)
-        return Handle(adapter, json.loads, known(target))
-    if model is None:
+        model = None
+    elif model is None:
         returns = method.__annotations__["return"]
         model = getattr(returns, "__name__", returns)
-    kind = _BEFORE_KIND.sub("", model)
-    target = Target.from_template(adapter.server, template, values, kind)
-    return Handle(adapter, adapter.decoder(model), known(target))
-
-
-def _is_generated(cls: type) -> bool:
-    return cls.__module__.startswith("kubernetes") and ".client.api." in cls.__module__
+    kind = model and _BEFORE_KIND.sub("", model)
+    return Target.from_template(api.api_client.configuration.host, template, values, kind), model
 
 
 def _probe(method: Any, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
