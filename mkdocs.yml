@@ -15,6 +15,7 @@ nav:
   - benchmarks.md
   - api.md
   - architecture.md
+  - changelog.md
 plugins:
   - search
   - mkdocstrings:
