@@ -82,6 +82,7 @@ def test_403_does_not_close_the_session_of_kr8s(thing, rest, plane, namespace):
 
     async def main():
         api = await kr8s.asyncio.api(kubeconfig=plane.kubeconfig_nobody)
+        await api.version()
         session = api._session
         edit = lambda obj: obj.update(spec={"replicas": 2}, status={"a": 1})  # noqa: E731
         await asyncio.gather(*(AsyncObjectRef.of(one.get(), api).update(edit) for one in widgets))

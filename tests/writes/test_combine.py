@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager
 
@@ -194,9 +195,12 @@ def test_edit_after_the_last_finalizer_finds_the_object_gone(ref, counter):
     assert (first.result().outcome, code_of(second.exception())) == ("updated", 404)
 
 
-def test_caller_that_times_out_before_the_send_is_left_out(ref, counter, clock):
+def test_caller_that_times_out_before_the_send_is_left_out(ref, counter, monkeypatch):
+    now = [1000]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
     def slow(obj):
-        clock.now = 1010
+        now[0] = 1010
         append("c")(obj)
 
     futures = together(
