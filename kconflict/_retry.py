@@ -97,6 +97,10 @@ class Retries:
         self.attempts += 1
         self._attempt_started = time.monotonic()
 
+    @property
+    def waiting_for(self) -> str:
+        return self._again.reason if self._again else ""
+
     def exhausted(self, reason: str) -> RetriesExhausted:
         spent = time.monotonic() - self._deadline.started
         attempts = "1 attempt" if self.attempts == 1 else f"{self.attempts} attempts"

@@ -37,3 +37,13 @@ def walk(document: Any, path: Path) -> tuple[Path, Any]:
 def value_at(document: Any, path: Path) -> Any:
     reached, value = walk(document, path)
     return value if reached == path else ABSENT
+
+
+def resolve(document: Any, path: Path) -> Any:
+    """The value at `path`, through lists too."""
+    for key in path:
+        if isinstance(document, list) and key.isdecimal() and int(key) < len(document):
+            document = document[int(key)]
+        else:
+            document = document.get(key, ABSENT) if isinstance(document, dict) else ABSENT
+    return document

@@ -41,7 +41,7 @@ def pair_up(before: list[Any], after: list[Any]) -> dict[int, int]:
     sources: dict[int, int] = {}
     unclaimed = dict.fromkeys(range(len(before)))
     clue: Callable[[Any], Hashable]
-    for clue in (_origin, canonical, _merge_key):
+    for clue in (_origin, canonical, merge_key):
         if len(sources) == len(after) or not unclaimed:
             return sources
         candidates = defaultdict[Hashable, deque[int]](deque)
@@ -66,7 +66,7 @@ def _origin(item: Any) -> Hashable:
     return id(item.origin) if isinstance(item, ModelJson) else None
 
 
-def _merge_key(item: Any) -> Hashable:
+def merge_key(item: Any) -> Hashable:
     if isinstance(item, dict):
         for key in _MERGE_KEYS:
             if key in item:
@@ -75,7 +75,7 @@ def _merge_key(item: Any) -> Hashable:
 
 
 def _resembles(old: Any, new: Any) -> bool:
-    if not (isinstance(old, dict) and isinstance(new, dict)) or _merge_key(old) != _merge_key(new):
+    if not (isinstance(old, dict) and isinstance(new, dict)) or merge_key(old) != merge_key(new):
         return False
     shared = old.keys() & new.keys()
     # Half of the fields are untouched, or it is one and the same field that was edited.

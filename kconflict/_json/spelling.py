@@ -17,11 +17,13 @@ def dumps(value: Any) -> bytes:
 
 
 def is_comparable(value: Any) -> bool:
-    """Whether the server can test for `value`. A null inside it can break the connection."""
+    """Whether the server can test for `value`."""
     if isinstance(value, dict):
         return all(map(is_comparable, value.values()))
     if isinstance(value, list):
-        return all(map(is_comparable, value))
+        return None not in value and all(map(is_comparable, value))  # It would hang up on us.
     if isinstance(value, str):
         return not _SPELT_OTHERWISE.search(value)
-    return isinstance(value, int)
+    if isinstance(value, float):  # Go writes 1e-7 for 1e-07, and 1 for 1.0.
+        return "e" not in repr(value) and not value.is_integer()
+    return True

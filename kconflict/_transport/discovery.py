@@ -35,10 +35,16 @@ async def kind_of(requests: Patience, target: Target) -> str | None:
     return found["kind"] if found else None
 
 
-async def has_status(requests: Patience, target: Target) -> bool:
-    """Asked anew each time: a CRD can gain the subresource, or lose it."""
-    resources = await _fetch(requests, target.api_version)
-    return any(resource["name"] == f"{target.plural}/status" for resource in resources)
+async def lacks_status(requests: Patience, target: Target) -> bool:
+    """Whether a custom resource has no status subresource. It may have changed, so this asks."""
+    await _fetch(requests, target.api_version)
+    return is_known_to_lack_status(target)
+
+
+def is_known_to_lack_status(target: Target) -> bool:
+    names = {resource["name"] for resource in _cache.get((target.server, target.api_version), ())}
+    is_whole_custom = not (target.is_built_in or target.subresource)
+    return is_whole_custom and target.plural in names and f"{target.plural}/status" not in names
 
 
 def forget(target: Target) -> None:

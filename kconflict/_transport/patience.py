@@ -28,7 +28,12 @@ class Patience:
     @property
     def timeout(self) -> float:
         """For a request that is not repeated."""
-        return bounded(self.deadline.remaining)
+        return _bounded(self.deadline.remaining)
+
+    @property
+    def write_timeout(self) -> float:
+        """All of the timeout, not what is left: cutting a write off makes its outcome unknown."""
+        return _bounded(self.deadline.policy.timeout or math.inf)
 
     async def read(self, target: Target | None, path: str) -> Exchange:
         while await self.waited_out(done := await self._read(target, path)):
@@ -47,9 +52,8 @@ class Patience:
     async def write_once(
         self, target: Target, method: str, path: str, body: Any, **query: str
     ) -> Exchange:
-        # The whole timeout, not what is left of it: cutting a write off makes its outcome unknown.
-        timeout = bounded(self.deadline.policy.timeout or math.inf)
-        return await exchange(self.adapter, target, Request(method, path, timeout, body, query))
+        request = Request(method, path, self.write_timeout, body, query)
+        return await exchange(self.adapter, target, request)
 
     async def waited_out(self, done: Exchange) -> bool:
         """Wait as long as a busy server asks. False if it does not, or if there is no time."""
@@ -63,18 +67,20 @@ class Patience:
 
     async def _read(self, target: Target | None, path: str) -> Exchange:
         """A connection can die silently. The client drops one that timed out, and takes another."""
-        patience = bounded(min(self.deadline.remaining / 3, _LONGEST_FIRST_READ))
+        patience = min(self.deadline.remaining / 4, _LONGEST_FIRST_READ)
         while True:
-            timeout, began = bounded(min(patience, self.deadline.remaining)), time.monotonic()
+            left = min(self.deadline.remaining, _LONGEST_REQUEST)
+            is_last = left <= max(2 * patience, _SHORTEST_REQUEST)
+            request = Request("GET", path, _bounded(left) if is_last else patience)
+            began = time.monotonic()
             try:
-                return await exchange(self.adapter, target, Request("GET", path, timeout))
+                return await exchange(self.adapter, target, request)
             except Exception:
-                hung = time.monotonic() - began > 0.9 * timeout
-                if not hung or self.deadline.remaining < 0.1 or timeout == _LONGEST_REQUEST:
+                if is_last or time.monotonic() - began < 0.9 * request.timeout:
                     raise
             patience *= 2  # Or the server is only slow.
 
 
-def bounded(seconds: float) -> float:
+def _bounded(seconds: float) -> float:
     """The timeout for a request that should have `seconds`."""
     return min(max(seconds, _SHORTEST_REQUEST), _LONGEST_REQUEST)

@@ -17,7 +17,7 @@ from kconflict._transport import discovery
 from kconflict._transport.answers import Meaning
 from kconflict._transport.clients.base import Handle
 from kconflict._transport.exchange import Exchange
-from kconflict._transport.patience import Patience, bounded
+from kconflict._transport.patience import Patience
 from kconflict._writes import seen
 from kconflict._writes.queue import Turn
 from kconflict._writes.result import Outcome, WriteResult
@@ -50,6 +50,7 @@ class Operation(NamedTuple):
     attempt: Callable[["Call"], Awaitable[Ending | Again]]
     subresource: str | None = ""  # What it writes. None: whatever the ref reads.
     gone_is_fine: bool = False
+    finds_the_status: bool = False  # It also writes a status that has no subresource.
 
 
 class Gone(Exception):
@@ -76,6 +77,7 @@ class Call:
         self.uid = self.given_uid = options.uid or handle.uid
         self.scope = parse_scope(options.scope)
         self.can_test_scope = True
+        self.has_inline_status = False
         self.seen: Stored | None = None
         self.seat: Seat | None = None  # In another writer's batch.
         self.batch_size = math.inf if options.combine else 1
@@ -96,11 +98,13 @@ class Call:
     async def write(self, operation: Operation) -> WriteResult[Any]:
         with await self._begin(operation.name) as span:
             self.subresource = _subresource(operation, self.target)
+            if operation.finds_the_status and discovery.is_known_to_lack_status(self.target):
+                self.write_status_inline()
             if self._seen is not None:
                 self.uid = await seen.checked_uid(self._seen, self.target, self.uid, self.requests)
                 self.seen = seen.as_stored(self._seen, self.target)
             # Up to `timeout` for all else, as long again for a write, and then one short read.
-            lasts = 2 * bounded(self.deadline.policy.timeout or math.inf) + self.deadline.remaining
+            lasts = 2 * self.requests.write_timeout + self.deadline.remaining
             self.turn = Turn(
                 self, self.target.identity, lasts, is_async=self.handle.adapter.is_async
             )
@@ -155,6 +159,9 @@ class Call:
             raise Gone(ObjectReplaced(message))
         self.uid = stored.uid
 
+    def write_status_inline(self, inline: bool = True) -> None:
+        self.subresource, self.has_inline_status = "" if inline else "status", inline
+
     def unpin(self) -> None:
         self.uid = self._last_read = None
 
@@ -165,7 +172,8 @@ class Call:
         if self.scope is None:
             self.seen = None  # The writer ahead is about to outdate it.
         if not await self.turn.wait(self._can_go_on, self.deadline.remaining):
-            raise self.retries.exhausted("other writes from this process were still ahead of it")
+            ahead = "other writes from this process were still ahead of it"
+            raise self.retries.exhausted(self.retries.waiting_for or ahead)
 
     def _can_go_on(self) -> bool:
         return (self.seat is not None and self.seat.is_open) or self.turn.is_first

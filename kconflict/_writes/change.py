@@ -5,7 +5,7 @@ from typing import Self
 
 from kconflict._json.diff import diff, same
 from kconflict._json.encode import Json
-from kconflict._json.pointer import ABSENT, Path, steps, value_at, walk
+from kconflict._json.pointer import ABSENT, Path, resolve, steps, value_at, walk
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -42,6 +42,11 @@ class Change:
     def stands_in(self, later: Json) -> bool:
         """Whether every field that it touches is still as it left it."""
         return all(same(value_at(self.after, at), value_at(later, at)) for at in self.paths)
+
+    def is_dropped(self, sent: Json, written: Json) -> bool:
+        """Whether the server has kept none of the fields that it sets."""
+        paths = [steps(operation["path"]) for operation in self.operations]
+        return all(resolve(written, at) is ABSENT is not resolve(sent, at) for at in paths)
 
     def shows_in(self, written: Json) -> bool:
         """Whether any field that it touches is no longer as it was."""

@@ -3,19 +3,19 @@
 Both read before they write, so they rarely conflict, and nothing else would show it.
 """
 
-import json
 import logging
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
 from kconflict._address import Target
 from kconflict._concurrency import Lock
 from kconflict._json.encode import Json, canonical
-from kconflict._json.pointer import ABSENT, Path, pointer_to, steps, value_at
+from kconflict._json.pointer import ABSENT, Path, pointer_to, value_at
+from kconflict._json.rebase import merge_key
 from kconflict._own_log import log
 from kconflict._writes.change import Change
 from kconflict._writes.rivals import owners_of
@@ -25,6 +25,14 @@ PERIOD = 300.0  # Between two warnings for one object.
 FORGET_AFTER = 3600.0
 MAX_ENTRIES = 10_000
 _FIELDS_PER_WRITE = 100
+
+
+Field = tuple[Hashable, ...]
+
+
+class _Leaf(NamedTuple):
+    path: Path
+    value: str
 
 
 class _Last(NamedTuple):
@@ -42,45 +50,44 @@ _warned: OrderedDict[int, float] = OrderedDict()
 def note(target: Target, change: Change, written: Json) -> None:
     """We have made `change`, and it had an effect."""
     now, subject = time.monotonic(), hash((target.identity, written["metadata"].get("uid")))
-    for field, (value, path) in islice(_written_fields(change).items(), _FIELDS_PER_WRITE):
-        if _count(hash((subject, field)), hash(value), now) < IN_A_ROW:
+    for field, old, new in islice(_changed_leaves(change), _FIELDS_PER_WRITE):
+        if _count(hash((subject, field)), hash(new and new.value), now) < IN_A_ROW:
             continue
-        rivals = _rivals(change.before, written, path)
+        ours = owners_of(written, new.path) if new else set()
+        # The server does not record who has removed a field.
+        rivals = owners_of(change.before, old.path) - ours if old else {"unknown"}
         if rivals and _is_due(subject, now):
             log(
                 logging.WARNING,
                 "Another manager keeps changing a field that this process keeps setting",
                 target=str(target),
-                field=pointer_to(path),
+                field=pointer_to(next(leaf.path for leaf in (new, old) if leaf)),
                 rival=", ".join(sorted(rivals)),
             )
 
 
-def _written_fields(change: Change) -> dict[Path, tuple[str, Path]]:
-    """What was written to each field, and exactly where. A list is one field: indexes shift."""
-    fields: dict[Path, tuple[str, Path]] = {}
-    for operation in change.operations:
-        exact = steps(operation["path"])
-        field = change.field_of(operation)
-        if field != exact:
-            earlier, first = fields.get(field, ("", exact))
-            fields[field] = earlier + json.dumps(operation, sort_keys=True), first
-            continue
-        for leaf in (
-            *_leaves(value_at(change.before, field), field),
-            *_leaves(operation.get("value", ABSENT), field),
-        ):
-            value = value_at(change.after, leaf)
-            fields[leaf] = "" if value is ABSENT else canonical(value), leaf
-    return fields
+def _changed_leaves(change: Change) -> Iterator[tuple[Field, _Leaf | None, _Leaf | None]]:
+    for path in change.paths:
+        old, new = (
+            dict(_leaves(value_at(side, path), path, path))
+            for side in (change.before, change.after)
+        )
+        for field in old | new:
+            if field not in old or field not in new or old[field].value != new[field].value:
+                yield field, old.get(field), new.get(field)
 
 
-def _leaves(value: Any, path: Path) -> Iterator[Path]:
+def _leaves(value: Any, path: Path, field: Field) -> Iterator[tuple[Field, _Leaf]]:
+    """`field` is like `path`, but names an element by its key or its value, as indexes shift."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _leaves(item, (*path, key))
+            yield from _leaves(item, (*path, key), (*field, key))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            name = merge_key(item) or canonical(item)
+            yield from _leaves(item, (*path, str(index)), (*field, name))
     elif value is not ABSENT:
-        yield path
+        yield field, _Leaf(path, repr(value))
 
 
 def _count(field: int, value: int, now: float) -> int:
@@ -90,17 +97,6 @@ def _count(field: int, value: int, now: float) -> int:
         times = last.times if last and last.value == value and now - last.at < FORGET_AFTER else 0
         _put(_fields, field, _Last(value, times + 1, now))
     return times + 1
-
-
-def _rivals(before: Json, written: Json, path: Path) -> set[str]:
-    ours, owners = owners_of(written, path), owners_of(before, path)
-    if owners:
-        return owners - ours
-    # Nobody owns a field that was removed. Whoever else wrote last is the best guess.
-    entries = before["metadata"].get("managedFields") or ()
-    others = [entry for entry in entries if entry.get("manager") not in (None, *ours)]
-    last = max((entry.get("time") or "" for entry in others), default="")
-    return {entry["manager"] for entry in others if (entry.get("time") or "") == last}
 
 
 def _is_due(subject: int, now: float) -> bool:

@@ -12,7 +12,7 @@ from kconflict._writes.call import Call
 from kconflict._writes.manifests import SERVER_OWNED, as_meant
 from kconflict._writes.returned import version_in
 from kconflict._writes.stored import Stored
-from kconflict._writes.wrappers import Lent
+from kconflict._writes.wrappers import lend
 
 Callback = Callable[[Any], Any]
 
@@ -38,9 +38,10 @@ async def call_back(call: Call, name: str, function: Callback, argument: object)
 async def mutated(mutate: Callback, call: Call, stored: Stored) -> Json:
     """The JSON that `mutate` wants in place of `stored`."""
     given = call.handle.decode(stored.content)
-    with Lent(given) as lent:
+    with lend(given) as lent:
         before = stored.json if isinstance(given, dict) and not stored.is_seen else to_json(given)
         returned = await call_back(call, "mutate", mutate, given)
+    if lent:
         lent.refuse_stray_attributes(returned)
     try:
         after = version_in(given, before, returned)

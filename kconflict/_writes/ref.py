@@ -7,7 +7,7 @@ from kconflict._concurrency import run_sync
 from kconflict._transport.clients.choose import handle_for
 from kconflict._transport.clients.in_hand import handle_of
 from kconflict._writes.call import Call, Options
-from kconflict._writes.operations import apply, create, delete, update
+from kconflict._writes.operations import apply, condition, create, delete, update
 from kconflict._writes.result import WriteResult
 from kconflict._writes.tracebacks import without_locals
 
@@ -170,7 +170,7 @@ class ObjectRef(Generic[T]):
         """
         call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return run_sync(
-            call.write(update.set_condition(type, status, reason, message, observed_generation))
+            call.write(condition.set_condition(type, status, reason, message, observed_generation))
         )
 
     def add_finalizer(
@@ -387,7 +387,7 @@ class AsyncObjectRef(Generic[T]):
         """`ObjectRef.set_condition`, awaited."""
         call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return await call.write(
-            update.set_condition(type, status, reason, message, observed_generation)
+            condition.set_condition(type, status, reason, message, observed_generation)
         )
 
     async def add_finalizer(

@@ -28,27 +28,38 @@ def version_in(given: Any, before: Json, returned: Any) -> Any:
         raise TypeError("mutate returned a generator, whose edits never ran. Nothing was written.")
     after = to_json(given)
     if isinstance(returned, Mapping | list) or fields_of(returned) is not None:
-        _refuse_lost_edit(returned, before, after)
+        _refuse_lost_edit(given, returned, before, after)
     return after
 
 
-def _refuse_lost_edit(returned: Any, before: Json, after: Json) -> None:
+def _refuse_lost_edit(given: Any, returned: Any, before: Json, after: Json) -> None:
     try:
         value = to_json(returned)
     except (TypeError, ValueError):
         return  # It was never meant for the server.
-    parts = [*_containers(before), *_containers(after)]
-    if not value or any(same(value, part) for part in parts):
+    if not value or _holds(given, returned):
+        return
+    is_edited, parts = not same(before, after), list(_containers(after))
+    # What was popped is no longer held, and some clients copy what is assigned.
+    if is_edited and any(same(value, part) for part in (*parts, *_containers(before))):
         return
     if _is_manifest(returned, before):
+        if same(value, after):
+            return
         raise TypeError(
             f"mutate returned a manifest that is no version of the object it was given. {_ADVICE}"
         )
-    if _is_copy_of_a_part(value, parts) or (same(before, after) and _could_be_a_part(value)):
+    if _extends_a_part(value, parts) or (not is_edited and _looks_like_a_part(value, parts)):
         raise TypeError(
             f"mutate returned a new {type(returned).__name__}, which is not in the object, so "
             f"that edit would be lost. {_ADVICE}"
         )
+
+
+def _holds(whole: Any, part: object) -> bool:
+    fields = _fields(whole)
+    members = whole if isinstance(whole, list) else fields.values()
+    return fields is part or any(member is part or _holds(member, part) for member in members)
 
 
 def _containers(value: Any) -> Iterator[Any]:
@@ -66,16 +77,25 @@ def _is_manifest(value: Any, before: Json) -> bool:
     return fields_of(value) is not None
 
 
-def _is_copy_of_a_part(value: Any, parts: list[Any]) -> bool:
+def _extends_a_part(value: Any, parts: list[Any]) -> bool:
+    """As `|` and `+` do."""
+    alike = [part for part in parts if part and isinstance(part, dict) == isinstance(value, dict)]
+    if any(same(value, part) for part in alike):
+        return False
     if isinstance(value, dict):
-        return any(isinstance(p, dict) and p and p.keys() <= value.keys() for p in parts)
-    elements = {canonical(item) for part in parts if isinstance(part, list) for item in part}
-    return any(item is not None and canonical(item) in elements for item in value)
+        return any(part.keys() <= value.keys() for part in alike)
+    elements = set(map(canonical, value))
+    return any(elements.issuperset(map(canonical, part)) for part in alike)
 
 
-def _could_be_a_part(value: Any) -> bool:
-    """A list is mostly the results of calls, and helpers return the condition that they checked."""
-    return isinstance(value, dict) and not {"type", "status"} <= value.keys()
+def _looks_like_a_part(value: Any, parts: list[Any]) -> bool:
+    """As a filtered list does, or new labels. Not a summary, or the condition that was checked."""
+    if isinstance(value, list):
+        lists = [part for part in parts if isinstance(part, list)]
+        elements = {canonical(item) for part in lists for item in part if item is not None}
+        return value not in lists and not elements.isdisjoint(map(canonical, value))
+    is_condition = {"type", "status"} <= value.keys()
+    return not is_condition and all(isinstance(item, str) for item in value.values())
 
 
 def _identity(value: Any) -> object:

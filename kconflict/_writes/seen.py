@@ -8,8 +8,10 @@ from kconflict._address import Target
 from kconflict._errors import BadEdit
 from kconflict._json import spelling
 from kconflict._json.encode import Json, ModelJson, fields_of, to_json
+from kconflict._json.pointer import ABSENT, resolve, steps
 from kconflict._transport import discovery
 from kconflict._transport.clients.in_hand import names_in
+from kconflict._transport.clients.openapi import kind_of_model, model_of
 from kconflict._transport.patience import Patience
 from kconflict._writes.change import Change
 from kconflict._writes.stored import Stored
@@ -35,7 +37,8 @@ async def checked_uid(
         (names.uid, pinned or names.uid),
     )
     is_it = all(given in (None, own) for given, own in compared)
-    if not is_it or (names.kind and not await _is_kind_of(names.kind, target, requests)):
+    kind = names.kind or kind_of_model(model_of(seen) or "")  # An item of a list has none.
+    if not is_it or (kind and not await _is_kind_of(kind, target, requests)):
         raise BadEdit(f"seen is another object than {target}. Nothing was written.")
     return names.uid or pinned
 
@@ -59,12 +62,18 @@ def as_stored(seen: object, target: Target) -> Stored | None:
     return Stored(spelling.dumps(item), _marked(item, itertools.count()), is_seen=True)
 
 
+def is_lossy(stored: Stored) -> bool:
+    return _UNKNOWN in stored.json
+
+
 def plain(change: Change) -> Change | None:
     """`change` without the marks. None if it depends on what they stand for."""
-    if any(_UNKNOWN in operation["path"] for operation in change.operations):
-        return None
-    if _unmarked(change.operations) != change.operations:
-        return None
+    for operation in change.operations:
+        *parents, key = steps(operation["path"])
+        mark = resolve(change.before, (*parents, _UNKNOWN))
+        is_unknown = mark is not ABSENT and key not in mark  # The server may have it already.
+        if is_unknown or _UNKNOWN in parents or _unmarked(operation) != operation:
+            return None
     return Change(_unmarked(change.before), _unmarked(change.after), change.operations)
 
 
@@ -74,7 +83,10 @@ def _marked(value: Any, numbers: Iterator[int]) -> Any:
     if not isinstance(value, dict):
         return value
     marked: Json = {key: _marked(item, numbers) for key, item in value.items()}
-    return marked | {_UNKNOWN: next(numbers)} if isinstance(value, ModelJson) else marked
+    if isinstance(value, ModelJson):
+        # A number of its own, so that no two are alike, and the names that the model does know.
+        marked[_UNKNOWN] = [next(numbers), *(fields_of(value.origin) or ())]
+    return marked
 
 
 def _unmarked(value: Any) -> Any:

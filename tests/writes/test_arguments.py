@@ -142,6 +142,8 @@ def test_mutate_may_return_a_new_version(ref, widget):
         lambda obj: obj.setdefault("spec", {}),
         lambda obj: obj["metadata"],
         lambda obj: True,
+        lambda obj: {"changed": False},
+        lambda obj: obj["spec"].pop("missing", {"replicas": 1}),
         lambda obj: obj["spec"].pop("missing", {}),
         lambda obj: obj["spec"] | {"replicas": 1},
         lambda obj: [obj["spec"].pop(key, None) for key in "ab"],
@@ -160,8 +162,9 @@ def test_returned_part_that_looks_like_a_manifest_is_ignored(ref):
 
 
 def test_what_was_popped_or_summarised_is_ignored(ref, widget):
-    widget.merge({"spec": {"template": {"metadata": {"name": "a"}, "spec": {}}, "list": [1]}})
+    widget.merge({"spec": {"template": {"metadata": {"name": "a"}, "spec": {}}, "list": [1, 2, 3]}})
     ref.update(lambda obj: obj["spec"].pop("template"))
+    ref.update(lambda obj: [obj["spec"]["list"].pop() for _ in "ab"])
     ref.update(lambda obj: obj["spec"].pop("list"))
     ref.update(lambda obj: obj["spec"].update(replicas=2) or {"name": "web", "changed": True})
     assert widget.get()["spec"] == {"replicas": 2}

@@ -103,7 +103,6 @@ def test_kr8s_logs_in_again_after_a_401(counter, relay, tmp_path):
 def test_read_that_hangs_is_tried_again(client, web, relay, monkeypatch):
     ref = client.ref(web)
     ref.get()
-    monkeypatch.setattr(patience, "_SHORTEST_REQUEST", 0.2)
     monkeypatch.setattr(patience, "_LONGEST_FIRST_READ", 0.2)
     relay.once("GET", "freeze")
     with ThreadPoolExecutor(3) as pool:
@@ -178,3 +177,25 @@ def test_apply_of_a_wrong_type_does_not_quote_the_value(thing, dict_ref):
     with pytest.raises(k8s.ApiException, match=r"\.pin: expected string") as raised:
         dict_ref(thing(SECRET)).apply({"stringData": {"pin": 987654321}}, field_manager="a")
     assert "987654321" not in str(raised.value)
+
+
+def test_hook_on_the_clients_credentials_holds_for_writes(counter, relay):
+    api = api_client(relay.kubeconfig)
+    api.update_params_for_auth = lambda headers, *_, **__: headers.update({"X-Hook": "ran"})
+    ObjectRef.of(counter.get(), api).add_finalizer("example.com/a")
+    assert [headers["X-Hook"] for headers, _ in relay.sent] == ["ran"]
+
+
+@pytest.mark.parametrize(("timeout", "tries"), [(30, [5, 10, 15]), (2, [0.5, 1.5]), (0.5, [1])])
+def test_last_try_of_a_read_gets_most_of_the_time(
+    counter, relayed, clock, monkeypatch, timeout, tries
+):
+    def hang(request):
+        clock.sleep(request.timeout)
+        raise TimeoutError
+
+    ref = relayed(counter)
+    monkeypatch.setattr(ref._handle.adapter, "send", hang)
+    with pytest.raises(TimeoutError):
+        ref.get(timeout=timeout)
+    assert clock.sleeps == tries

@@ -16,10 +16,11 @@ from kubernetes.dynamic import DynamicClient
 from kubernetes_asyncio import client as k8s_asyncio
 
 from kconflict import AsyncObjectRef, ObjectRef, OutcomeUnknown, RetriesExhausted
+from kconflict._transport.answers import meaning
 from kconflict._writes.operations import combine
 from tests.support.clients import code_of, dig, put, scale_up
 from tests.support.helpers import api_client, eventually
-from tests.support.objects import CONFIG_MAP, WIDGET, increment
+from tests.support.objects import CONFIG_MAP, DEPLOYMENT, WIDGET, increment
 from tests.support.relay import busy
 from tests.writes.turns import held, queued, until_queued
 
@@ -331,3 +332,29 @@ def test_object_ends_as_the_successful_edits_in_order(thing, relay):
         assert queued() == 0
 
     check()
+
+
+def test_edit_that_the_server_drops_is_unchanged_in_any_company(thing, dict_ref):
+    ref = dict_ref(thing(DEPLOYMENT).create())
+    web = lambda obj: obj["spec"]["template"]["spec"]["containers"][0]  # noqa: E731
+    typos = [lambda obj, n=n: web(obj).update(typo=n) for n in range(2)]
+    assert outcomes(combined(ref, *typos)) == ["unchanged"] * 2
+    real = lambda obj: web(obj).update(image="new")  # noqa: E731
+    assert outcomes(combined(ref, *typos, real)) == ["unchanged", "unchanged", "updated"]
+
+
+def test_alarm_after_the_answer_sends_nothing_again(ref, counter, monkeypatch):
+    def alarm(method, *args):
+        assert method == "GET", "as a signal handler would raise"
+        return meaning(method, *args)
+
+    monkeypatch.setattr("kconflict._transport.exchange.meaning", alarm)
+    assert outcomes(combined(ref, append("a"), append("b"))) == ["AssertionError", "OutcomeUnknown"]
+    assert counter.get()["data"]["log"] == "ab"
+
+
+def test_no_write_goes_out_under_a_shorter_timeout_than_its_own(ref, relay):
+    together(
+        ref, *(lambda t=t: ref.update(append("a"), combine=True, timeout=t) for t in (20, 30, 25))
+    )
+    assert len(relay.writes) == 2

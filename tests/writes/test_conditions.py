@@ -1,8 +1,13 @@
+import uuid
+
 import pytest
+from kubernetes.client import CustomObjectsApi
 
 from kconflict import KConflictError, ObjectRef
+from kconflict._transport import discovery
+from tests.support import objects
 from tests.support.helpers import api_client, eventually
-from tests.support.objects import DEPLOYMENT, GIZMO, POD, WIDGET
+from tests.support.objects import DEPLOYMENT, GIZMO, NODE, POD, WIDGET, Kind
 from tests.support.rest import Rest
 
 LONG_AGO = "2000-01-01T00:00:00Z"
@@ -24,7 +29,7 @@ def test_every_client_keeps_a_rivals_condition(client, web, rest, relay):
     }
 
 
-@pytest.mark.parametrize("kind", [WIDGET, GIZMO, POD, DEPLOYMENT], ids=lambda kind: kind.kind)
+@pytest.mark.parametrize("kind", [WIDGET, GIZMO, POD, DEPLOYMENT, NODE], ids=lambda kind: kind.kind)
 def test_time_moves_only_with_the_status(thing, rest, dict_ref, relay, logged, kind):
     item = thing(kind).create()
     old = [{"type": name, "status": "False", "lastTransitionTime": LONG_AGO} for name in "AB"]
@@ -95,3 +100,44 @@ def test_kind_without_a_status_and_bad_arguments(counter, ref_to):
             ref_to(counter).set_condition("A", status)
     with pytest.raises(TypeError, match="observed_generation"):
         ref_to(counter).set_condition("A", True, observed_generation="1")
+
+
+def test_status_without_a_subresource_costs_no_more_and_may_gain_one(thing, rest, relay, dict_ref):
+    kind = Kind(f"g{uuid.uuid4().hex[:8]}.example.com", "Gadget", "gadgets")
+    crd = objects.crd(kind)
+    subresources = crd["spec"]["versions"][0].pop("subresources")
+    objects.install_crd(rest, crd)
+    item = thing(kind).create()
+    ref = dict_ref(item)
+    seen = ref.get()
+    relay.requests.clear()
+    assert (ref.set_condition("A", True, seen=seen).outcome, len(relay.requests)) == ("updated", 1)
+
+    crd["spec"]["versions"][0]["subresources"] = subresources
+    rest.merge(f"{objects.CRDS}/{crd['metadata']['name']}", crd)
+    eventually(
+        lambda: (
+            rest.exists(f"{item.path}/status")
+            and "/status" in str(rest.get(f"/apis/{kind.api_version}"))
+        )
+    )
+    assert ref.set_condition("A", False).outcome == "updated"
+    assert conditions(item)["A"]["status"] == "False"
+
+
+@pytest.mark.parametrize("kind", [WIDGET, GIZMO], ids=lambda kind: kind.kind)
+@pytest.mark.parametrize("has_crd", [True, False])
+def test_on_the_fake(fake, kind, has_crd):
+    if has_crd:
+        Rest(fake.url).create(objects.CRDS, objects.crd(kind))
+    item = objects.Thing(Rest(fake.url), kind, "default", "a").create()
+    assert ObjectRef.of(item.get(), fake.api_client()).set_condition("A", True).outcome == "updated"
+    assert conditions(item)["A"]["status"] == "True"
+
+
+def test_ref_from_a_read_call_finds_out_too(thing, api):
+    gizmo = thing(GIZMO).create()
+    discovery._cache.clear()
+    read = CustomObjectsApi(api).get_cluster_custom_object
+    ref = ObjectRef(read, "example.com", "v1", "gizmos", gizmo.name)
+    assert ref.set_condition("A", True, attempts=1).outcome == "updated"

@@ -33,13 +33,14 @@ def test_fight_inside_a_list(thing, dict_ref, rest, caplog, way):
     web = thing(DEPLOYMENT).create()
     theirs = {"spec": {"template": {"spec": {"containers": [container("web", image="theirs")]}}}}
     manifest, ref = DEPLOYMENT.manifest(web.name), dict_ref(web)
-    for _ in range(5):
+    for n in range(5):
+        own = {"image": "ours", "args": [str(n)]}  # The second is no fight, and hides none.
         rest.send("PATCH", f"{web.path}?fieldManager=rival", theirs, STRATEGIC)
         if way == "apply":
             ref.apply(manifest, field_manager="mine", force=True)
         else:
             ref.update(
-                lambda obj: obj["spec"]["template"]["spec"]["containers"][0].update(image="ours")
+                lambda obj, own=own: obj["spec"]["template"]["spec"]["containers"][0].update(own)
             )
     assert [(r.field, r.rival) for r in caplog.records] == [
         ("/spec/template/spec/containers/0/image", "rival")
@@ -52,8 +53,7 @@ def test_fight_over_whether_a_field_is_there(counter, relayed, caplog, theirs, o
         counter.merge({"data": {"mode": theirs, "theirs": str(n)}})
         relayed(counter).update(set_mode(ours))
     [record] = caplog.records
-    assert record.field == "/data/mode"
-    assert "rival" in record.rival.split(", ")  # Of a removal, the server records only a time.
+    assert (record.field, record.rival) == ("/data/mode", "rival" if theirs else "unknown")
 
 
 def test_what_is_no_fight(counter, relayed, logged):

@@ -132,3 +132,24 @@ def test_grace_period(client, thing):
     assert ref.delete(grace_period_seconds=7).outcome == "deleting"
     assert pod.metadata["deletionGracePeriodSeconds"] == 7
     assert (ref.delete(grace_period_seconds=0).outcome, pod.exists()) == ("deleted", False)
+
+
+def test_apply_does_not_keep_losing_to_a_busy_rival(thing, dict_ref, relay):
+    web = thing(DEPLOYMENT)
+    ref, manifest = dict_ref(web), bare(web)
+    ref.apply(manifest, field_manager="mine")
+    relay.choose_fault = lambda method, path: web.touch if method == "PATCH" else None
+    outcomes = []
+    for spec in ({}, {"replicas": 2}, {"replicas": 3}, {"replicas": 3}, {"paused": True}, {}):
+        changed = {"spec": manifest["spec"] | spec}
+        outcomes.append(ref.apply(changed, field_manager="mine", attempts=2).outcome)
+    assert outcomes == ["unchanged", "updated", "updated", "unchanged", "updated", "updated"]
+
+
+@pytest.mark.parametrize(("rival", "outcome"), [("delete", "created"), ("recreate", "updated")])
+def test_apply_without_a_version_still_sees_the_object_go(thing, dict_ref, relay, rival, outcome):
+    web = thing(DEPLOYMENT).create()
+    relay.once("PATCH", web.touch)
+    relay.once("PATCH", getattr(web, rival))
+    result = dict_ref(web).apply(bare(web), field_manager="mine")
+    assert (result.outcome, result.attempts) == (outcome, 3)

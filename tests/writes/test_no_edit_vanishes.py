@@ -150,3 +150,16 @@ def test_text_arrives_as_it_is(thing, dict_ref):
     dict_ref(widget).apply({"spec": {"free": {text: text}}}, field_manager="a")
     dict_ref(widget).update(lambda obj: obj["spec"]["free"].update(b=text))
     assert widget.get()["spec"]["free"] == {text: text, "b": text}
+
+
+def test_wrapper_shows_that_it_has_no_labels(binding):
+    item, ref = binding
+    ref.update(lambda obj: obj.metadata.setdefault("labels", {"a": "b"}))
+    assert item.metadata["labels"] == {"a": "b"}
+
+
+def test_returned_labels_are_refused_though_the_selector_looks_the_same(thing, dict_ref):
+    with pytest.raises(TypeError, match="would be lost"):
+        dict_ref(thing(DEPLOYMENT).create()).update(
+            lambda obj: obj["metadata"].get("labels", {}) | {"app": "web"}
+        )

@@ -96,3 +96,10 @@ def test_client_that_is_missing_or_wrong(api):
 def test_get_works_inside_a_mutate(counter, ref_to):
     ref = ref_to(counter)
     assert ref.update(lambda obj: obj.data.update(copy=ref.get().data["count"])).attempts == 1
+
+
+def test_subclass_of_a_model_stands_for_that_model(counter, api):
+    settings = type("Settings", (k8s.V1ConfigMap,), {})
+    metadata = k8s.V1ObjectMeta(name=counter.name, namespace=counter.namespace)
+    ref = ObjectRef.of(settings(api_version="v1", kind="ConfigMap", metadata=metadata), api)
+    assert ref.get().data == {"count": "0"}

@@ -97,7 +97,7 @@ def test_pointer_into_a_list_guards_the_whole_list(thing, dict_ref):
 
 @pytest.mark.parametrize(
     "value",
-    [1e-07, 0.5, 1e21, [1, None], {"a": None}, [[{"a": [None]}]], "\x08\x7f", "<" * 200_000],
+    [1e-07, 1e21, [1, None], [[{"a": [None]}]], "\x08\x7f", "<" * 200_000],
     ids=lambda value: repr(value)[:20],
 )
 def test_value_that_the_server_cannot_compare_falls_back_to_the_version(
@@ -133,3 +133,18 @@ def test_giving_up_names_the_object_and_the_rival(thing, dict_ref, caplog, logge
         dict_ref(widget).update(rival, scope="/spec", attempts=2)
     assert raised.value.rivals == ("rival",)
     assert [record.conflict_name for record in caplog.records] == [widget.name]
+
+
+@pytest.mark.parametrize(
+    "value", [0.5, -123456.789, {"a": None}, [{"a": None}], None, 2**62, {}, []]
+)
+def test_value_that_it_can_compare_does_not(thing, dict_ref, value):
+    widget = thing(WIDGET).create({"spec": {"replicas": 1, "free": {"a": value}}})
+    ref = dict_ref(widget)
+    assert ref.update(after(widget.touch), scope="/spec").attempts == 1
+    rival = after(
+        lambda: widget.merge(
+            {"spec": {"free": {"a": [{"a": 1}] if value == [{"a": None}] else {"a": 1}}}}
+        )
+    )
+    assert ref.update(rival, scope="/spec").attempts == 2

@@ -134,3 +134,22 @@ def test_seen_without_a_version_does_not_lift_the_guard(counter, relayed):
     rival = after(lambda: counter.merge({"data": {"count": "5"}}), increment)
     relayed(counter).update(rival, seen=CONFIG_MAP.manifest(counter.name))
     assert counter.get()["data"] == {"count": "6"}
+
+
+def test_error_on_a_current_seen_is_not_tried_again(counter, relayed):
+    errors = [TimeoutError()]  # As from an alarm, which would not come a second time.
+
+    def mutate(obj):
+        increment(obj)
+        if errors:
+            raise errors.pop()
+
+    with pytest.raises(TimeoutError):
+        relayed(counter).update(mutate, seen=counter.get())
+
+
+def test_item_of_another_kinds_list_is_an_error(thing, counter, ref_to, api):
+    thing(SECRET).create()
+    [secret] = k8s.CoreV1Api(api).list_namespaced_secret(counter.namespace).items
+    with pytest.raises(ValueError, match="another object"):
+        ref_to(counter).update(increment, seen=secret)

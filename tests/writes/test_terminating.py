@@ -1,12 +1,15 @@
 """An object that is being deleted does not count as existing."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
 from kconflict import RetriesExhausted
 from tests.support.helpers import eventually
 from tests.support.objects import CONFIG_MAP, POD
+from tests.writes.turns import held
 
 HOLD = "example.com/hold"
 CREATES = {
@@ -58,3 +61,14 @@ def test_with_its_uid_it_is_the_object_that_was_meant(thing, dict_ref, create):
     uid = item.delete()["metadata"]["uid"]
     result = create(dict_ref(item), CONFIG_MAP.manifest(item.name), uid=uid)
     assert result.object["metadata"]["uid"] == uid
+
+
+def test_waiter_that_runs_out_of_time_in_the_queue_says_so_too(counter, relayed, monkeypatch):
+    counter.merge({"metadata": {"finalizers": [HOLD]}})
+    counter.delete()
+    ref = relayed(counter)
+    with ExitStack() as stack:
+        # Another writer takes the turn during the first wait.
+        monkeypatch.setattr(time, "sleep", lambda seconds: stack.enter_context(held(ref)))
+        with pytest.raises(RetriesExhausted, match=f"being deleted.*{HOLD}"):
+            ref.create_if_absent({}, timeout=1)

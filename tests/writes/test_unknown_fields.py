@@ -139,3 +139,10 @@ def test_elements_that_look_alike_or_are_renamed_keep_their_own(future, from_see
     pod = web.get()["spec"]["template"]["spec"]
     assert pod["tolerations"] == [{"operator": "Exists", "future": 2}]
     assert pod["containers"][1] == container("c2", future=2) | {"name": "renamed"}
+
+
+def test_typed_seen_does_not_let_a_dict_ref_overwrite_what_its_model_lacks(future, fake):
+    web, typed = future
+    ref = ObjectRef.of(web.get(), fake.api_client())
+    ref.update(lambda obj: obj.update(future=obj.get("future", 100) + 1), seen=typed.get())
+    assert web.get()["future"] == 1

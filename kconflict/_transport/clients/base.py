@@ -1,6 +1,5 @@
 """What every client's adapter provides: raw requests, so that no field is lost in a model."""
 
-import copy
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Hashable, Mapping
@@ -14,6 +13,8 @@ from kconflict._json import spelling
 T = TypeVar("T")
 # Takes the call's `Patience`, as it may have to ask the server.
 Locate = Callable[[Any], Coroutine[Any, Any, Target]]
+
+_SENDING = {"call_api", "request", "send", "GET", "POST", "PUT", "PATCH", "DELETE"}
 
 
 class Request(NamedTuple):
@@ -100,16 +101,12 @@ def known(target: Target) -> Locate:
 def stand_in(original: T, **changes: object) -> T:
     """A copy of a part of a client, which shares its connections and credentials.
 
-    A method that was set on the instance is left out, as it is bound to the original.
+    A sending method that was set on the instance is left out, as it is bound to the original.
     `kubernetes.stream` leaves one behind.
     """
-    cls = type(original)
-    attributes = copy.copy(vars(original))
-    for name, value in list(attributes.items()):
-        if callable(value) and callable(getattr(cls, name, None)):
-            del attributes[name]
-    duplicate = object.__new__(cls)
-    vars(duplicate).update(attributes, **changes)
+    duplicate = object.__new__(type(original))
+    kept = {name: value for name, value in vars(original).copy().items() if name not in _SENDING}
+    vars(duplicate).update(kept, **changes)
     return duplicate
 
 

@@ -14,7 +14,7 @@ from kconflict._transport import discovery
 from kconflict._transport.clients import dynamic, lightkube
 from kconflict._transport.clients.base import Adapter, Handle
 from kconflict._transport.clients.kr8s import Kr8sAdapter
-from kconflict._transport.clients.openapi import OpenApiAdapter
+from kconflict._transport.clients.openapi import OpenApiAdapter, model_of
 from kconflict._transport.clients.pykube import PykubeAdapter
 
 _API_VERSION = re.compile(r"(?:[\w.-]+/)?\w+")
@@ -111,8 +111,8 @@ def _decoder(item: Any, adapter: Adapter, client: Any) -> Callable[[bytes], Any]
     elif ("pykube", "APIObject") in classes:
         if isinstance(adapter, PykubeAdapter):
             return lambda content: cls(client, json.loads(content))
-    elif not hasattr(cls, "attribute_map"):
+    elif (model := model_of(item)) is None:
         return json.loads
     elif isinstance(adapter, OpenApiAdapter):
-        return adapter.decoder(cls.__name__)
+        return adapter.decoder(model)
     raise TypeError(f"{cls.__name__} belongs to another library than the client. Pass a dict.")

@@ -3,15 +3,13 @@
 import copy
 import inspect
 import json
-import re
 from typing import Any, NoReturn
 
 from kconflict._address import Target
 from kconflict._json.encode import complaint
 from kconflict._transport.clients.base import Handle, known
-from kconflict._transport.clients.openapi import OpenApiAdapter, package_of
+from kconflict._transport.clients.openapi import OpenApiAdapter, kind_of_model, package_of
 
-_BEFORE_KIND = re.compile(r"^\w*?V\d+(?:(?:alpha|beta)\d+)?")  # As in CoreV1Event.
 _MAX_KNOWN_CALLS = 1000
 
 _known_calls: dict[object, tuple[Target, str | None]] = {}
@@ -79,7 +77,7 @@ def _target_and_model(
     elif model is None:
         returns = method.__annotations__["return"]
         model = getattr(returns, "__name__", returns)
-    kind = model and _BEFORE_KIND.sub("", model)
+    kind = model and kind_of_model(model)
     return Target.from_template(api.api_client.configuration.host, template, values, kind), model
 
 

@@ -6,6 +6,7 @@ There are two generations of ApiClient: the newer one (kubernetes 37) has `param
 
 import importlib
 import inspect
+import re
 from collections.abc import Callable, Hashable
 from http.client import responses
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from typing import Any
 from kconflict._checks import lineage
 from kconflict._transport.clients.base import Adapter, Reply, Request, stand_in
 
+_BEFORE_KIND = re.compile(r"^\w*?V\d+(?:(?:alpha|beta)\d+)?")  # As in CoreV1Event.
 _RAW = {"_preload_content": False, "_return_http_data_only": True}
 
 
@@ -24,6 +26,16 @@ def package_of(api_client: object) -> str:
         if cls := classes.get((root, "ApiClient")):
             return cls.__module__.partition(".client")[0]
     raise TypeError("It has no real ApiClient behind it.")
+
+
+def model_of(item: object) -> str | None:
+    """The name of the generated model that `item` is, or extends."""
+    generated = (cls for cls in type(item).__mro__ if ".client.models." in cls.__module__)
+    return next((cls.__name__ for cls in generated), None)
+
+
+def kind_of_model(model: str) -> str:
+    return _BEFORE_KIND.sub("", model)
 
 
 class OpenApiAdapter(Adapter):

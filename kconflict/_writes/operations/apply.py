@@ -1,20 +1,21 @@
 """Server-side apply."""
 
 from kconflict import _checks
+from kconflict._json.diff import diff
 from kconflict._json.encode import Json
+from kconflict._json.pointer import steps
 from kconflict._retry import Again
 from kconflict._transport.answers import Meaning
 from kconflict._writes import fights, ignored
 from kconflict._writes.call import Call, Ending, Operation
 from kconflict._writes.change import Change
 from kconflict._writes.operations.create import complete, created, present_or_not
-from kconflict._writes.operations.patch import after_refusal
 from kconflict._writes.result import Outcome
+from kconflict._writes.rivals import owners_of
 from kconflict._writes.stored import Stored
 
-_BOOKKEEPING = ("resourceVersion", "generation", "managedFields")
 # The server ignores a version when it creates, and no object that exists has this one.
-_ONLY_IF_ABSENT = {"resourceVersion": "1"}
+_ONLY_IF_ABSENT: Json = {"resourceVersion": "1"}
 
 
 def apply(manifest: object, field_manager: str, force: bool) -> Operation:
@@ -33,30 +34,42 @@ def apply(manifest: object, field_manager: str, force: bool) -> Operation:
 async def _apply(
     call: Call, body: Json, query: dict[str, str], stored: Stored | None
 ) -> Ending | Again:
-    # Without a version, a rival's write between our read and this one would pass for ours.
-    guard = {"uid": stored.uid, "resourceVersion": stored.version} if stored else _ONLY_IF_ABSENT
+    guard = _ONLY_IF_ABSENT if stored is None else {"uid": stored.uid}
+    # The version tells our write from a rival's for certain, but is not worth a second conflict.
+    if stored is not None and call.retries.attempts == 1:
+        guard = guard | {"resourceVersion": stored.version}
     guarded = {**body, "metadata": body["metadata"] | guard}
     done = await call.requests.write(call.target, "PATCH", call.target.path(), guarded, **query)
+    if done.meaning is Meaning.READ_AGAIN:
+        return Again(done.error())
     if done.meaning is not Meaning.DONE:
-        if stored is None and done.meaning is Meaning.READ_AND_COMPARE:
-            raise done.error()  # There was nothing for it to be stale against.
-        version = guard["resourceVersion"]
-        return await after_refusal(
-            call, body, done, lambda now: now["metadata"]["resourceVersion"] == version
-        )
+        if stored is not None and done.reply.status == 422:
+            await call.read()  # The uid of a re-created object is "immutable".
+        raise call.failure(done)
     if stored is None:
         return created(call, body, done)
     written = call.stored(done)
+    if written.is_terminating and call.given_uid is None:
+        return Again(None, "it is being deleted")
     ignored.warn_of_dropped(done, body, call.target)
-    if written.version == stored.version and not call.handle.adapter.dry_run:
-        return Ending(Outcome.UNCHANGED, written)
-    change = Change.between(stored.json, _contents(written, stored))
-    if call.handle.adapter.dry_run:
-        return Ending(Outcome.UPDATED if change.operations else Outcome.UNCHANGED, written)
-    fights.note(call.target, change, written.json)
-    return Ending(Outcome.UPDATED, written)
+    has_changed = _note_changes(call, query["fieldManager"], stored, written)
+    if "resourceVersion" in guard and not call.handle.adapter.dry_run:
+        has_changed = written.version != stored.version
+    return Ending(Outcome.UPDATED if has_changed else Outcome.UNCHANGED, written)
 
 
-def _contents(item: Stored, bookkeeping_of: Stored) -> Json:
-    kept = {key: value for key, value in bookkeeping_of.metadata.items() if key in _BOOKKEEPING}
-    return {**item.json, "metadata": item.metadata | kept}
+def _note_changes(call: Call, manager: str, stored: Stored, written: Stored) -> bool:
+    """Whether what `manager` owns has changed: a value there, or which fields those are."""
+    ours = [
+        operation
+        for operation in diff(stored.json, written.json)
+        if manager in owners_of(written.json, steps(operation["path"]))
+    ]
+    if ours and not call.handle.adapter.dry_run:
+        fights.note(call.target, Change(stored.json, written.json, ours), written.json)
+    return bool(ours) or _entries(stored, manager) != _entries(written, manager)
+
+
+def _entries(item: Stored, manager: str) -> list[Json]:
+    entries = item.metadata.get("managedFields") or ()
+    return [e for e in entries if (e.get("manager"), e.get("operation")) == (manager, "Apply")]

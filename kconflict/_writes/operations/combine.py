@@ -6,7 +6,6 @@ then nothing that it has found out is final, as it rests on edits that may yet b
 """
 
 import asyncio
-import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -73,8 +72,11 @@ class Seat:
             raise OutcomeUnknown(*verdict.args) from verdict.__cause__
         # An edit that a later one has overwritten was made all the same.
         written = verdict.stored or self.offered
-        took_effect = result.shows_in(written.json) or not result.stands_in(self.batch.wanted)
-        return Ending(Outcome.UPDATED if took_effect else Outcome.UNCHANGED, written)
+        final = self.batch.wanted
+        was_made = result.shows_in(written.json) or not result.stands_in(final)
+        if was_made and not result.is_dropped(final, written.json):
+            return verdict
+        return Ending(Outcome.UNCHANGED, written)
 
 
 async def as_guest(call: Call, edit: Edit, seat: Seat) -> Ending | Again | None:
@@ -95,16 +97,16 @@ async def as_guest(call: Call, edit: Edit, seat: Seat) -> Ending | Again | None:
     finally:
         is_withdrawn = seat.claim()
     if not is_withdrawn:
-        await call.turn.wait(is_over, math.inf)
+        await call.turn.wait(is_over, call.requests.write_timeout + 1)
     if not seat.has_verdict:
-        seat.tell(None if is_withdrawn else _interrupted(call))
+        seat.tell(None if is_withdrawn else _unanswered(call))
     return seat.ending()
 
 
-def _interrupted(call: Call) -> OutcomeUnknown:
+def _unanswered(call: Call) -> OutcomeUnknown:
     return OutcomeUnknown(
-        f"The call that was sending this edit of {call.target} was interrupted, so it may or may "
-        "not have been applied. Read the object before you write it again."
+        f"This edit of {call.target} was sent by another call, which got no answer to it in time, "
+        "so it may or may not have been applied. Read the object before you write it again."
     )
 
 
@@ -185,8 +187,8 @@ class Batch:
         except OutcomeUnknown as error:
             self._tell(error)
         except Exception:
-            if done and done.meaning is Meaning.DONE:
-                raise  # The edits are written, and must not run again.
+            if done is None or done.meaning in (Meaning.DONE, Meaning.UNKNOWN):
+                raise  # From a signal handler, say. The edits may be written, so none runs again.
             self._split()
         return None
 
@@ -211,6 +213,8 @@ def guests_of(host: Call) -> Iterator[Call]:
     for guest in host.turn.behind():
         if room < 1 or guest.batch_size < 2 or guest.route != host.route:
             return
+        if guest.requests.write_timeout > host.requests.write_timeout:
+            return  # Or the host would cut its write short.
         if is_waiting(guest):
             room -= 1
             yield guest

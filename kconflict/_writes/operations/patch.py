@@ -17,7 +17,7 @@ from kconflict._writes.stored import Stored
 # Gives the JSON that is wanted in place of an object.
 Edit = Callable[[Call, Stored], Awaitable[Json]]
 
-_SAME_REFUSALS = 3
+_SAME_DENIALS = 3
 
 
 @dataclass(repr=False)
@@ -53,7 +53,7 @@ class Patch:
             # Either `seen` is not quite what the server has, or it cannot compare these values.
             call.can_test_scope = stored.is_seen
             return None
-        return await after_refusal(call, self.change.operations, done, preconditions.hold_in)
+        return await _after_refusal(call, self.change.operations, done, preconditions.hold_in)
 
     def _ending(self, done: Exchange) -> Ending:
         call, written = self.call, self.call.stored(done)
@@ -79,21 +79,23 @@ async def plan(call: Call, edit: Edit, stored: Stored) -> Change:
         ignored.refuse_outside(call.subresource, change.operations, call.target)
     elif call.target.resource == "namespaces" and "spec" in sections:
         raise ignored.namespace_spec(call.target)
-    elif "status" in sections and await _has_status_subresource(call):
+    elif (
+        "status" in sections and not call.has_inline_status and await _has_status_subresource(call)
+    ):
         raise ignored.status_needs_update_status(call.target)
     return change
 
 
-async def after_refusal(
+async def _after_refusal(
     call: Call, sent: object, done: Exchange, is_as_read: Callable[[Json], bool]
 ) -> Again:
     """Another attempt, if a rival may be why the server refused the write. Else it raises."""
     if done.meaning is Meaning.READ_AGAIN:
         return Again(done.error())
     if done.meaning is Meaning.READ_AND_COMPARE:
-        # On a busy object the version has always moved. A refusal that keeps coming is real.
-        call.denials.append((sent, done.body))
-        is_real = call.denials[-_SAME_REFUSALS:] == [(sent, done.body)] * _SAME_REFUSALS
+        # On a busy object the version has always moved. A denial that keeps coming is real.
+        call.denials.append(sent if is_denial(done.body) else None)
+        is_real = call.denials[-_SAME_DENIALS:] == [sent] * _SAME_DENIALS
         if not is_real and not is_as_read((await call.read()).json):
             return Again(done.error())
     elif call.subresource == "status" and done.reply.status == 404:
