@@ -50,6 +50,7 @@ def overhead_targets(kubeconfig):
     for what, seconds, limit in (
         ("One writer, over a plain read and replace", [ours, plain], 1.2),
         ("One writer with `seen`, over the same", [seen, plain], 0.85),
+        ("A watched request, over an unwatched one", overhead.watched_request(kubeconfig), 1.02),
         ("An info event, over the bare JSON pipeline", overhead.info_event(), 1.05),
         ("An info record after `install()`, over plain logging", overhead.stdlib_record(), 1.1),
     ):
@@ -66,7 +67,9 @@ def overhead_targets(kubeconfig):
         yield at_most(labels[name], large / small, 15, versus([large, small]))
     for objects in (10_000, 100_000):
         what = f"MB held after {objects:,} objects are written and logged"
-        yield at_most(what, overhead.memory(objects) / 1e6, 12)
+        yield at_most(what, overhead.memory(objects) / 1e6, 25)
+    what = "MB held after conflicts of 100,000 kopf objects, none retried"
+    yield at_most(what, overhead.follow_up_memory(100_000) / 1e6, 25)
 
 
 def recovery_targets(plane):

@@ -179,13 +179,14 @@ def memory(objects):
     read = client.CustomObjectsApi(
         client.ApiClient(client.Configuration(host="http://127.0.0.1:1"))
     ).get_cluster_custom_object
-    answer = Reply(b'{"metadata": {"resourceVersion": "1"}, "spec": {"replicas": 1}}', "")
+    body = b'{"metadata": {"resourceVersion": "%d"}, "spec": {"replicas": %d}}'
+    answers = {"GET": Reply(200, {}, body % (1, 1)), "PATCH": Reply(200, {}, body % (2, 2))}
     processor = kconflict.DowngradeConflicts(escalation=kconflict.Escalation())
     gc.collect()
     tracemalloc.start()
     for n in range(objects):
         ref = kconflict.ObjectRef(read, "example.com", "v1", "widgets", f"widget-{n}")
-        ref._adapter.send = lambda request: answer
+        ref._handle.adapter.send = lambda request: answers[request.method]
         ref.update(lambda obj: obj["spec"].update(replicas=2))
         processor(None, "error", {"event": "failed", "exc_info": conflict(f"widget-{n}")})
     gc.collect()
