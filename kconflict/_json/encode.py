@@ -12,7 +12,7 @@ import json
 import math
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from kconflict._checks import lineage
@@ -24,6 +24,7 @@ _DYNAMIC_OBJECTS = {
     for package in ("kubernetes", "kubernetes_asyncio")
     for name in ("ResourceInstance", "ResourceField")
 }
+_SCALARS = frozenset({str, int, bool, type(None)})
 _NOT_FIELDS = ("discriminator", "local_vars_configuration")
 
 
@@ -75,12 +76,11 @@ def _json_names(cls: Any) -> Mapping[str, str] | None:
     return None
 
 
-def _refuse_stray_attributes(model: object) -> None:
+def _refuse_stray_attributes(model: object, known: Container[str]) -> None:
     """Some models take any attribute, such as a misspelt field, and would drop it unseen."""
     cls: type = type(model)
-    if hasattr(cls, "model_fields"):
+    if hasattr(cls, "__pydantic_validator__"):
         return  # pydantic has refused it already.
-    known = _json_names(cls) or ()
     for name in getattr(model, "__dict__", ()):
         if name[0] != "_" and name not in known and name not in _NOT_FIELDS:
             cure = f'Write obj["{name}"] = ...' if isinstance(model, dict) else "Check its spelling"
@@ -93,24 +93,33 @@ def _refuse_stray_attributes(model: object) -> None:
 def to_json(value: Any, section: str = "", in_model: bool = False) -> Any:
     """A deep copy in JSON's types. Errors name the top-level `section`, never a key or a value."""
     cls: type = type(value)
-    if cls is str or cls is int or cls is bool or value is None:
+    if cls in _SCALARS:
         return value
+    if cls is list or cls is tuple:
+        return [to_json(item, section) for item in value]
+    if cls is not dict and (names := _json_names(cls)) is not None:
+        return _model(value, names, section)
     if cls is dict or isinstance(value, Mapping):
         if cls is not dict and ("lightkube", "Generic") in lineage(value):
-            _refuse_stray_attributes(value)
-        return {_key(key, section): to_json(item, section or key) for key, item in value.items()}
+            _refuse_stray_attributes(value, ())
+        return {
+            key if type(key) is str else _key(key, section): to_json(item, section or key)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [to_json(item, section) for item in value]
-    if (fields := fields_of(value)) is None:
-        return _scalar(value, section, in_model)
-    if _json_names(cls) is None:
+        return to_json(list(value), section)
+    if (fields := fields_of(value)) is not None:
         return to_json(fields, section)  # Not a model but a wrapper, in which a null is a null.
-    _refuse_stray_attributes(value)
+    return _scalar(value, section, in_model)
+
+
+def _model(model: object, names: Mapping[str, str], section: str) -> ModelJson:
+    _refuse_stray_attributes(model, names)
     encoded = ModelJson()
-    encoded.origin = value
-    for name, item in fields.items():
-        if item is not None:
-            encoded[name] = to_json(item, section or name, in_model=True)
+    encoded.origin = model
+    for attribute, name in names.items():
+        if (item := getattr(model, attribute)) is not None:
+            encoded[name] = item if type(item) is str else to_json(item, section or name, True)
     return encoded
 
 

@@ -19,6 +19,7 @@ from kconflict._writes.stored import Stored
 # Stands for whatever fields a typed model has dropped. A patch that would have to move or remove
 # one cannot be made without a read.
 _UNKNOWN = "\x00unknown"
+_LEFT_ALONE = "managedFields"  # Often most of an object, and every model knows all of it.
 
 
 async def checked_uid(
@@ -82,7 +83,9 @@ def _marked(value: Any, numbers: Iterator[int]) -> Any:
         return [_marked(item, numbers) for item in value]
     if not isinstance(value, dict):
         return value
-    marked: Json = {key: _marked(item, numbers) for key, item in value.items()}
+    marked: Json = {
+        key: item if key == _LEFT_ALONE else _marked(item, numbers) for key, item in value.items()
+    }
     if isinstance(value, ModelJson):
         # A number of its own, so that no two are alike, and the names that the model does know.
         marked[_UNKNOWN] = [next(numbers), *(fields_of(value.origin) or ())]
@@ -91,5 +94,9 @@ def _marked(value: Any, numbers: Iterator[int]) -> Any:
 
 def _unmarked(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _unmarked(item) for key, item in value.items() if key != _UNKNOWN}
+        return {
+            key: item if key == _LEFT_ALONE else _unmarked(item)
+            for key, item in value.items()
+            if key != _UNKNOWN
+        }
     return [_unmarked(item) for item in value] if isinstance(value, list) else value
