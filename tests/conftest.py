@@ -9,6 +9,7 @@ import pytest
 import structlog
 
 import kconflict
+from kconflict._follow_up import table
 from kconflict.testing._real import programs
 from kconflict.testing._real.control_plane import ControlPlane
 from tests.support import objects
@@ -140,5 +141,6 @@ def _clean_logging():
     yield
     kconflict.install()()
     structlog.reset_defaults()
+    table.forget()  # Or a processor's open conflicts would be reported in a later test.
     # The suite runs for minutes, and reports the same object all along.
     vars(kconflict._streaks.DEFAULT_ESCALATION).pop("_streaks", None)

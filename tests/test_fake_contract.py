@@ -330,7 +330,7 @@ def discovered(rest, api_version):
     return code, {
         (one["name"], one["kind"], one["namespaced"])
         for one in (body["resources"] if code == 200 else ())
-        if "/" not in one["name"] and "patch" in one["verbs"]
+        if "/" not in one["name"].removesuffix("/status") and "patch" in one["verbs"]
     }
 
 

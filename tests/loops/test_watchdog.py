@@ -62,7 +62,7 @@ def test_forked_child_logs_its_stall(then):
         with kconflict.ReconcileGuard(0.3) as guard:
             guard.heartbeat()
             if child := os.fork():
-                print("child", child)
+                print("forked:", child)
                 os.wait()
                 sys.exit()
             {then}
@@ -72,7 +72,7 @@ def test_forked_child_logs_its_stall(then):
     """
     with program(code) as process:
         assert process.popen.wait() == 0
-    child = process.saying("child")[0].split()[1]
+    child = process.saying("forked:")[0].split()[1]
     assert len(process.saying(f"{child} Reconcile loop stalled")) == 1
 
 

@@ -1,6 +1,8 @@
 import uuid
+from contextlib import suppress
 
 import pytest
+import urllib3
 from kubernetes.client import CustomObjectsApi
 
 from kconflict import KConflictError, ObjectRef
@@ -115,12 +117,13 @@ def test_status_without_a_subresource_costs_no_more_and_may_gain_one(thing, rest
 
     crd["spec"]["versions"][0]["subresources"] = subresources
     rest.merge(f"{objects.CRDS}/{crd['metadata']['name']}", crd)
-    eventually(
-        lambda: (
-            rest.exists(f"{item.path}/status")
-            and "/status" in str(rest.get(f"/apis/{kind.api_version}"))
-        )
-    )
+
+    def is_served():
+        # While it takes in the new CRD, the server can hang up on a read of /status.
+        with suppress(urllib3.exceptions.ProtocolError):
+            return rest.exists(f"{item.path}/status")
+
+    eventually(lambda: "/status" in str(rest.get(f"/apis/{kind.api_version}")) and is_served())
     assert ref.set_condition("A", False).outcome == "updated"
     assert conditions(item)["A"]["status"] == "False"
 

@@ -37,16 +37,18 @@ def discovery(objects: Objects, api_version: str) -> Json:
         "apiVersion": "v1",
         "groupVersion": api_version,
         "resources": [
-            {
-                "name": one.plural,
-                "singularName": one.kind.lower(),
-                "namespaced": one.namespaced,
-                "kind": one.kind,
-                "verbs": _VERBS,
-            }
-            for one in resources.values()
+            entry for one in resources.values() for entry in _entries(objects, api_version, one)
         ],
     }
+
+
+def _entries(objects: Objects, api_version: str, one: Resource) -> Iterator[Json]:
+    group, _, version = api_version.rpartition("/")
+    declared = subresources(objects, Address(group, version, "", one.plural, "", ""))
+    entry = {"singularName": one.kind.lower(), "namespaced": one.namespaced, "kind": one.kind}
+    yield {"name": one.plural, **entry, "verbs": _VERBS}
+    if declared is None or "status" in declared:
+        yield {"name": f"{one.plural}/status", **entry, "verbs": ["get", "patch", "update"]}
 
 
 def _held(objects: Objects, api_version: str) -> Iterator[Resource]:
