@@ -106,5 +106,5 @@ def _ends_with_an_error(before: str) -> bool:
 def _begins_an_error(after: str) -> bool:
     rest = after.lstrip("\n")  # Some clients end their text with blank lines.
     on_own_line = rest != after and not rest.startswith((" ", ")", "]", ".", "'", '"'))
-    joined = on_own_line or rest.lstrip(" .").startswith((";", ",", "|"))
+    joined = on_own_line or rest.lstrip(" .").startswith((";", ",", "|", "/ "))
     return joined and any(map(str.isalpha, rest)) and not _WILL_RETRY.search(rest)

@@ -201,6 +201,7 @@ REAL = {
             "no space, {}",
             "no space; sync: {}",
             "{}; db is down",
+            "cluster: {} / cache: ENOSPC",
             "{}\nno space",
         )
     },

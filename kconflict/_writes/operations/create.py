@@ -44,9 +44,7 @@ def create_if_absent(manifest: object) -> Operation:
         body = await complete(call, manifest)
 
         async def write(stored: Stored | None) -> Ending | Again:
-            return (
-                await _create(call, body) if stored is None else Ending(Outcome.UNCHANGED, stored)
-            )
+            return Ending(Outcome.UNCHANGED, stored) if stored else await _create(call, body)
 
         return await present_or_not(call, write)
 
@@ -86,11 +84,11 @@ async def present_or_not(
 
 def created(call: Call, body: Json, done: Exchange) -> Ending:
     stored = call.stored(done)
-    # A new object gets a status from the server. Only a Node keeps the one that it was given.
-    is_status_ignored = call.target.resource != "nodes" and done.body.get("status") != body.get(
-        "status"
-    )
-    also = ["status"] if is_status_ignored and not ignored.is_blank(body.get("status")) else []
+    # The built-in kinds replace the status with a first one of their own. Only a Node keeps it.
+    status = body.get("status")
+    is_reset = call.target.is_built_in and call.target.resource != "nodes"
+    is_ignored = is_reset and not ignored.is_blank(status) and done.body.get("status") != status
+    also = ["status"] if is_ignored else []
     ignored.warn_of_dropped(done, body, call.target, also)
     return Ending(Outcome.CREATED, stored)
 
