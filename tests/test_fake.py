@@ -60,7 +60,9 @@ def test_without_a_crd_a_custom_kind_has_a_status_and_is_discovered_by_its_objec
     found = rest.get("/apis/example.com/v1")["resources"]
     assert [(r["name"], r["kind"], r["namespaced"]) for r in found] == [
         ("gizmos", "Gizmo", False),
+        ("gizmos/status", "Gizmo", False),
         ("widgets", "Widget", True),
+        ("widgets/status", "Widget", True),
     ]
 
 

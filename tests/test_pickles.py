@@ -1,21 +1,23 @@
 """Pickles name only public modules, and those that a release has made still load."""
 
-import json
+import base64
+import logging
 import pickle
 
 import pytest
 
 import kconflict as k
-from tests.support.process import ROOT
+from tests.support.errors import STALE, conflict, rows
 
-RELEASED = json.loads((ROOT / "tests" / "data" / "pickles-1.0.0.json").read_text())
+RELEASED = {row["name"]: base64.b64decode(row["base64"]) for row in rows("pickles")}
 VALUES = {
     "Outcome": k.Outcome.UPDATED,
     "WriteResult": k.WriteResult({"a": 1}, k.Outcome.CREATED, 2),
+    "ConflictKind": k.ConflictKind.STALE,
     "Health": k.Health(True, "fine"),
-    "ConflictInfo": k.ConflictInfo(k.ConflictKind.STALE, "pods", "a", "m"),
+    "ConflictInfo": k.classify(conflict()),
     "ReconcileOutcome": k.ReconcileOutcome(1.5),
-    "Escalation": k.Escalation(after=3),
+    "Escalation": k.Escalation(after=2, lasting=0),
     "RetriesExhausted": k.RetriesExhausted("gave up", attempts=3, rivals=("a",)),
     "ObjectReplaced": k.ObjectReplaced("x"),
     "OutcomeUnknown": k.OutcomeUnknown("x"),
@@ -29,10 +31,22 @@ def state(value):
 
 @pytest.mark.parametrize("name", VALUES)
 def test_released_pickle_loads_and_a_new_one_is_public(name):
-    released, fresh = pickle.loads(bytes.fromhex(RELEASED[name])), pickle.dumps(VALUES[name])
+    released, fresh = pickle.loads(RELEASED[name]), pickle.dumps(VALUES[name])
     assert isinstance(released, getattr(k, name))
     assert state(released) == state(pickle.loads(fresh)) == state(VALUES[name])
     assert b"kconflict._" not in fresh
+
+
+def test_released_filter_and_processor_still_work(caplog, monkeypatch):
+    old = [pickle.loads(RELEASED[name]) for name in ("ConflictFilter", "DowngradeConflicts")]
+    conflict_filter, processor = pickle.loads(pickle.dumps(old))
+    assert (type(conflict_filter), type(processor)) == (k.ConflictFilter, k.DowngradeConflicts)
+    caplog.set_level(logging.INFO, "pickled")
+    monkeypatch.setattr(logging.getLogger("pickled"), "filters", [conflict_filter])
+    for _ in "ab":
+        logging.getLogger("pickled").error(STALE)
+    assert [record.levelname for record in caplog.records] == ["INFO", "ERROR"]
+    assert processor(None, "error", {"event": STALE})["level"] == "info"
 
 
 def test_every_public_class_names_its_public_module():

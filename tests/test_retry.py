@@ -139,7 +139,7 @@ def test_cancellation_ends_the_retry():
     assert asyncio.run(main())
 
 
-def test_methods_partials_and_callable_objects_keep_their_colour():
+def test_methods_partials_and_callable_objects_stay_sync_or_async():
     class Writer:
         @retry_on_conflict
         def method(self, value, *, step=1):

@@ -2,10 +2,11 @@
 
 from typing import Any, assert_type
 
+import kopf
 import kr8s
 import lightkube
 from kubernetes.aio import client as aio
-from kubernetes.client import AppsV1Api, CustomObjectsApi, V1Deployment
+from kubernetes.client import ApiClient, AppsV1Api, CustomObjectsApi, V1Deployment
 from lightkube.resources.core_v1 import ConfigMap
 
 import kconflict
@@ -59,3 +60,10 @@ async def decorated() -> None:
     assert_type(bare("web"), int)
     assert_type(await with_options("web"), int)
     bare(1)  # type: ignore[arg-type]
+
+
+def in_hand(api: ApiClient, deployment: V1Deployment, body: kopf.Body) -> None:
+    assert_type(kconflict.ObjectRef.of(deployment, api).get(), V1Deployment)
+    ref = kconflict.ObjectRef.of(body, api)
+    assert_type(ref.apply({"spec": {}}, field_manager="a").object, dict[str, Any])
+    ref.update(lambda obj: obj["spec"].clear(), scope="/spec", seen=body, combine=True)

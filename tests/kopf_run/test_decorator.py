@@ -118,7 +118,7 @@ def test_only_the_will_retry_wordings_are_downgraded(levels, message, error, lev
     assert levels() == [level]
 
 
-def test_ids_and_colours_are_kept(registry):
+def test_ids_are_kept_and_async_stays_async(registry):
     async def async_handler(**_):
         raise conflict()
 
@@ -145,7 +145,7 @@ def test_decorator_above_the_registration_is_an_error():
         requeue_on_conflict(kopf.on.create("widgets")(lambda **_: None))
 
 
-def test_wrapper_of_the_wrong_colour_is_an_error():
+def test_async_wrapper_around_a_sync_handler_is_an_error():
     @functools.wraps(fail)
     async def async_around_sync(**_):
         pass

@@ -1,11 +1,9 @@
 """What is particular to structlog, or to the stdlib."""
 
 import asyncio
-import base64
 import gc
 import json
 import logging
-import pickle
 import subprocess
 import sys
 import textwrap
@@ -21,7 +19,7 @@ import kconflict
 from kconflict import ConflictFilter, DowngradeConflicts, Escalation
 from tests.logs.conftest import SETUPS, Sink, native_chain
 from tests.logs.test_verdict import Result
-from tests.support.errors import STALE, caused, conflict, during, rows
+from tests.support.errors import STALE, caused, conflict, during
 
 
 def levels(sink):
@@ -166,20 +164,6 @@ def test_without_structlogs_private_method_events_are_relabelled():
         print(processor(None, "error", {"exc_info": conflict()})["level"])
     """
     assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)]) == b"debug\n"
-
-
-def test_pickles_of_the_first_release_still_work(app_logger, sink):
-    old = {row["name"]: pickle.loads(base64.b64decode(row["base64"])) for row in rows("pickles")}
-    old = pickle.loads(pickle.dumps(old))
-    assert all(type(value) is getattr(kconflict, name) for name, value in old.items())
-    assert old["Escalation"] == Escalation(after=2, lasting=0)
-    assert old["ConflictInfo"] == kconflict.classify(conflict())
-    assert old["ReconcileOutcome"].requeue_after == 1.5
-    app_logger.addFilter(old["ConflictFilter"])
-    for _ in "ab":
-        app_logger.error(STALE)
-    assert levels(sink) == ["INFO", "ERROR"]
-    assert old["DowngradeConflicts"](None, "error", {"event": STALE})["level"] == "info"
 
 
 def test_native_percent_arguments_and_asyncios_context():

@@ -51,7 +51,7 @@ def manuals_lease(rest):
 
 @pytest.fixture(params=["threads", "tasks"])
 def leading(request, start, lease):
-    """Starts a process that runs `body` as the leader. `pause` suits both colours."""
+    """Starts a process that runs `body` as the leader. `pause` suits sync and async code."""
 
     def leading(body, before=""):
         options = f"{lease.name!r}, {lease.namespace!r}, 'a', 601, 600, 0.05"

@@ -50,7 +50,7 @@ def _loop():
 
 
 def wait(value):
-    """The result of a call, whichever its colour."""
+    """The result of a call, sync or async."""
     if not inspect.iscoroutine(value):
         return value
     return asyncio.run_coroutine_threadsafe(value, _loop()).result()

@@ -82,7 +82,7 @@ def test_name_that_would_reach_another_path(core, name, namespace):
         ObjectRef(core.read_namespaced_config_map, name, namespace)
 
 
-def test_wrong_colour(core, fake):
+def test_sync_client_in_an_async_ref_and_the_reverse(core, fake):
     async def main():
         async with k8s_asyncio.ApiClient(k8s_asyncio.Configuration(host=fake.url)) as api:
             ObjectRef(k8s_asyncio.CoreV1Api(api).read_namespaced_config_map, "a", "default")

@@ -137,7 +137,14 @@ def test_create_under_a_contended_quota(thing, rest, ref_to, caplog):
 
     def create():
         item = thing(CONFIG_MAP, f"item-{next(ticks)}")
-        result = ref_to(item).create_or_update(increment, initial=CONFIG_MAP.manifest(item.name))
+        runs = itertools.count()
+
+        def mutate(obj):
+            increment(obj)
+            if next(runs):
+                done.append(True)
+
+        result = ref_to(item).create_or_update(mutate, initial=CONFIG_MAP.manifest(item.name))
         assert (result.outcome, item.get()["data"]) == ("created", {"count": "1"})
         return result.attempts > 1
 
