@@ -27,16 +27,18 @@ def contention_targets(results):
     yield at_most("Lost or doubled, all shapes", sum(t.miscounted for t in every), 0)
     for shape, limit in (("1x32", 2.05), ("4x8", 3), ("8x1", results["8x1"]["tenacity"].cost)):
         yield at_most(f"{shape}: requests per commit", ours[shape].cost, limit)
-    yield at_least("1x32: commits/s over the official helper's", crowd.rate / official.rate, 2.5)
-    yield at_most("1x32: p99 over p50", crowd.percentile(99) / crowd.percentile(50), 2)
+    yield at_least(
+        "1x32: commits/s, as a multiple of the official helper's", crowd.rate / official.rate, 2.5
+    )
+    yield at_most("1x32: p99, as a multiple of p50", crowd.percentile(99) / crowd.percentile(50), 2)
 
     combined = {shape: by_peer["kconflict, combine"] for shape, by_peer in results.items()}
     yield at_most("`combine`, 1x32: requests per commit", combined["1x32"].cost, 0.15)
-    what = "`combine`, 1x32: commits/s over the official helper's"
+    what = "`combine`, 1x32: commits/s, as a multiple of the official helper's"
     yield at_least(what, combined["1x32"].rate / official.rate, 20)
     for shape in ("4x8", "200 coroutines"):
         best = max(t.rate for peer, t in results[shape].items() if peer not in peers.OURS)
-        what = f"`combine`, {shape}: commits/s over the best peer's"
+        what = f"`combine`, {shape}: commits/s, as a multiple of the best peer's"
         yield at_least(what, combined[shape].rate / best, 3)
 
 
@@ -48,20 +50,24 @@ def scope_targets(busy):
 def overhead_targets(kubeconfig):
     ours, seen, plain = contention.one_writer(kubeconfig)
     for what, seconds, limit in (
-        ("One writer, over a plain read and replace", [ours, plain], 1.2),
-        ("One writer with `seen`, over the same", [seen, plain], 0.85),
-        ("A watched request, over an unwatched one", overhead.watched_request(kubeconfig), 1.02),
-        ("An info event, over the bare JSON pipeline", overhead.info_event(), 1.05),
-        ("An info record after `install()`, over plain logging", overhead.stdlib_record(), 1.1),
+        ("One writer: time, as a multiple of a plain read and replace", [ours, plain], 1.2),
+        ("One writer with `seen`: the same", [seen, plain], 0.85),
+        (
+            "A watched request: time, as a multiple of an unwatched one's",
+            overhead.watched_request(kubeconfig),
+            1.02,
+        ),
+        ("An info event: time with the processor, as a multiple", overhead.info_event(), 1.05),
+        ("An info record: time after `install()`, as a multiple", overhead.stdlib_record(), 1.1),
     ):
         yield at_most(what, seconds[0] / seconds[1], limit, versus(seconds))
     downgraded, logged = overhead.conflict_event(kubeconfig)
-    what = "A conflict logged with its traceback, over one downgraded at INFO"
+    what = "How many times cheaper a downgraded conflict is than one logged with its traceback"
     yield at_least(what, logged / downgraded, 10, versus([logged, downgraded]))
     labels = {
-        "object": "Diff of a 1 MB object, over 100 kB",
-        "list": "Diff of 5,000 elements, over 500",
-        "text": "Worst text match at the size limit, over a tenth of it",
+        "object": "Diff of an object: growth in time from 100 kB to 1 MB",
+        "list": "Diff of a list: growth in time from 500 to 5,000 elements",
+        "text": "Worst text match: growth in time from a tenth of the size limit to all of it",
     }
     for name, (small, large) in overhead.growth().items():
         yield at_most(labels[name], large / small, 15, versus([large, small]))
