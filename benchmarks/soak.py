@@ -41,12 +41,14 @@ def write_for(kubeconfig, names, seconds):
             options = {"scope": "/data", "seen": last.get(name), "combine": True}
             chosen = {key: value for key, value in options.items() if random.random() < 0.5}
             try:
-                ref = kconflict.ObjectRef(read, name, "default")
-                last[name] = ref.update(increment, timeout=3, **chosen)
+                ref = kconflict.ObjectRef(read, name, "default", _request_timeout=3)
+                last[name] = ref.update(increment, **chosen)
                 tally[name, "successes"] += 1
             except kconflict.OutcomeUnknown:
                 tally[name, "unknown"] += 1
-            except (kconflict.RetriesExhausted, client.ApiException, urllib3.exceptions.HTTPError):
+            except kconflict.RetriesExhausted:
+                tally[name, "give_ups"] += 1
+            except (client.ApiException, urllib3.exceptions.HTTPError):
                 tally[name, "failed"] += 1
                 time.sleep(0.1)
         return tally
@@ -82,12 +84,14 @@ def main():
 
     holds = True
     for name, count in counts.items():
-        successes, unknown, failed = (
-            tally[name, what] for what in ("successes", "unknown", "failed")
+        successes, unknown, failed, give_ups = (
+            tally[name, what] for what in ("successes", "unknown", "failed", "give_ups")
         )
-        holds &= 0 < successes <= count <= successes + unknown
-        print(f"{name}: {count=} {successes=} {unknown=} {failed=}")
-    print("Every counter is within its bounds." if holds else "A write was lost or doubled.")
+        holds &= 0 < successes <= count <= successes + unknown and not give_ups
+        print(f"{name}: {count=} {successes=} {unknown=} {failed=} {give_ups=}")
+    print(
+        "Every counter is within its bounds." if holds else "A write was lost, doubled or given up."
+    )
     sys.exit(not holds)
 
 
