@@ -182,6 +182,7 @@ def memory(objects):
     body = b'{"metadata": {"resourceVersion": "%d"}, "spec": {"replicas": %d}}'
     answers = {"GET": Reply(200, {}, body % (1, 1)), "PATCH": Reply(200, {}, body % (2, 2))}
     processor = kconflict.DowngradeConflicts(escalation=kconflict.Escalation())
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # Takes the reports.
     gc.collect()
     tracemalloc.start()
     for n in range(objects):
