@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, Self, TypeVar
 
 from kconflict import _checks
-from kconflict._address import Target
 from kconflict._concurrency import run_sync
 from kconflict._leader.campaign import Campaign, Timings
 from kconflict._leader.drivers import Driver, TaskDriver, ThreadDriver
@@ -44,7 +43,7 @@ class _Elector:
             _checks.text(label, value)
         handle = _handle(coordination_api, name, namespace, is_async=self._is_async)
         self._adapter = handle.adapter
-        self._target = run_sync(_located(handle))  # These clients need no request for it.
+        self._target = run_sync(handle.locate(None))  # These clients need no request for it.
         self._callbacks = {"on_started": on_started, "on_stopped": on_stopped}
         for label, callback in self._callbacks.items():
             _check_callback(label, callback, is_async=self._is_async)
@@ -201,10 +200,6 @@ class AsyncLeaderElector(_Elector):
 
 def _new_identity() -> str:
     return f"{socket.gethostname()}_{uuid.uuid4()}"
-
-
-async def _located(handle: Handle) -> Target:
-    return await handle.locate(0)
 
 
 def _handle(api: Any, name: str, namespace: str, *, is_async: bool) -> Handle:
