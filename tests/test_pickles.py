@@ -49,6 +49,10 @@ def test_released_filter_and_processor_still_work(caplog, monkeypatch):
     assert processor(None, "error", {"event": STALE})["level"] == "info"
 
 
+def test_released_pickle_of_install_loads():
+    assert pickle.loads(RELEASED["install"]) is k.install
+
+
 def test_every_public_class_names_its_public_module():
     classes = [getattr(k, name) for name in k.__all__ if isinstance(getattr(k, name), type)]
     assert {cls.__module__ for cls in classes} == {"kconflict"}

@@ -104,6 +104,3 @@ def _decide(judge: Judge, record: logging.LogRecord, logger: logging.Logger) -> 
         entry = call.entry(_wrapped_event(record) or record_fields(record))
         call.settle(judge.decide(entry, call.origin))
     return call.decision
-
-
-sys.modules["kconflict._logs.stdlib"] = sys.modules[__name__]  # For pickles of release 1.0.0.
