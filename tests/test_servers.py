@@ -3,7 +3,6 @@
 import asyncio
 import os
 import pickle
-import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +17,7 @@ from kconflict import ObjectRef, OutcomeUnknown, testing
 from tests.support import clients
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, NODE, WIDGET, Thing, crd, install_crd
 from tests.support.objects import increment as add_one
-from tests.support.process import Process
+from tests.support.process import python
 from tests.support.rest import MERGE, Rest
 
 
@@ -305,7 +304,7 @@ for login in (kopf.login_with_kubeconfig, kopf.login_via_client, kopf.login_via_
 
 
 def test_kopf_takes_the_kubeconfig(server):
-    with Process(sys.executable, "-c", LOG_IN, KUBECONFIG=server.kubeconfig) as run:
+    with python(LOG_IN, KUBECONFIG=server.kubeconfig) as run:
         assert run.popen.wait() == 0
     assert run.saying(server.url) == [server.url] * 3
 

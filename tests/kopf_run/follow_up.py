@@ -75,7 +75,7 @@ def filtered(namespace, **_):
 async def healthy(namespace, stopped, **_):
     core.patch_namespaced_config_map("healthy", namespace, {})
     conflict("healthy", namespace, 4)
-    print("the daemon is at rest")
+    print("the daemon is at rest\n", end="")  # In one write, between the log lines.
     await stopped.wait()
 
 
@@ -91,7 +91,7 @@ def announced(namespace, **_):
     try:
         conflict("announced", namespace)
     except client.ApiException:
-        print("announcing")
+        print("announcing\n", end="")  # In one write, between the log lines.
         raise kopf.TemporaryError("Giving up for now", delay=3600) from None
 
 

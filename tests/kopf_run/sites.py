@@ -63,7 +63,7 @@ def run_plain_sites():
                 site(row, logging.getLogger(row["id"]))
             except BaseException:  # Its program would end here.
                 continue
-    print("plain sites done")
+    print("plain sites done\n", end="")  # In one write, between the log lines.
 
 
 core = client.CoreV1Api(config.new_client_from_config(WRITER))

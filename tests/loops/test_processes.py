@@ -2,7 +2,6 @@
 
 import re
 import signal
-import sys
 from textwrap import dedent, indent
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from tests.loops.leases import holder, renewals, usurp, vacate
 from tests.support.helpers import eventually
 from tests.support.objects import LEASE, WIDGET, Thing
-from tests.support.process import ROOT, Process
+from tests.support.process import ROOT, python
 
 BLOCKS = re.findall(
     r"^```py\w*\n(.*?)^```", (ROOT / "docs/custom-loops.md").read_text(), re.S | re.M
@@ -32,7 +31,7 @@ def start(plane):
     processes = []
 
     def start(code):
-        processes.append(Process(sys.executable, "-c", code, KUBECONFIG=plane.kubeconfig))
+        processes.append(python(code, KUBECONFIG=plane.kubeconfig))
         return processes[-1]
 
     yield start

@@ -1,6 +1,5 @@
 """The guard in a process that misbehaves: signals, forks, blocked logs, no threads."""
 
-import sys
 import threading
 from textwrap import dedent
 
@@ -10,7 +9,7 @@ import structlog
 from kconflict import ReconcileGuard
 from tests.loops.mishaps import blocked_log, failing_threads
 from tests.support.helpers import eventually
-from tests.support.process import Process
+from tests.support.process import python
 
 PRELUDE = """
 import logging, multiprocessing, os, signal, sys, threading, time
@@ -20,7 +19,7 @@ logging.basicConfig(format="%(processName)s %(process)d %(message).60s")
 
 
 def program(code):
-    return Process(sys.executable, "-c", PRELUDE + dedent(code))
+    return python(PRELUDE + dedent(code))
 
 
 def test_health_answers_in_a_signal_handler_whatever_it_interrupts():

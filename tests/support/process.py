@@ -3,12 +3,19 @@
 import json
 import os
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
 from tests.support.helpers import eventually
 
 ROOT = Path(__file__).parents[2]
+# Unbuffered, print() writes each argument by itself, and another thread's line can come between.
+WHOLE_LINES = "import sys; sys.stdout.reconfigure(line_buffering=True, write_through=False)\n"
+
+
+def python(code, **environment):
+    return Process(sys.executable, "-c", WHOLE_LINES + code, **environment)
 
 
 class Process:
