@@ -17,10 +17,10 @@ from kconflict import AsyncObjectRef, ObjectRef, OutcomeUnknown
 from kconflict._transport import patience
 from tests.support import clients
 from tests.support.clients import put, scale_up
-from tests.support.helpers import api_client, eventually, write_kubeconfig
+from tests.support.helpers import api_client, write_kubeconfig
 from tests.support.objects import SECRET, WIDGET, increment
 from tests.support.relay import Canned, busy
-from tests.support.rest import Rest
+from tests.writes.rbac import let_nobody_edit
 
 PASSWORD = "aHVudGVyMi1odW50ZXIy"
 
@@ -68,17 +68,9 @@ def test_the_clients_own_wait_after_a_429_does_not_outlast_the_timeout(counter, 
     assert len(relay.requests) == 1
 
 
-def test_403_does_not_close_the_session_of_kr8s(thing, rest, plane, namespace):
-    rbac = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}"
-    rule = {"apiGroups": ["example.com"], "resources": ["widgets"], "verbs": ["get", "patch"]}
-    rest.create(f"{rbac}/roles", {"metadata": {"name": "edit"}, "rules": [rule]})
-    to = {
-        "roleRef": {"kind": "Role", "name": "edit"},
-        "subjects": [{"kind": "User", "name": "nobody"}],
-    }
-    rest.create(f"{rbac}/rolebindings", {"metadata": {"name": "edit"}, **to})
+def test_403_does_not_close_the_session_of_kr8s(thing, rest, plane):
     widgets = [thing(WIDGET, f"w{n}").create() for n in range(16)]
-    eventually(lambda: Rest(plane.url, plane.token_nobody, plane.ca).exists(widgets[0].path))
+    let_nobody_edit(widgets[0], rest, plane)
 
     async def main():
         api = await kr8s.asyncio.api(kubeconfig=plane.kubeconfig_nobody)

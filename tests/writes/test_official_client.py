@@ -17,7 +17,8 @@ from kconflict import ObjectRef, OutcomeUnknown
 from tests.support.helpers import api_client, eventually
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, LEASE, WIDGET, Kind, increment
 from tests.support.relay import Relay
-from tests.support.rest import MERGE, Rest
+from tests.support.rest import MERGE
+from tests.writes.rbac import let_nobody_edit
 
 log = logging.getLogger("operator")
 
@@ -185,15 +186,7 @@ def test_patch_that_only_undoes_defaulting_is_unchanged(thing, api, logged):
 
 def test_ignored_status_is_a_warning_where_rbac_hides_the_subresource(thing, rest, plane, logged):
     widget = thing(WIDGET).create()
-    rbac = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{widget.namespace}"
-    rule = {"apiGroups": ["example.com"], "resources": ["widgets"], "verbs": ["get", "patch"]}
-    rest.create(f"{rbac}/roles", {"metadata": {"name": "edit"}, "rules": [rule]})
-    binding = {
-        "roleRef": {"kind": "Role", "name": "edit"},
-        "subjects": [{"kind": "User", "name": "nobody"}],
-    }
-    rest.create(f"{rbac}/rolebindings", {"metadata": {"name": "edit"}, **binding})
-    eventually(lambda: Rest(plane.url, plane.token_nobody, plane.ca).exists(widget.path))
+    let_nobody_edit(widget, rest, plane)
     ref = widget_ref(api_client(plane.kubeconfig_nobody), widget)
     result = ref.update(lambda obj: obj.update(spec={"replicas": 2}, status={"phase": "Ready"}))
     assert (result.outcome, widget.replicas) == ("updated", 2)
