@@ -16,6 +16,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from kconflict._checks import lineage
+from kconflict._errors import BadEdit
 
 Json = dict[str, Any]
 
@@ -26,6 +27,9 @@ _DYNAMIC_OBJECTS = {
 }
 _SCALARS = frozenset({str, int, bool, type(None)})
 _NOT_FIELDS = ("discriminator", "local_vars_configuration")
+# Python's own limit usually comes first. But 3.13.0 stops checking it once a function is hot,
+# and recurses until the memory is gone.
+_MAX_DEPTH = 1000
 
 
 class ModelJson(Json):
@@ -90,36 +94,55 @@ def _refuse_stray_attributes(model: object, known: Container[str]) -> None:
             )
 
 
-def to_json(value: Any, section: str = "", in_model: bool = False) -> Any:
-    """A deep copy in JSON's types. Errors name the top-level `section`, never a key or a value."""
+def to_json(value: Any) -> Any:
+    """A deep copy in JSON's types. Errors name the top-level section, never a key or a value."""
+    try:
+        return _encode(value, "", 0)
+    except RecursionError:
+        pass  # Its traceback is a thousand frames of the object's contents.
+    raise BadEdit(
+        "An object cannot contain itself, or be nested hundreds of levels deep. Nothing was "
+        "written."
+    )
+
+
+def _encode(value: Any, section: str, depth: int, in_model: bool = False) -> Any:
     cls: type = type(value)
     if cls in _SCALARS:
         return value
+    if (depth := depth + 1) > _MAX_DEPTH:
+        raise RecursionError
     if cls is list or cls is tuple:
-        return [to_json(item, section) for item in value]
+        return [_encode(item, section, depth) for item in value]
     if cls is not dict and (names := _json_names(cls)) is not None:
-        return _model(value, names, section)
+        return _model(value, names, section, depth)
     if cls is dict or isinstance(value, Mapping):
         if cls is not dict and ("lightkube", "Generic") in lineage(value):
             _refuse_stray_attributes(value, ())
         return {
-            key if type(key) is str else _key(key, section): to_json(item, section or key)
+            key if type(key) is str else _key(key, section): (
+                item if type(item) is str else _encode(item, section or key, depth)
+            )
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return to_json(list(value), section)
+        return _encode(list(value), section, depth)
     if (fields := fields_of(value)) is not None:
-        return to_json(fields, section)  # Not a model but a wrapper, in which a null is a null.
+        return _encode(fields, section, depth)  # A wrapper, in which a null is a null.
+    if isinstance(value, enum.Enum):
+        return _encode(value.value, section, depth)
     return _scalar(value, section, in_model)
 
 
-def _model(model: object, names: Mapping[str, str], section: str) -> ModelJson:
+def _model(model: object, names: Mapping[str, str], section: str, depth: int) -> ModelJson:
     _refuse_stray_attributes(model, names)
     encoded = ModelJson()
     encoded.origin = model
     for attribute, name in names.items():
         if (item := getattr(model, attribute)) is not None:
-            encoded[name] = item if type(item) is str else to_json(item, section or name, True)
+            encoded[name] = (
+                item if type(item) is str else _encode(item, section or name, depth, True)
+            )
     return encoded
 
 
@@ -133,8 +156,6 @@ def _key(key: object, section: str) -> str:
 
 
 def _scalar(value: object, section: str, in_model: bool) -> Any:
-    if isinstance(value, enum.Enum):
-        return to_json(value.value, section)
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"JSON cannot hold the NaN or infinity in {section}. Nothing was written.")
     if isinstance(value, str | int | float):

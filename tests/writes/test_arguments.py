@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import datetime
 import functools
+import sys
 from unittest import mock
 
 import kr8s
@@ -225,6 +226,37 @@ def test_bad_mutate_writes_nothing_and_shows_no_contents(ref, fake, mutate, erro
     with pytest.raises(error, match=says) as raised:
         ref.update(mutate)
     assert "hunter2" not in str(raised.value)
+    assert {request.method for request in fake.requests} <= {"GET"}
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda ref, part: ref.update(lambda obj: obj.update(spec=part)),
+        lambda ref, part: ref.update(lambda obj: None, seen=ref.get() | {"spec": part}),
+        lambda ref, part: ref.create_if_absent({"spec": part}),
+        lambda ref, part: ref.create_or_update(lambda obj: None, initial={"spec": part}),
+        lambda ref, part: ref.apply({"spec": part}, field_manager="test"),
+    ],
+    ids=["mutate", "seen", "create_if_absent", "initial", "apply"],
+)
+def test_object_that_contains_itself_is_refused_without_pythons_limit(ref, fake, write):
+    class Loop(dict):
+        visits = 0
+
+        def items(self):
+            self.visits += 1
+            return [("again", self)]
+
+    loop, limit = Loop(), sys.getrecursionlimit()
+    fake.requests.clear()
+    sys.setrecursionlimit(20_000)
+    try:
+        with pytest.raises(ValueError, match="contain itself"):
+            write(ref, loop)
+    finally:
+        sys.setrecursionlimit(limit)
+    assert loop.visits <= 1000
     assert {request.method for request in fake.requests} <= {"GET"}
 
 
