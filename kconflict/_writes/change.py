@@ -6,6 +6,7 @@ from typing import Self
 from kconflict._json.diff import diff, same
 from kconflict._json.encode import Json
 from kconflict._json.pointer import ABSENT, Path, resolve, steps, value_at, walk
+from kconflict._writes.ignored import is_blank
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -39,14 +40,21 @@ class Change:
         """A list counts as one field."""
         return walk(self.before, steps(operation["path"]))[0]
 
-    def stands_in(self, later: Json) -> bool:
-        """Whether every field that it touches is still as it left it."""
-        return all(same(value_at(self.after, at), value_at(later, at)) for at in self.paths)
-
-    def is_dropped(self, sent: Json, written: Json) -> bool:
-        """Whether the server has kept none of the fields that it sets."""
-        paths = [steps(operation["path"]) for operation in self.operations]
-        return all(resolve(written, at) is ABSENT is not resolve(sent, at) for at in paths)
+    def was_made(self, sent: Json, written: Json) -> bool:
+        """Whether it had an effect, as one of the edits that led to `sent`."""
+        for operation in self.operations:
+            path = steps(operation["path"])
+            if operation["op"] != "replace" and isinstance(resolve(self.before, path[:-1]), list):
+                path = path[:-1]  # The elements behind it have moved.
+            was, meant, asked, got = (
+                resolve(item, path) for item in (self.before, self.after, sent, written)
+            )
+            # The server leaves out a zero value, as it does a field that it does not know.
+            is_dropped = got is ABSENT and asked is not ABSENT and not is_blank(asked)
+            is_overwritten = not same(meant, asked)
+            if not is_dropped and (is_overwritten or not same(was, got)):
+                return True
+        return False
 
     def shows_in(self, written: Json) -> bool:
         """Whether any field that it touches is no longer as it was."""

@@ -336,11 +336,49 @@ def test_object_ends_as_the_successful_edits_in_order(thing, relay):
 
 def test_edit_that_the_server_drops_is_unchanged_in_any_company(thing, dict_ref):
     ref = dict_ref(thing(DEPLOYMENT).create())
-    web = lambda obj: obj["spec"]["template"]["spec"]["containers"][0]  # noqa: E731
-    typos = [lambda obj, n=n: web(obj).update(typo=n) for n in range(2)]
+    typos = [lambda obj, n=n: first_container(obj).update(typo=n) for n in range(2)]
     assert outcomes(combined(ref, *typos)) == ["unchanged"] * 2
-    real = lambda obj: web(obj).update(image="new")  # noqa: E731
+    real = EDITS_OF_A_DEPLOYMENT["image"]
     assert outcomes(combined(ref, *typos, real)) == ["unchanged", "unchanged", "updated"]
+
+
+def first_container(obj):
+    return obj["spec"]["template"]["spec"]["containers"][0]
+
+
+EDITS_OF_A_DEPLOYMENT = {
+    "zero value": lambda obj: obj["spec"].update(paused=False),
+    "zero for absent": lambda obj: obj["spec"].update(minReadySeconds=0),
+    "respelt": lambda obj: first_container(obj)["resources"]["limits"].update(cpu="1000m"),
+    "default": lambda obj: obj["spec"].pop("revisionHistoryLimit"),
+    "image": lambda obj: first_container(obj).update(image="new"),
+    "one of two alike": lambda obj: first_container(obj)["args"].pop(),
+    "add": lambda obj: obj["metadata"].update(finalizers=["example.com/a"]),
+    "remove": lambda obj: obj["metadata"].update(finalizers=[]),
+}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("zero value", "image"),
+        ("zero value", "zero value"),
+        ("respelt", "image", "zero for absent", "default", "one of two alike"),
+        ("add", "remove"),
+        ("add", "remove", "image"),
+    ],
+)
+def test_outcomes_are_those_of_separate_writes(thing, dict_ref, names):
+    def prepare(obj):
+        obj["spec"]["paused"] = True
+        first_container(obj).update(args=["a", "a"], resources={"limits": {"cpu": "1"}})
+
+    apart, as_one = (dict_ref(thing(DEPLOYMENT, name).create()) for name in "ab")
+    apart.update(prepare)
+    as_one.update(prepare)
+    edits = [EDITS_OF_A_DEPLOYMENT[name] for name in names]
+    assert outcomes(combined(as_one, *edits)) == [apart.update(edit).outcome for edit in edits]
+    assert as_one.get()["spec"] == apart.get()["spec"]
 
 
 def test_alarm_after_the_answer_sends_nothing_again(ref, counter, monkeypatch):

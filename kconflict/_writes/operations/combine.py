@@ -70,13 +70,11 @@ class Seat:
             raise result
         if isinstance(verdict, OutcomeUnknown):
             raise OutcomeUnknown(*verdict.args) from verdict.__cause__
-        # An edit that a later one has overwritten was made all the same.
-        written = verdict.stored or self.offered
-        final = self.batch.wanted
-        was_made = result.shows_in(written.json) or not result.stands_in(final)
-        if was_made and not result.is_dropped(final, written.json):
-            return verdict
-        return Ending(Outcome.UNCHANGED, written)
+        return verdict if self.was_made(verdict) else Ending(Outcome.UNCHANGED, verdict.stored)
+
+    def was_made(self, ending: Ending) -> bool:
+        edit, written = self.edit, ending.stored
+        return bool(edit and written and edit.was_made(self.batch.wanted, written.json))
 
 
 async def as_guest(call: Call, edit: Edit, seat: Seat) -> Ending | Again | None:
@@ -171,9 +169,7 @@ class Batch:
         """Tell everyone the verdict. Returns the answer, if it is that of a busy server."""
         change = Change.between(self._stored.json, self.wanted)
         if not change.operations:
-            if any(seat.edit for seat in self._seats):
-                self._split()  # They undo each other. Apart, each really is written.
-            self._tell(Ending(Outcome.UNCHANGED, self._stored))
+            self._conclude(Ending(Outcome.UNCHANGED, self._stored))
             return None
         scopes = [seat.call.scope for seat in self._seats if seat.call.scope]
         scope = frozenset().union(*scopes) if len(scopes) == len(self._seats) else None
@@ -183,7 +179,7 @@ class Batch:
             if done.meaning is Meaning.WAIT:
                 self._tell(None)  # Or one that times out during the wait could not be left out.
                 return done
-            self._tell(await patch.conclude(done))
+            self._conclude(await patch.conclude(done))
         except OutcomeUnknown as error:
             self._tell(error)
         except Exception:
@@ -191,6 +187,15 @@ class Batch:
                 raise  # From a signal handler, say. The edits may be written, so none runs again.
             self._split()
         return None
+
+    def _conclude(self, verdict: Verdict) -> None:
+        if (
+            isinstance(verdict, Ending)
+            and verdict.outcome is Outcome.UNCHANGED
+            and any(seat.was_made(verdict) for seat in self._seats)
+        ):
+            self._split()  # They undo each other. Apart, each really is written.
+        self._tell(verdict)
 
     def _split(self) -> None:
         """Halve the batch, until the edit that the server refuses is alone and gets the error."""
