@@ -381,6 +381,24 @@ def test_outcomes_are_those_of_separate_writes(thing, dict_ref, names):
     assert as_one.get()["spec"] == apart.get()["spec"]
 
 
+def test_value_that_only_the_server_can_convert_fails_no_later_edit(thing, api):
+    web = thing(DEPLOYMENT).create()
+    ref = ObjectRef(k8s.AppsV1Api(api).read_namespaced_deployment, web.name, web.namespace)
+    ref.update(lambda obj: put(obj, "metadata.labels", {"order": "0"}))
+
+    def set_cpu(obj):
+        resources = obj.spec.template.spec.containers[0].resources
+        resources.limits = {"cpu": "1"}
+        resources.limits["cpu"] = 2
+
+    def mark(letter):
+        return lambda obj: obj.metadata.labels.update(order=obj.metadata.labels["order"] + letter)
+
+    assert outcomes(combined(ref, mark("a"), set_cpu, mark("b"), mark("c"))) == ["updated"] * 4
+    assert web.metadata["labels"] == {"order": "0abc"}
+    assert first_container(web.get())["resources"] == {"limits": {"cpu": "2"}}
+
+
 def test_alarm_after_the_answer_sends_nothing_again(ref, counter, monkeypatch):
     def alarm(method, *args):
         assert method == "GET", "as a signal handler would raise"

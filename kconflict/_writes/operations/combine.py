@@ -53,7 +53,7 @@ class Seat:
         return self.result is None and not self.has_verdict
 
     def is_answered(self) -> bool:
-        return self.result is not None or self.call.turn.is_gone
+        return not self.is_open or self.call.turn.is_gone
 
     @property
     def edit(self) -> Change | None:
@@ -89,7 +89,10 @@ async def as_guest(call: Call, edit: Edit, seat: Seat) -> Ending | Again | None:
             call.pin(seat.offered)
             seat.result = await plan(call, edit, seat.offered)
         except Exception as error:
-            seat.result = error
+            if _can_decode(call, seat.offered):
+                seat.result = error
+            else:  # An earlier edit has a value that the server has yet to convert, as `cpu: 2`.
+                seat.tell(None)
         batch.host.turn.gate.wake()
         await call.turn.wait(is_over, call.deadline.remaining)
     finally:
@@ -99,6 +102,14 @@ async def as_guest(call: Call, edit: Edit, seat: Seat) -> Ending | Again | None:
     if not seat.has_verdict:
         seat.tell(None if is_withdrawn else _unanswered(call))
     return seat.ending()
+
+
+def _can_decode(call: Call, offered: Stored) -> bool:
+    try:
+        call.handle.decode(offered.content)
+    except Exception:
+        return False
+    return True
 
 
 def _unanswered(call: Call) -> OutcomeUnknown:
@@ -152,7 +163,7 @@ class Batch:
             guest.seat = seat
             guest.turn.gate.wake()
             patience = min(host.deadline.remaining / 2, _LONGEST_EDIT)
-            if not await host.turn.wait(seat.is_answered, patience):
+            if not await host.turn.wait(seat.is_answered, patience) or seat.has_verdict:
                 self._seats.pop().tell(None)
                 return  # Those behind it keep their order.
             if seat.result is None:
