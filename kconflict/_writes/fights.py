@@ -54,8 +54,9 @@ def note(target: Target, change: Change, written: Json) -> None:
         if _count(hash((subject, field)), hash(new and new.value), now) < IN_A_ROW:
             continue
         ours = owners_of(written, new.path) if new else set()
-        # The server does not record who has removed a field.
-        rivals = owners_of(change.before, old.path) - ours if old else {"unknown"}
+        # The server does not record who has removed a field, and a Scale shows no owners.
+        is_recorded = written.get("kind") != "Scale"
+        rivals = owners_of(change.before, old.path) - ours if old and is_recorded else {"unknown"}
         if rivals and _is_due(subject, now):
             log(
                 logging.WARNING,

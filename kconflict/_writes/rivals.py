@@ -25,9 +25,12 @@ def _stamp(entry: Json) -> tuple[object, ...]:
     return tuple(entry.get(key) for key in ("manager", "operation", "subresource", "time"))
 
 
-def owners_of(item: Json, path: Sequence[str]) -> set[str]:
-    """Those who own `path`, or else the nearest value around it that is owned as a whole."""
-    entries = item["metadata"].get("managedFields") or []
+def owners_of(item: Json, path: Sequence[str], *, as_of: Json | None = None) -> set[str]:
+    """Those who own `path`, or else the nearest value around it that is owned as a whole.
+
+    `as_of` is another version of `item`, whose record of owners is to be used.
+    """
+    entries = (as_of or item)["metadata"].get("managedFields") or []
     depths = [(_owned_depth(entry, item, path), entry.get("manager")) for entry in entries]
     deepest = max((depth for depth, _ in depths), default=0)
     return {manager for depth, manager in depths if manager and depth == deepest > 0}

@@ -1,7 +1,9 @@
 """Two managers that keep overwriting one field."""
 
 import pytest
+from kubernetes.client import AppsV1Api
 
+from kconflict import ObjectRef
 from kconflict._writes import fights
 from tests.support.objects import DEPLOYMENT, container, increment
 
@@ -67,6 +69,31 @@ def test_what_is_no_fight(counter, relayed, logged):
         ref.add_finalizer("example.com/a")
         ref.remove_finalizer("example.com/a")
     assert not logged("WARNING")
+
+
+def test_own_toggle_through_apply_is_no_fight(counter, dict_ref, logged):
+    for n in range(12):
+        data = {"a": "1", "paused": "yes"} if n % 2 else {"a": "1"}
+        assert dict_ref(counter).apply({"data": data}, field_manager="mine").outcome == "updated"
+    assert not logged("WARNING")
+
+
+def test_fight_over_a_zero_value_that_is_applied(thing, dict_ref, caplog):
+    web, manifest = thing(DEPLOYMENT).create(), DEPLOYMENT.manifest("web")
+    for _ in range(5):
+        web.merge({"spec": {"paused": True}})
+        spec = manifest["spec"] | {"paused": False}
+        dict_ref(web).apply({"spec": spec}, field_manager="mine", force=True)
+    assert [(r.field, r.rival) for r in caplog.records] == [("/spec/paused", "rival")]
+
+
+def test_fight_through_scale(thing, api, caplog):
+    web = thing(DEPLOYMENT).create()
+    ref = ObjectRef(AppsV1Api(api).read_namespaced_deployment_scale, web.name, web.namespace)
+    for _ in range(5):
+        web.merge({"spec": {"replicas": 5}})
+        ref.update(lambda scale: setattr(scale.spec, "replicas", 3))
+    assert [(r.field, r.rival) for r in caplog.records] == [("/spec/replicas", "unknown")]
 
 
 def test_table_is_bounded(counter, relayed, monkeypatch):

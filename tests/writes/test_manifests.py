@@ -75,6 +75,28 @@ def test_outcome_of_apply_is_true_beside_a_rival(thing, dict_ref, relay, rival, 
     assert dict_ref(web).apply(bare(web), field_manager="mine").outcome == outcome
 
 
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ({"nodeSelector": {"a": "1", "b": "2"}}, {"nodeSelector": {"a": "1"}}),
+        ({"hostPID": True}, {"hostPID": False}),
+        ({"dnsPolicy": "Default"}, {}),
+    ],
+)
+def test_apply_that_only_takes_away_is_updated_after_a_conflict(
+    thing, dict_ref, relay, monkeypatch, first, then
+):
+    # As when both applies fall into one second, which is all that their entries' times count.
+    monkeypatch.setattr("kconflict._writes.operations.apply._entries", lambda *_: [])
+    web, outcomes = thing(DEPLOYMENT), []
+    for pod in (first, then, then):
+        manifest = bare(web)
+        manifest["spec"]["template"]["spec"] |= pod
+        outcomes.append(dict_ref(web).apply(manifest, field_manager="mine").outcome)
+        relay.once("PATCH", web.touch)
+    assert outcomes == ["created", "updated", "unchanged"]
+
+
 def test_apply_does_not_claim_a_rivals_create(thing, dict_ref, relay):
     web = thing(DEPLOYMENT)
     relay.once("PATCH", web.create)

@@ -60,11 +60,14 @@ async def _apply(
 
 def _note_changes(call: Call, manager: str, stored: Stored, written: Stored) -> bool:
     """Whether what `manager` owns has changed: a value there, or which fields those are."""
-    ours = [
-        operation
-        for operation in diff(stored.json, written.json)
-        if manager in owners_of(written.json, steps(operation["path"]))
-    ]
+
+    def is_ours(operation: Json) -> bool:
+        # A field that the manifest has dropped was ours before. A zero value is ours, but absent.
+        item = stored.json if operation["op"] == "remove" else written.json
+        path = steps(operation["path"])
+        return any(manager in owners_of(item, path, as_of=one.json) for one in (stored, written))
+
+    ours = list(filter(is_ours, diff(stored.json, written.json)))
     if ours and not call.handle.adapter.dry_run:
         fights.note(call.target, Change(stored.json, written.json, ours), written.json)
     return bool(ours) or _entries(stored, manager) != _entries(written, manager)
