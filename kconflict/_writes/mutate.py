@@ -43,7 +43,7 @@ async def mutated(mutate: Callback, call: Call, stored: Stored) -> Json:
         returned = await call_back(call, "mutate", mutate, given)
     if lent:
         lent.refuse_stray_attributes(returned)
-    after = version_in(given, before, returned)
+    after = version_in(mutate, given, before, returned)
     wanted = after if before is stored.json else rebase(stored.json, before, after)
     return as_meant(stored.json, _with_identity_of(stored.json, wanted, call.target), call.target)
 

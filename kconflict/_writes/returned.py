@@ -4,7 +4,9 @@ A lambda returns whatever its last call did. After `pop` or `setdefault` that is
 object, and harmless. After `|` or `+` it is an edited copy of a part, which belongs nowhere.
 """
 
+import dis
 import inspect
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,7 +20,7 @@ _ADVICE = (
 )
 
 
-def version_in(given: Any, before: Json, returned: Any) -> Any:
+def version_in(mutate: object, given: Any, before: Json, returned: Any) -> Any:
     """The object as `mutate` has left it, in JSON."""
     if returned is None or returned is given:
         return to_json(given)
@@ -28,11 +30,11 @@ def version_in(given: Any, before: Json, returned: Any) -> Any:
         raise TypeError("mutate returned a generator, whose edits never ran. Nothing was written.")
     after = to_json(given)
     if isinstance(returned, Mapping | list) or fields_of(returned) is not None:
-        _refuse_lost_edit(given, returned, before, after)
+        _refuse_lost_edit(mutate, given, returned, before, after)
     return after
 
 
-def _refuse_lost_edit(given: Any, returned: Any, before: Json, after: Json) -> None:
+def _refuse_lost_edit(mutate: object, given: Any, returned: Any, before: Json, after: Json) -> None:
     try:
         value = to_json(returned)
     except (TypeError, ValueError):
@@ -49,7 +51,9 @@ def _refuse_lost_edit(given: Any, returned: Any, before: Json, after: Json) -> N
         raise TypeError(
             f"mutate returned a manifest that is no version of the object it was given. {_ADVICE}"
         )
-    if _extends_a_part(value, parts) or (not is_edited and _looks_like_a_part(value, parts)):
+    if _extends_a_part(value, parts) or (
+        _looks_like_a_part(value, parts) and _is_meant_as_the_edit(mutate, is_edited)
+    ):
         raise TypeError(
             f"mutate returned a new {type(returned).__name__}, which is not in the object, so "
             f"that edit would be lost. {_ADVICE}"
@@ -83,19 +87,44 @@ def _extends_a_part(value: Any, parts: list[Any]) -> bool:
     if any(same(value, part) for part in alike):
         return False
     if isinstance(value, dict):
-        return any(part.keys() <= value.keys() for part in alike)
+        # One key in common, as "name", is chance unless its value is the same too.
+        return any(
+            part.keys() <= value.keys()
+            if len(part) > 1 or len(value) == 1
+            else part.items() <= value.items()
+            for part in alike
+        )
     elements = set(map(canonical, value))
-    return any(elements.issuperset(map(canonical, part)) for part in alike)
+    return any(elements > set(map(canonical, part)) for part in alike)
 
 
 def _looks_like_a_part(value: Any, parts: list[Any]) -> bool:
-    """As a filtered list does, or new labels. Not a summary, or the condition that was checked."""
+    """As a filtered copy does, or new labels. Not a summary, or the condition that was checked."""
     if isinstance(value, list):
         lists = [part for part in parts if isinstance(part, list)]
         elements = {canonical(item) for part in lists for item in part if item is not None}
         return value not in lists and not elements.isdisjoint(map(canonical, value))
-    is_condition = {"type", "status"} <= value.keys()
-    return not is_condition and all(isinstance(item, str) for item in value.values())
+    if {"type", "status"} <= value.keys():
+        return False
+    is_filtered = any(isinstance(part, dict) and value.items() < part.items() for part in parts)
+    return is_filtered or all(isinstance(item, str) for item in value.values())
+
+
+def _is_meant_as_the_edit(mutate: object, is_edited: bool) -> bool:
+    """Only its code tells new labels from the summary of an edit that had nothing left to do."""
+    if (code := getattr(mutate, "__code__", None)) is None:
+        return not is_edited
+    last_steps = {
+        step.argrepr if step.opname == "BINARY_OP" else step.opname
+        for step, following in itertools.pairwise(dis.get_instructions(code))
+        if following.opname == "RETURN_VALUE"
+    }
+    if last_steps & {"|", "DICT_UPDATE"}:
+        return True
+    if code.co_name == "<lambda>":
+        names = {name for one in (code, *code.co_consts) for name in getattr(one, "co_names", ())}
+        return not is_edited and names.isdisjoint(("pop", "setdefault"))
+    return not is_edited and last_steps.isdisjoint(("BUILD_MAP", "BUILD_CONST_KEY_MAP"))
 
 
 def _identity(value: Any) -> object:

@@ -171,6 +171,36 @@ def test_what_was_popped_or_summarised_is_ignored(ref, widget):
     assert widget.get()["spec"] == {"replicas": 2}
 
 
+def summarised(obj):
+    obj["spec"]["replicas"] = 2
+    return {"phase": "Ready"}
+
+
+def named(obj):
+    obj["spec"]["replicas"] = 2
+    return {"name": "web", "scaled": True}
+
+
+@pytest.mark.parametrize(
+    "mutate",
+    [
+        summarised,
+        named,
+        lambda obj: obj["spec"].pop("secretRef", {"mode": "off"}),
+        lambda obj: [obj["spec"].setdefault(key, "x") for key in "ab"],
+    ],
+)
+def test_by_product_is_ignored_also_when_there_is_nothing_left_to_do(ref, widget, mutate):
+    widget.merge({"spec": {"args": ["x"], "secretRef": {"name": "s"}}})
+    assert [ref.update(mutate).outcome for _ in "ab"] == ["updated", "unchanged"]
+
+
+def labelled_copy(obj):
+    labels = dict(obj["metadata"].get("labels", {}))
+    labels["a"] = "hunter2"
+    return labels
+
+
 def test_returning_an_older_copy_would_undo_a_rivals_write(ref, widget):
     cached = widget.get()
     widget.merge({"spec": {"replicas": 5}})
@@ -210,6 +240,9 @@ def generator_mutate(obj):
         (lambda obj: obj["spec"].update(a=1) or obj["spec"] | {"b": 2}, TypeError, "would be lost"),
         (lambda obj: obj["spec"].update(a=1) or {"spec": {"b": 2}}, TypeError, "manifest"),
         (lambda obj: [*obj["spec"].setdefault("list", [1]), 2], TypeError, "would be lost"),
+        (lambda obj: obj.setdefault("data", {}) | {"a": "hunter2"}, TypeError, "would be lost"),
+        (lambda obj: {k: v for k, v in obj["metadata"].items() if k != "uid"}, TypeError, "lost"),
+        (labelled_copy, TypeError, "would be lost"),
         (lambda obj: WIDGET.manifest("web"), TypeError, "manifest"),
         (lambda obj: obj["spec"].update(hunter2={"hunter2"}), TypeError, "spec is of type set"),
         (lambda obj: obj["spec"].update(a=b"hunter2"), TypeError, "base64"),
