@@ -2,11 +2,12 @@
 
 import json
 import re
+from datetime import UTC, datetime
 from typing import Any
 
 # An apply is parsed as YAML, which takes these only as escapes. Go does not escape them.
 _NOT_IN_YAML = r"\x7f-\x9f\ufeff\ufffe\uffff"
-_ESCAPED = re.compile(rf"[<>&\u2028\u2029\ud800-\udfff{_NOT_IN_YAML}]")
+_ESCAPED = re.compile(rf"[\u2028\u2029\ud800-\udfff{_NOT_IN_YAML}]")
 # Releases of Go also differ in how they write control characters.
 _SPELT_OTHERWISE = re.compile(rf"[\x00-\x08\x0b\x0c\x0e-\x1f{_NOT_IN_YAML}]")
 
@@ -14,6 +15,22 @@ _SPELT_OTHERWISE = re.compile(rf"[\x00-\x08\x0b\x0c\x0e-\x1f{_NOT_IN_YAML}]")
 def dumps(value: Any) -> bytes:
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
+
+
+def for_test(value: Any) -> bytes:
+    """Go escapes HTML too. That is done only where it matters, as it takes six times the room."""
+    return re.sub(rb"[<>&]", lambda found: b"\\u%04x" % found[0][0], dumps(value))
+
+
+def patch(operations: list[Any]) -> bytes:
+    return b"[%s]" % b",".join(
+        for_test(op) if op["op"] == "test" else dumps(op) for op in operations
+    )
+
+
+def time(value: datetime) -> str:
+    """Only a MicroTime has a fraction."""
+    return value.astimezone(UTC).isoformat().replace("+00:00", "Z")
 
 
 def is_comparable(value: Any) -> bool:

@@ -80,7 +80,7 @@ class Preconditions(NamedTuple):
             paths = sorted({_UID, *scope, *change.paths})
             values = _outermost(dict(walk(change.before, path) for path in paths))
             present = [value for value in values.values() if value not in (ABSENT, None)]
-            fits = len(values) <= _MAX_TESTS and len(spelling.dumps(present)) <= _MAX_BYTES
+            fits = len(values) <= _MAX_TESTS and len(spelling.for_test(present)) <= _MAX_BYTES
             if fits and spelling.is_comparable(present):
                 return cls(values, by_version=False)
         return cls({_VERSION: value_at(change.before, _VERSION)}, by_version=True)

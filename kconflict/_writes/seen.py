@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from typing import Any
 
 from kconflict._address import Target
@@ -20,6 +21,7 @@ from kconflict._writes.stored import Stored
 # one cannot be made without a read.
 _UNKNOWN = "\x00unknown"
 _LEFT_ALONE = "managedFields"  # Often most of an object, and every model knows all of it.
+_NULL_IF_UNSET = ("lastHeartbeatTime", "lastProbeTime", "lastTransitionTime", "lastUpdateTime")
 
 
 async def checked_uid(
@@ -88,7 +90,13 @@ def _marked(value: Any, numbers: Iterator[int]) -> Any:
     }
     if isinstance(value, ModelJson):
         # A number of its own, so that no two are alike, and the names that the model does know.
-        marked[_UNKNOWN] = [next(numbers), *(fields_of(value.origin) or ())]
+        fields = fields_of(value.origin) or {}
+        marked[_UNKNOWN] = [next(numbers), *fields]
+        for key, field in fields.items():  # A scope is tested as the server spells it.
+            if isinstance(field, datetime):
+                marked[key] = spelling.time(field)
+            elif field is None and key in _NULL_IF_UNSET:
+                marked[key] = None
     return marked
 
 

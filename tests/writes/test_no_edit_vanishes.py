@@ -152,6 +152,12 @@ def test_text_arrives_as_it_is(thing, dict_ref):
     assert widget.get()["spec"]["free"] == {text: text, "b": text}
 
 
+def test_markup_is_not_sent_at_six_times_its_size(counter, dict_ref):
+    page = "<&>" * 300_000
+    dict_ref(counter).update(lambda obj: obj["data"].update(page=page))
+    assert counter.get()["data"]["page"] == page
+
+
 def test_wrapper_shows_that_it_has_no_labels(binding):
     item, ref = binding
     ref.update(lambda obj: obj.metadata.setdefault("labels", {"a": "b"}))

@@ -79,10 +79,21 @@ def test_with_a_scope_it_may_be_stale_elsewhere(client, web, relay):
     assert (ref.update(scale_up, seen=seen, scope="/spec").attempts, web.replicas) == (2, 3)
 
 
-def test_model_that_spells_a_value_otherwise_is_no_conflict(thing, api):
-    web = thing(DEPLOYMENT).create()
-    ref = ObjectRef(k8s.AppsV1Api(api).read_namespaced_deployment, web.name, web.namespace)
-    seen = ref.set_condition("Ready", True)  # The model prints its time with an offset.
+def test_time_in_the_scope_of_a_model_costs_no_request(client, web, relay):
+    ref = client.ref(web)
+    seen = ref.set_condition("A", True)
+    web.touch()
+    methods(relay)
+    ref.set_condition("B", True, seen=seen, scope="/status/conditions", attempts=1)
+    assert methods(relay) == ["PATCH"]
+    assert {one["type"] for one in web.get()["status"]["conditions"]} == {"A", "B"}
+
+
+def test_seen_that_spells_a_value_otherwise_is_no_conflict(thing, dict_ref):
+    ref = dict_ref(thing(DEPLOYMENT).create())
+    seen = ref.set_condition("Ready", True).object
+    [condition] = seen["status"]["conditions"]
+    condition["lastTransitionTime"] = condition["lastTransitionTime"].replace("Z", "+00:00")
     result = ref.update_status(
         lambda obj: put(obj, "status.replicas", 2), seen=seen, scope="/status", attempts=1
     )

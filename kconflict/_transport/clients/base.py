@@ -42,6 +42,8 @@ class Request(NamedTuple):
 
     @property
     def content(self) -> bytes | None:
+        if isinstance(self.body, list):
+            return spelling.patch(self.body)
         return None if self.body is None else spelling.dumps(self.body)
 
     def over(self, headers: Mapping[str, str]) -> dict[str, str]:
