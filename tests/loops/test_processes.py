@@ -15,7 +15,7 @@ BLOCKS = re.findall(
     r"^```py\w*\n(.*?)^```", (ROOT / "docs/custom-loops.md").read_text(), re.S | re.M
 )
 IMPORTS = """
-import asyncio, itertools, logging, os, signal, sys, threading, time
+import asyncio, contextlib, itertools, logging, os, signal, sys, threading, time
 import kconflict, lightkube
 from kubernetes import client, config
 """
@@ -56,11 +56,12 @@ def leading(request, start, lease):
         options = f"{lease.name!r}, {lease.namespace!r}, 'a', 601, 600, 0.05"
         code = f"""
 async def main():
-    async with kconflict.AsyncLeaderElector(
-        lightkube.AsyncClient(), {options}, on_stopped=lambda: print("stopped", os.getpid())
-    ) as elector:
-        await elector.wait_until_leader()
-{indent(dedent(body), " " * 8)}
+    with contextlib.ExitStack() as after_the_block:
+        async with kconflict.AsyncLeaderElector(
+            lightkube.AsyncClient(), {options}, on_stopped=lambda: print("stopped", os.getpid())
+        ) as elector:
+            await elector.wait_until_leader()
+{indent(dedent(body), " " * 12)}
 """
         if request.param == "tasks":
             code += "asyncio.run(main())"
@@ -157,6 +158,8 @@ def test_forked_child_is_not_the_leader_and_releases_nothing(leading, lease):
         if not os.fork():
             elector.resign()
             print("child:", elector.is_leader, await elector.wait_until_leader())
+            if sys.version_info >= (3, 14):  # No task can end in a forked child there.
+                after_the_block.callback(os._exit, 0)
             sys.exit()
         print("parent:", os.wait()[1], elector.is_leader)
         await asyncio.sleep(600)
