@@ -8,6 +8,8 @@ from kconflict import _telemetry
 from kconflict._follow_up.sightings import Place
 from kconflict._own_log import log_at
 
+_STDERR = logging.Logger("kconflict")  # It has no parent, so it writes to `logging.lastResort`.
+
 
 class Origin(NamedTuple):
     """Where a record was logged. It holds nothing of what the record said."""
@@ -39,6 +41,10 @@ class Report(NamedTuple):
         if origin.k8s_ref:
             # kopf can post an Event only from its own tasks.
             unprinted |= {"k8s_ref": origin.k8s_ref, "k8s_skip": True}
-        with contextlib.suppress(Exception):  # One broken logger must not stop the other reports.
+        with contextlib.suppress(Exception):
             _telemetry.count_unretried(place.resource)
-            log_at(origin.site, origin.logger, level, message, fields, unprinted=unprinted)
+        # A processor or a filter may need context that only the original record had.
+        for logger in (origin.logger, _STDERR):
+            with contextlib.suppress(Exception):
+                log_at(origin.site, logger, level, message, fields, unprinted=unprinted)
+                break

@@ -18,11 +18,11 @@ from kconflict._recognise.client_errors import answer_of
 from kconflict._streaks import Escalation, Tally, end_streaks
 
 MAX_ENTRIES = 10_000
-_MAX_RUNS = 100  # Of one entry. Past that, only a write settles it.
+_MAX_EACH = 100  # The runs, and the loose 409s, of one entry. Past that, only a write settles it.
 # An object is stuck at this many conflicts without a write, unless they all came in one burst:
 # within this share of `retry_within`.
 _STUCK_AFTER, _BURST = 10, 2 / 3
-_SEVERAL = object()
+_TOO_MANY = object()
 
 
 class Retry(NamedTuple):
@@ -50,11 +50,12 @@ class _Entry:
     deadline: float = 0
     conflicts: int = 0
     unlogged: int = 0  # The 409s since the last record.
+    swallowed: bool = False  # The last 409 was not logged, and has failed no run.
     certain: bool = False
     touched: bool = False
     told: int = logging.NOTSET  # The level at which the user has heard of it.
-    # The 409 that has failed no run, so that only a write makes up for it; or _SEVERAL.
-    loose: object = None
+    # The logged 409s that have failed no run, so that only a write makes up for them.
+    loose: tuple[object, ...] = ()
     runs: dict[Hashable, bool] = field(default_factory=dict)  # And whether each was announced.
 
 
@@ -82,14 +83,16 @@ def follow(
             if (entry := _find(seen.place, terms) or _add(seen.place, terms, now)) is None:
                 return None
             entry.conflicts += 1
+        elif entry.told and terms.escalation and now - entry.since < terms.escalation.lasting:
+            tally = Tally(tally.length, escalated=False)  # It has had its ERROR.
         if entry.origin is None:
             tally = _reopen(entry, tally, origin(), now)
-        entry.unlogged, entry.touched = 0, seen.touched
+        entry.unlogged, entry.swallowed, entry.touched = 0, False, seen.touched
         entry.certain |= seen.certain
         if retry:
             _tie(entry, seen.identity, retry)
-        elif entry.loose != seen.identity:
-            _set_loose(entry, seen.identity if entry.loose is None else _SEVERAL)
+        else:
+            _add_loose(entry, seen.identity)
         _extend(entry, now + terms.within + (retry.delay if retry else 0))
         if not tally.escalated and _is_stuck(entry, entry.conflicts, now):
             tally = Tally(entry.conflicts, escalated=True)
@@ -110,12 +113,17 @@ class Attempts:
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if error is None:
             succeeded(self)
-        elif _by_loose and (conflict := classify(error)):
+        elif _by_object and (conflict := classify(error)):
             while error.__cause__ is not None and answer_of(error) is None:
                 error = error.__cause__
-            seen = sightings.locate(conflict, error, {})
-            with _lock:
-                if seen and (entry := _by_loose.get(seen.identity)):
+            if seen := sightings.locate(conflict, error, {}):
+                self._failed(seen)
+
+    def _failed(self, seen: Sighting) -> None:
+        with _lock:
+            for entry in _open_at(seen.place):
+                if entry.swallowed or seen.identity in entry.loose:
+                    entry.swallowed = False
                     _tie(entry, seen.identity, Retry(self, announced=False))
                     _extend(entry, time.monotonic() + entry.terms.within + self._delay)
 
@@ -125,7 +133,7 @@ def succeeded(run: Hashable) -> None:
         with _lock:
             for entry in _by_run.pop(run, ()):
                 entry.runs.pop(run, None)
-                if not entry.runs and entry.loose is None:
+                if not (entry.runs or entry.loose or entry.swallowed):
                     _remove(entry)
 
 
@@ -152,18 +160,19 @@ def requested(place: Place, *, wrote: bool) -> None:
                     entry.touched = True
 
 
-def refused(place: Place) -> None:
+def refused(place: Place, *, is_create: bool) -> None:
     """A further 409 shows that something retries, even if it is not logged."""
     with _lock:
         now = time.monotonic()
-        for entry in _about(place):
-            if entry.origin and entry.place.subresource in (None, place.subresource):
-                entry.unlogged += 1
-                if _is_stuck(entry, entry.unlogged + 1, now):
-                    entry.deadline, entry.touched, entry.certain = now, False, True
-                    _alarm.set(now)
-                else:
-                    _extend(entry, now + entry.terms.within)
+        for entry in _open_at(place):
+            entry.unlogged += 1
+            if not is_create:  # Code branches on AlreadyExists.
+                entry.swallowed, entry.touched, entry.certain = True, False, True
+            if _is_stuck(entry, entry.unlogged + 1, now):
+                entry.deadline = now
+                _alarm.set(now)
+            else:
+                _extend(entry, now + entry.terms.within)
 
 
 def forget(owner: object = None) -> None:
@@ -184,6 +193,11 @@ def _about(place: Place) -> list[_Entry]:
     keys = {place[1:4], (place.resource, None, place.name)}
     found = [entry for key in keys for entry in _by_object.get(key, ())]
     return [entry for entry in found if entry.place.server in (None, place.server)]
+
+
+def _open_at(place: Place) -> list[_Entry]:
+    subresources = (None, place.subresource)
+    return [one for one in _about(place) if one.origin and one.place.subresource in subresources]
 
 
 def _find(place: Place, terms: Terms) -> _Entry | None:
@@ -226,27 +240,36 @@ def _is_stuck(entry: _Entry, conflicts: int, now: float) -> bool:
     return conflicts >= _STUCK_AFTER and now - entry.since >= within * _BURST + pause
 
 
-def _set_loose(entry: _Entry, identity: object) -> None:
-    if _by_loose.get(entry.loose) is entry:
-        del _by_loose[entry.loose]
-    entry.loose = identity
-    if identity is not None and identity is not _SEVERAL:
+def _add_loose(entry: _Entry, identity: object) -> None:
+    if identity in entry.loose or _TOO_MANY in entry.loose:
+        return
+    if identity is _TOO_MANY or len(entry.loose) >= _MAX_EACH or len(_by_loose) >= MAX_ENTRIES:
+        _drop_loose(entry, *entry.loose)
+        entry.loose = (_TOO_MANY,)
+    else:
+        entry.loose += (identity,)
         _by_loose[identity] = entry
 
 
+def _drop_loose(entry: _Entry, *identities: object) -> None:
+    entry.loose = tuple(one for one in entry.loose if one not in identities)
+    for identity in identities:
+        if _by_loose.get(identity) is entry:
+            del _by_loose[identity]
+
+
 def _tie(entry: _Entry, identity: object, retry: Retry) -> None:
-    if entry.loose == identity:
-        _set_loose(entry, None)
+    _drop_loose(entry, identity)
     if retry.run not in entry.runs:
-        if len(entry.runs) >= _MAX_RUNS:
-            _set_loose(entry, _SEVERAL)
+        if len(entry.runs) >= _MAX_EACH:
+            _add_loose(entry, _TOO_MANY)
             return
         _by_run.setdefault(retry.run, []).append(entry)
     entry.runs[retry.run] = retry.announced
 
 
 def _untie(entry: _Entry) -> None:
-    _set_loose(entry, None)
+    _drop_loose(entry, *entry.loose)
     while entry.runs:
         _unlist(_by_run, entry.runs.popitem()[0], entry)
 
@@ -271,7 +294,7 @@ def _close(entry: _Entry) -> Report | None:
     doubt = None
     if not entry.certain:
         doubt = "only its text was seen, so a retry would not be"
-    elif entry.touched:
+    elif entry.touched and not _is_stuck(entry, entry.unlogged + 1, time.monotonic()):
         doubt = "the object was only read again, or written through another subresource"
     report = Report(entry.place, entry.origin, doubt)
     entry.origin, entry.told = None, logging.WARNING if doubt else logging.ERROR
@@ -297,7 +320,11 @@ def report_overdue() -> None:
 
 def _report_at_exit() -> None:
     now = time.monotonic()
-    _report(lambda e: e.deadline <= now or e.loose is not None or not all(e.runs.values()))
+    _report(lambda entry: entry.deadline <= now or not _is_announced(entry))
+
+
+def _is_announced(entry: _Entry) -> bool:
+    return bool(entry.runs) and all(entry.runs.values()) and not entry.loose
 
 
 _alarm = Alarm(report_overdue, _report_at_exit)

@@ -46,9 +46,9 @@ def stop(watcher: object) -> None:
     table.forget(watcher)
 
 
-def handler_run(handler_id: object, uid: object) -> Hashable:
-    """The runs of one kopf handler on one object."""
-    return "kopf", handler_id, uid
+def handler_run(handler: str, uid: object) -> Hashable:
+    """The runs of one kopf handler on one object. `handler` is as kopf prints it."""
+    return "kopf", handler, uid
 
 
 def _wrap(module_name: str, class_name: str, name: str, wrapper_for: Callable[..., Any]) -> bool:
@@ -85,7 +85,7 @@ def _saw(method: str, url: str, query: Any, body: Any, code: int, answer: Any) -
         return
     if code == 409:
         sightings.refused(place, getattr(answer, "headers", None), is_create=method == "POST")
-        table.refused(place)
+        table.refused(place, is_create=method == "POST")
     elif not is_write:
         table.requested(place, wrote=False)
     elif not parameters.get("dryRun") and not (method == "DELETE" and _json(body).get("dryRun")):
@@ -201,8 +201,10 @@ def _kr8s(call_api: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _saw_handler_succeed(kwargs: dict[str, Any]) -> None:
-    body = getattr(kwargs["cause"], "body", {})  # An activity has none.
-    table.succeeded(handler_run(kwargs["handler"].id, body.get("metadata", {}).get("uid")))
+    handler, body = kwargs["handler"], getattr(kwargs["cause"], "body", {})  # An activity has none.
+    # One of on.event retries nothing, but prints as a change handler of the same name does.
+    if type(handler).__name__ != "WatchingHandler":
+        table.succeeded(handler_run(str(handler), body.get("metadata", {}).get("uid")))
 
 
 def _kopf(invoke_handler: Callable[..., Any]) -> Callable[..., Any]:

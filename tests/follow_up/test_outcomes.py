@@ -5,6 +5,7 @@ import gc
 import logging
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import structlog
@@ -208,8 +209,8 @@ def test_silent_conflicts_do_not_put_off_the_report_for_ever(web, wait, loud):
     web.log_conflict()
     for _ in range(9):
         wait(100)
-        web.read()
         web.error()
+        web.read()
     wait(0)
     assert loud() == ["ERROR"]
 
@@ -249,6 +250,70 @@ def test_run_that_swallows_a_conflict_has_retried_nothing(web, wait, loud):
     assert loud() == ["ERROR"] * 2
 
 
+def test_rerun_that_swallows_a_conflict_in_silence_has_retried_nothing(web, wait, loud):
+    with kconflict.ReconcileGuard() as guard:
+        for step in (web.conflict, lambda: (web.read(), web.error())):
+            reconcile(guard, step)
+        wait(130)
+    assert loud() == ["ERROR"]
+
+
+def test_rerun_that_finds_the_object_there_already_is_a_retry(web, wait, loud):
+    def create():
+        with pytest.raises(ApiException, match="AlreadyExists"):
+            web.core.create_namespaced_config_map(web.where[1], CONFIG_MAP.manifest("web"))
+
+    with kconflict.ReconcileGuard() as guard:
+        for step in (web.conflict, create):
+            reconcile(guard, step)
+        wait(130)
+    assert loud() == []
+
+
+def test_rerun_whose_own_retry_finds_nothing_to_do_is_a_retry(web, wait, loud):
+    steps = iter([web.conflict, web.read])
+    with kconflict.ReconcileGuard() as guard:
+        for step in (web.conflict, kconflict.retry_on_conflict(lambda: next(steps)())):
+            reconcile(guard, step)
+        wait(130)
+    assert loud() == []
+
+
+@pytest.mark.parametrize(("rerun", "expected"), [("abc", []), ("ab", ["ERROR"])])
+def test_runs_that_overlap_on_one_object_each_settle_their_own(web, wait, loud, rerun, expected):
+    with kconflict.ReconcileGuard() as guard:
+        with ExitStack() as running:
+            errors = {key: web.error() for key in "abc"}
+            for key, error in errors.items():
+                log.error("failed", exc_info=error)
+                running.enter_context(guard.reconciling(key))
+                running.callback(throw, error)
+        for key in rerun:
+            reconcile(guard, lambda: None, key)
+        wait(130)
+    assert loud() == expected
+
+
+def throw(error):
+    raise error
+
+
+@pytest.mark.parametrize("pause", [10, 100])
+def test_conflict_that_is_logged_and_raised_is_one_error_when_stuck(web, wait, loud, pause):
+    with kconflict.ReconcileGuard(stall_after=10_000) as guard:
+        for _ in range(10):
+            wait(pause)
+            reconcile(guard, web.log_and_raise)
+    assert loud() == ["ERROR"]
+
+
+def test_report_that_the_logger_cannot_take_goes_to_stderr(web, wait, capsys, monkeypatch):
+    web.log_conflict()
+    monkeypatch.setattr(log, "filters", [lambda record: record.request_id])
+    wait()
+    assert capsys.readouterr().err.startswith("A conflict was never retried conflict_resource=")
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 def test_later_attempt_settles_what_an_earlier_one_logged(web, wait, loud, is_async):
     def run(*steps):
@@ -263,7 +328,7 @@ def test_later_attempt_settles_what_an_earlier_one_logged(web, wait, loud, is_as
             kconflict.retry_on_conflict(lambda: next(steps)())()
         wait(130)
 
-    run(web.log_and_raise, web.log_and_raise, web.read)
+    run(web.log_and_raise, web.log_and_raise, web.conflict, web.read)
     assert loud() == []
     run(web.log_conflict)
     assert loud() == ["ERROR"]

@@ -71,6 +71,11 @@ def filtered(namespace, **_):
     conflict("filtered", namespace)
 
 
+@kopf.on.event(*WIDGETS, id="filtered")
+def namesake(**_):
+    """Its success is no later run of `filtered`."""
+
+
 @kopf.daemon(*WIDGETS)
 async def healthy(namespace, stopped, **_):
     core.patch_namespaced_config_map("healthy", namespace, {})

@@ -19,7 +19,7 @@ from kconflict._streaks import Escalation, Tally
 _ABOUT_A_HANDLER = re.compile(r"(?:Handler|Timer|Daemon|Activity|Indexer|Webhook) ['\"]")
 # Indexers and webhooks use the same words, but kopf does not run them again.
 _WILL_RETRY = re.compile(
-    r"(?P<kind>Handler|Timer|Daemon|Activity) '(?P<id>[^']*+)' failed "
+    r"(?P<handler>(?P<kind>Handler|Timer|Daemon|Activity) '[^']*+') failed "
     r"(?:temporarily|with an exception and will try again in (?P<delay>[\d.]++) seconds): "
 )
 
@@ -76,7 +76,7 @@ def read(entry: Entry, *, match_text: bool) -> Line | None:
         error = sys.exception()
     if error is not None and _is_being_stopped(error):
         return None
-    run = handler_run(line["id"], entry.fields.get("k8s_ref", {}).get("uid"))
+    run = handler_run(line["handler"], entry.fields.get("k8s_ref", {}).get("uid"))
     retry = Retry(run, float(line["delay"] or getattr(error, "delay", 0) or 0))
     if error is None:
         return Line(_in_text(line.string[line.end() :], match_text), retry)
