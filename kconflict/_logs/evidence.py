@@ -183,6 +183,8 @@ def _is_a_failure(value: object) -> bool:
 def _has_failed(name: str, value: object) -> bool:
     if name in ("ok", "success", "succeeded"):
         return value is False
+    if is_error_key(name) and isinstance(value, Mapping):  # As {"code": 28}, with no text.
+        return bool(value) and not any(map(_is_a_failure, value.values()))
     is_outcome = name in ("status", "state", "outcome", "result") and isinstance(value, str)
     return is_outcome and str(value).lower() in ("failed", "error")
 

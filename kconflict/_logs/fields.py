@@ -2,6 +2,7 @@
 
 import functools
 import re
+from typing import cast
 
 from kconflict._recognise.wording import vetoes
 
@@ -11,13 +12,14 @@ _DURATION = re.compile(r"after|delay|wait|backoff|sec|time|_in$|_ms$|_s$", re.IG
 _FAILURES = re.compile(r"(?:^|_)(?:fail(?:ed|ures?)|errors|error_count)(?:_|$)", re.IGNORECASE)
 _OUTCOMES = frozenset({"action", "decision", "outcome", "result", "state", "status"})
 _CODES = frozenset({"code", "status", "status_code", "http_status"})
+_IS_FLAG = re.compile(r"^(?:will|can|should|is)|able$", re.IGNORECASE)  # `retry=0` is a count.
 _FLAGS = {"false": False, "no": False, "true": True, "yes": True}
 
 
 def ends_the_work(notes: list[tuple[str, object]]) -> bool:
     """As `will_retry=False` does, or `attempt=5` beside `max_attempts=5`."""
-    tries: list[int] = []
-    limits: list[int] = []
+    tries: list[float] = []
+    limits: list[float] = []
     for key, value in notes:
         if not matters(key):
             continue
@@ -25,9 +27,9 @@ def ends_the_work(notes: list[tuple[str, object]]) -> bool:
             value = int(value) if value.isdecimal() else _FLAGS.get(value.lower(), value)
         if _reads_as_the_end(key, value):
             return True
-        if type(value) is int and _TRIES.search(key) and not _DURATION.search(key):
+        if type(value) in (int, float) and _TRIES.search(key) and not _DURATION.search(key):
             is_limit = _LIMIT.search(key) or (key == "attempts" and "attempt" in dict(notes))
-            (limits if is_limit else tries).append(value)
+            (limits if is_limit else tries).append(cast(float, value))
     return bool(tries and limits) and max(tries) >= min(limits)
 
 
@@ -54,7 +56,7 @@ def _reads_as_the_end(key: str, value: object) -> bool:
         return len(value) < 200 and vetoes(value)
     if vetoes(key) or key.endswith(("final", "last")):  # As `gave_up`, which has to be true.
         return value is True
-    if value is False:
+    if value is False or (value == 0 and _IS_FLAG.search(key)):
         return vetoes(f"{key} false") or vetoes(f"non {key}")
     if isinstance(value, str):
         return len(value) < 200 and vetoes(f"{key} {value}")

@@ -228,6 +228,7 @@ REAL = {
             "an object": Box(steps=[Box(raised=DISK_FULL)]),
             "a deep list": [[[[[[DISK_FULL]]]]]],
             "a nested field": [{"error": "disk full"}],
+            "a nested code": {"db": {"error": {"code": 28}}},
             "a nested message": {"db": {"errorMessage": "disk full"}},
             "a dict of results": {"a": "timeout", "b": conflict()},
             "the same attribute": [Result("a", "disk full"), Result("b", conflict())],
@@ -291,6 +292,8 @@ REAL = {
         for fields in (
             {"will_retry": False},
             {"retryable": False},
+            {"can_retry": 0},
+            {"attempt": 5.0, "max_attempts": 5},
             {"requeued": "no"},
             {"final": True},
             {"gave_up": True},
