@@ -199,6 +199,7 @@ class Call:
             error = gone.error
         finally:
             self.turn.leave()
+            self.seat = None
         if not operation.gone_is_fine:
             raise error  # Out here, so that it gets no context.
         return Ending(Outcome.GONE, None)

@@ -9,6 +9,7 @@ operation on a list or a dict, and no writer relies on another to clean up after
 
 import os
 import time
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -35,7 +36,7 @@ class Turn:
     work: Any  # The coroutine that makes the write. Whatever ends that ends the turn.
 
     def __init__(self, writer: Any, key: Hashable, lasts: float, *, is_async: bool) -> None:
-        self.writer = writer
+        self._writer = weakref.ref(writer)  # A cycle would keep its objects until a collection.
         self.gate = TaskGate() if is_async else ThreadGate()
         self._key = key
         self._expires = time.monotonic() + lasts
@@ -98,7 +99,8 @@ class Turn:
     def behind(self) -> list[Any]:
         """The writers who wait for this one, in order. None if it is not at the front."""
         queue = self._queue[:]
-        return [turn.writer for turn in queue[1:]] if queue[:1] == [self] else []
+        writers = (turn._writer() for turn in queue[1:])
+        return list(filter(None, writers)) if queue[:1] == [self] else []
 
     def calling_back(self) -> list["Turn"]:
         """Mark the start of the user's code. Emptying the list marks its end."""

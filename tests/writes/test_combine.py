@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from kubernetes_asyncio import client as k8s_asyncio
 
 from kconflict import AsyncObjectRef, ObjectRef, OutcomeUnknown, RetriesExhausted
 from kconflict._transport.answers import meaning
+from kconflict._writes.call import Call
 from kconflict._writes.operations import combine
 from tests.support.clients import code_of, dig, put, scale_up
 from tests.support.helpers import api_client, eventually
@@ -397,6 +399,20 @@ def test_value_that_only_the_server_can_convert_fails_no_later_edit(thing, api):
     assert outcomes(combined(ref, mark("a"), set_cpu, mark("b"), mark("c"))) == ["updated"] * 4
     assert web.metadata["labels"] == {"order": "0abc"}
     assert first_container(web.get())["resources"] == {"limits": {"cpu": "2"}}
+
+
+def test_finished_batch_holds_no_object_until_a_collection(ref):
+    def alive():
+        return sum(type(one) in (Call, combine.Batch) for one in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        assert outcomes(combined(ref, *map(append, "abc"))) == ["updated"] * 3
+        assert alive() <= before
+    finally:
+        gc.enable()
 
 
 def test_alarm_after_the_answer_sends_nothing_again(ref, counter, monkeypatch):

@@ -217,6 +217,7 @@ class Batch:
     def _tell(self, verdict: Verdict) -> None:
         for seat in self._seats:
             seat.tell(verdict)
+        self._seats = []  # They refer back to this batch.
 
 
 def has_guests(host: Call) -> bool:
