@@ -3,7 +3,7 @@
 from typing import Any
 
 from kconflict._json.encode import Json
-from kconflict._json.pointer import child, steps
+from kconflict._json.pointer import child
 
 # The server takes 10,000 operations. Past this many, a container is sent whole.
 _MAX_OPERATIONS = 250
@@ -27,11 +27,6 @@ def _same_booleans(a: Any, b: Any) -> bool:
 
 def diff(old: Json, new: Json) -> list[Json]:
     return _diff_objects(old, new, "")
-
-
-def keys_of(operation: Json) -> list[str]:
-    """The steps of an operation's path."""
-    return list(steps(operation["path"]))
 
 
 def _diff(old: Any, new: Any, path: str) -> list[Json]:

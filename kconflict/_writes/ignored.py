@@ -7,8 +7,8 @@ from typing import Any
 
 from kconflict._address import SUBRESOURCES, Target
 from kconflict._errors import BadEdit
-from kconflict._json.diff import keys_of
 from kconflict._json.encode import Json, canonical
+from kconflict._json.pointer import steps
 from kconflict._json.rebase import pair_up
 from kconflict._own_log import log
 from kconflict._transport.exchange import Exchange
@@ -16,7 +16,7 @@ from kconflict._transport.exchange import Exchange
 
 def sections(patch: list[Json]) -> set[str]:
     """The top-level fields that a patch touches."""
-    return {keys_of(operation)[0] for operation in patch}
+    return {steps(operation["path"])[0] for operation in patch}
 
 
 def refuse_outside(subresource: str, patch: list[Json], target: Target) -> None:

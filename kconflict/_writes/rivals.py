@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from kconflict._json.diff import diff, keys_of
+from kconflict._json.diff import diff
 from kconflict._json.encode import Json
+from kconflict._json.pointer import steps
 
 
 def rivals_between(old: Json, new: Json) -> set[str]:
@@ -13,7 +14,7 @@ def rivals_between(old: Json, new: Json) -> set[str]:
     entries = new["metadata"].get("managedFields") or []
     # An entry's time counts whole seconds, so a busy rival's entry can look untouched. But it
     # also takes ownership of each field that it changes.
-    changed = [keys_of(operation) for operation in diff(old, new) if operation["op"] != "remove"]
+    changed = [steps(op["path"]) for op in diff(old, new) if op["op"] != "remove"]
     rivals = {owner for path in changed for owner in owners_of(new, path)}
     # An entry also shrinks, without a new time, when someone else takes a field from it.
     seen = {_stamp(entry) for entry in known}

@@ -3,8 +3,9 @@
 import copy
 from typing import Any
 
-from kconflict._json.diff import keys_of, same
+from kconflict._json.diff import same
 from kconflict._json.encode import Json
+from kconflict._json.pointer import steps
 from kconflict.testing import _statuses
 from kconflict.testing._address import Address
 from kconflict.testing._fake.merge import merge
@@ -48,9 +49,9 @@ def _apply(document: Json, operation: Json) -> None:
     kind = operation["op"]
     if kind in ("move", "copy") or not operation["path"]:
         raise _statuses.not_modelled("JSON patch's move, copy and whole-document operations")
-    *steps, last = keys_of(operation)
+    *parents, last = steps(operation["path"])
     parent: Any = document
-    for step in steps:
+    for step in parents:
         parent = parent[int(step) if isinstance(parent, list) else step]
     key: Any = last
     if isinstance(parent, list):
