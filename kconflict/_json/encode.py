@@ -54,6 +54,11 @@ def fields_of(value: Any) -> Mapping[str, Any] | None:
     return None
 
 
+def as_mapping(value: Any) -> Mapping[str, Any] | None:
+    """A mapping as it is, or the fields of a client's object. None for anything else."""
+    return value if isinstance(value, Mapping) else fields_of(value)
+
+
 def canonical(value: Any) -> str:
     """A hashable form of a JSON value."""
     return json.dumps(value, sort_keys=True)

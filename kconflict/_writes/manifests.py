@@ -1,12 +1,11 @@
 """Turn what the user wrote into the JSON that the server will take the same way."""
 
 import base64
-from collections.abc import Mapping
 from typing import Any
 
 from kconflict._address import Target
 from kconflict._errors import BadEdit
-from kconflict._json.encode import Json, fields_of, to_json
+from kconflict._json.encode import Json, as_mapping, to_json
 
 SERVER_OWNED = ("resourceVersion", "generation", "creationTimestamp", "deletionTimestamp")
 
@@ -16,7 +15,7 @@ _FREE_FORM = ("controllerrevisions", "customresourcedefinitions")
 
 def manifest_for(target: Target, name: str, manifest: object) -> Json:
     """A copy of the argument `name` that is ready to be created as `target`."""
-    if not isinstance(manifest, Mapping) and fields_of(manifest) is None:
+    if as_mapping(manifest) is None:
         raise TypeError(
             f"{name} must be a manifest, as a dict or a model, not {type(manifest).__name__}."
         )

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kconflict._json.diff import same
-from kconflict._json.encode import Json, canonical, fields_of, to_json
+from kconflict._json.encode import Json, as_mapping, canonical, fields_of, to_json
 
 _SECTIONS = {"metadata", "spec", "status", "data", "stringData"}
 _ADVICE = (
@@ -29,7 +29,7 @@ def version_in(mutate: object, given: Any, before: Json, returned: Any) -> Any:
     if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
         raise TypeError("mutate returned a generator, whose edits never ran. Nothing was written.")
     after = to_json(given)
-    if isinstance(returned, Mapping | list) or fields_of(returned) is not None:
+    if isinstance(returned, list) or as_mapping(returned) is not None:
         _refuse_lost_edit(mutate, given, returned, before, after)
     return after
 
@@ -133,4 +133,4 @@ def _identity(value: Any) -> object:
 
 
 def _fields(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else fields_of(value) or {}
+    return {} if (fields := as_mapping(value)) is None else fields

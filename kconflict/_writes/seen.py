@@ -1,14 +1,14 @@
 """Start from an object that the caller has already, in place of a read."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
 from kconflict._address import Target
 from kconflict._errors import BadEdit
 from kconflict._json import spelling
-from kconflict._json.encode import Json, ModelJson, fields_of, to_json
+from kconflict._json.encode import Json, ModelJson, as_mapping, fields_of, to_json
 from kconflict._json.pointer import ABSENT, resolve, steps
 from kconflict._transport import discovery
 from kconflict._transport.clients.in_hand import names_in
@@ -28,7 +28,7 @@ async def checked_uid(
     seen: object, target: Target, pinned: str | None, requests: Patience
 ) -> str | None:
     """The uid to pin. Raises if `seen` is another object than `target`."""
-    if not isinstance(seen, Mapping) and fields_of(seen) is None:
+    if as_mapping(seen) is None:
         raise TypeError(f"seen must be an object or a WriteResult, not {type(seen).__name__}.")
     names = names_in(seen)
     # A Scale has the name and uid of its object, but a group of its own.

@@ -3,13 +3,13 @@
 import importlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kconflict import _checks
 from kconflict._address import Target
 from kconflict._checks import lineage
-from kconflict._json.encode import fields_of
+from kconflict._json.encode import as_mapping
 from kconflict._transport import discovery
 from kconflict._transport.clients import dynamic, lightkube
 from kconflict._transport.clients.base import Adapter, Handle
@@ -36,13 +36,12 @@ class Names(NamedTuple):
 
 
 def names_in(item: Any) -> Names:
-    fields = item if isinstance(item, Mapping) else fields_of(item)
+    fields = as_mapping(item)
     if fields is None:
         raise TypeError(
             f"Expected a Kubernetes object, as a dict or a model, not {type(item).__name__}."
         )
-    metadata = fields.get("metadata")
-    metadata = metadata if isinstance(metadata, Mapping) else fields_of(metadata) or {}
+    metadata = as_mapping(fields.get("metadata")) or {}
     api_version, kind = fields.get("apiVersion"), fields.get("kind")
     # An item of a list has neither, but these classes know.
     classes = lineage(item)

@@ -1,10 +1,10 @@
 """The operations that edit an object which exists."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from kconflict import _checks
-from kconflict._json.encode import Json, fields_of
+from kconflict._json.encode import Json, as_mapping
 from kconflict._retry import Again
 from kconflict._writes import seen
 from kconflict._writes.call import Call, Ending, Operation
@@ -30,7 +30,7 @@ def set_finalizer(finalizer: str, *, present: bool) -> Operation:
 
 
 def mutating(mutate: Callback) -> Edit:
-    if isinstance(mutate, Mapping) or fields_of(mutate) is not None:
+    if as_mapping(mutate) is not None:
         raise TypeError(
             f"mutate takes a function, not {type(mutate).__name__}. To write a manifest, use "
             "apply(manifest, field_manager=...)."
