@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -77,6 +77,18 @@ class TaskGate:
         finally:
             timer.cancel()
             self._woken.clear()
+
+
+async def wait_until(
+    gate: ThreadGate | TaskGate, ready: Callable[[], object], timeout: float, look_every: float
+) -> bool:
+    """Whether `ready()` became true in time. It is asked at each wake-up, and in between."""
+    deadline = time.monotonic() + timeout
+    while not ready():
+        if (left := deadline - time.monotonic()) <= 0:
+            return False
+        await gate.wait(min(left, look_every))
+    return True
 
 
 async def sleep(seconds: float, *, is_async: bool) -> None:

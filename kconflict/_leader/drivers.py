@@ -8,14 +8,13 @@ import asyncio
 import math
 import os
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
 from kconflict import _checks
-from kconflict._concurrency import TaskGate, ThreadGate, run_sync
+from kconflict._concurrency import TaskGate, ThreadGate, run_sync, wait_until
 
 Job = Callable[[], Coroutine[Any, Any, None]]
 Callback = Callable[[], object]
@@ -44,14 +43,10 @@ class Driver(ABC):
 
     async def until(self, ready: Callable[[], object], timeout: float = math.inf) -> bool:
         """Whether `ready()` became true in time."""
-        deadline, gate = time.monotonic() + timeout, self._gate()
+        gate = self._gate()
         try:
             self._gates.add(gate)
-            while not ready():
-                if (left := deadline - time.monotonic()) <= 0:
-                    return False
-                await gate.wait(min(left, _LONGEST_SLEEP))
-            return True
+            return await wait_until(gate, ready, timeout, _LONGEST_SLEEP)
         finally:
             self._gates.discard(gate)
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
-from kconflict._concurrency import TaskGate, ThreadGate
+from kconflict._concurrency import TaskGate, ThreadGate, wait_until
 from kconflict._errors import Reentry
 
 _LOOK_EVERY = 0.5  # For a holder that went without waking anyone.
@@ -89,12 +89,7 @@ class Turn:
 
     async def wait(self, until: Callable[[], object], timeout: float) -> bool:
         """False if `timeout` passes first. Whoever makes `until` true should wake the gate."""
-        deadline = time.monotonic() + timeout
-        while not until():
-            if (left := deadline - time.monotonic()) <= 0:
-                return False
-            await self.gate.wait(min(left, _LOOK_EVERY))
-        return True
+        return await wait_until(self.gate, until, timeout, _LOOK_EVERY)
 
     def behind(self) -> list[Any]:
         """The writers who wait for this one, in order. None if it is not at the front."""
