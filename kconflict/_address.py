@@ -116,3 +116,9 @@ class Target:
 
 def api_path(api_version: str) -> str:
     return f"/{'apis' if '/' in api_version else 'api'}/{api_version}"
+
+
+def usual_plural(kind: str) -> str:
+    """Right for every built-in kind. A CRD may choose another."""
+    stem = re.sub(r"(?<![aeiou])y$", "ie", re.sub(r"(ss|x|ch)$", r"\1e", kind.lower()))
+    return f"{stem.removesuffix('s')}s"

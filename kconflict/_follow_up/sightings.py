@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kconflict._address import usual_plural
 from kconflict._concurrency import Lock
 from kconflict._recognise.client_errors import headers_of
 from kconflict._recognise.kinds import ConflictInfo
@@ -148,5 +149,4 @@ def _plural(resource: str) -> str:
     if resource.islower():
         return resource
     kind, dot, group = resource.lower().partition(".")
-    stem = re.sub(r"(?<![aeiou])y$", "ie", re.sub(r"(ss|x|ch)$", r"\1e", kind))
-    return f"{stem.removesuffix('s')}s{dot}{group}"
+    return f"{usual_plural(kind)}{dot}{group}"

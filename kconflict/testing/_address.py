@@ -3,7 +3,7 @@
 import re
 from urllib.parse import quote
 
-from kconflict._address import UrlParts
+from kconflict._address import UrlParts, api_path
 from kconflict.testing._kinds import BY_PLURAL
 
 _BUILT_IN_GROUPS = re.compile(r"[^.]*|(?!gateway\.)[\w.]+\.k8s\.io")
@@ -22,8 +22,7 @@ class Address(UrlParts):
     def object_path(self) -> str:
         """Without the subresource."""
         scope = f"/namespaces/{self.namespace}" if self.namespace else ""
-        root = "apis" if self.group else "api"
-        return quote(f"/{root}/{self.api_version}{scope}/{self.plural}/{self.name}")
+        return quote(f"{api_path(self.api_version)}{scope}/{self.plural}/{self.name}")
 
     @property
     def is_built_in(self) -> bool:

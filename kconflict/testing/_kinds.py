@@ -1,7 +1,8 @@
 """The kinds that Kubernetes 1.34 stores without a CRD."""
 
-import re
 from typing import NamedTuple
+
+from kconflict._address import usual_plural
 
 
 class Resource(NamedTuple):
@@ -42,8 +43,7 @@ _TABLE = {
 
 def _resource(entry: str) -> Resource:
     kind = entry.rstrip("^+")
-    plural = re.sub(r"ys$", "ies", kind.lower() + ("es" if kind.endswith("ss") else "s"))
-    return Resource(plural.replace("endpointss", "endpoints"), kind, "^" not in entry, "+" in entry)
+    return Resource(usual_plural(kind), kind, "^" not in entry, "+" in entry)
 
 
 BY_API_VERSION = {version: list(map(_resource, row.split())) for version, row in _TABLE.items()}
