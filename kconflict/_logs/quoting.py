@@ -43,24 +43,18 @@ def before_traceback(text: str, error: BaseException) -> str:
 
 def shortened(text: str, found: list[Found]) -> str:
     """`text`, with a conflict's body replaced by its code, in whichever form it was printed."""
-    for conflict, error in found[:1]:
-        if error is None or len(text) > MAX_TEXT or (answer := answer_of(error)) is None:
-            break
-        whole, body = str(error).strip(), getattr(error, "body", None)
-        body = body.decode(errors="replace") if isinstance(body, bytes) else body
-        forms = [
-            answer.status,
-            getattr(error, "status", ""),
-            body and body.encode(),
-            repr(body),
-            body,
-        ]
-        for form in (str(form).strip() for form in (*forms, conflict.message)):
-            # A part of the whole text, where that is quoted, stays in it.
-            if len(form) > 40 and not (form in whole and whole in text):
-                text = text.replace(form, "409")
-        if whole not in text:  # Or it would read as the start of the official client's text.
-            text = text.replace("409\nReason:", "409, Reason:")
+    conflict, error = found[0]
+    if error is None or len(text) > MAX_TEXT or (answer := answer_of(error)) is None:
+        return text
+    whole, body = str(error).strip(), getattr(error, "body", None)
+    body = body.decode(errors="replace") if isinstance(body, bytes) else body
+    forms = [answer.status, getattr(error, "status", ""), body and body.encode(), repr(body), body]
+    for form in (str(form).strip() for form in (*forms, conflict.message)):
+        # A part of the whole text, where that is quoted, stays in it.
+        if len(form) > 40 and not (form in whole and whole in text):
+            text = text.replace(form, "409")
+    if whole not in text:  # Or it would read as the start of the official client's text.
+        text = text.replace("409\nReason:", "409, Reason:")
     return text
 
 
