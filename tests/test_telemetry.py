@@ -40,12 +40,6 @@ def sdk():
     return exporter, reader
 
 
-@pytest.fixture(autouse=True)
-def _no_late_reports():
-    yield
-    table.forget()
-
-
 @pytest.fixture
 def spans(sdk):
     sdk[0].clear()

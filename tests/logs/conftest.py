@@ -14,7 +14,6 @@ from structlog.processors import JSONRenderer, add_log_level, format_exc_info
 from structlog.stdlib import ProcessorFormatter
 
 import kconflict
-from kconflict._follow_up import table
 
 SETUPS = {}
 
@@ -26,13 +25,6 @@ class Sink(logging.Handler):
 
     def emit(self, record):
         self.records.append((record, self.format(record)))
-
-
-@pytest.fixture(autouse=True)
-def _no_late_reports():
-    """These tests never retry. tests/follow_up has the reports."""
-    yield
-    table.forget()
 
 
 @pytest.fixture
