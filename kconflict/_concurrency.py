@@ -13,6 +13,11 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def in_forked_child(callback: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):  # Windows has no fork.
+        os.register_at_fork(after_in_child=callback)
+
+
 class Lock(_thread.RLock):  # type: ignore[misc]
     """For state that the whole process shares. Free again in a forked child.
 
@@ -21,8 +26,7 @@ class Lock(_thread.RLock):  # type: ignore[misc]
     """
 
     def __init__(self) -> None:
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._at_fork_reinit)  # type: ignore[attr-defined]
+        in_forked_child(self._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class ThreadGate:

@@ -4,12 +4,13 @@ import atexit
 import contextlib
 import logging
 import math
-import os
 import queue
 import sys
 import threading
 import time
 from collections.abc import Callable
+
+from kconflict._concurrency import in_forked_child
 
 _LEAST_WAIT = 0.05  # Deadlines that are close together share one pass over the table.
 
@@ -21,8 +22,7 @@ class Alarm:
         self._on_time, self._on_exit = on_time, on_exit
         self._reset()
         atexit.register(self._exit)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        in_forked_child(self._reset)
 
     def _reset(self) -> None:
         self.exited = False

@@ -1,14 +1,13 @@
 """The downgraded conflicts that still wait for their retry."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kconflict._address import Target
-from kconflict._concurrency import Lock
+from kconflict._concurrency import Lock, in_forked_child
 from kconflict._follow_up import sightings
 from kconflict._follow_up.alarm import Alarm
 from kconflict._follow_up.report import Origin, Report
@@ -328,5 +327,4 @@ def _is_announced(entry: _Entry) -> bool:
 
 
 _alarm = Alarm(report_overdue, _report_at_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=forget)  # They are the parent's to report.
+in_forked_child(forget)  # They are the parent's to report.

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import queue
 import sys
 import threading
@@ -15,7 +14,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from kconflict._concurrency import Lock
+from kconflict._concurrency import Lock, in_forked_child
 from kconflict._own_log import log
 
 _LONGEST_FLUSH = 5
@@ -198,8 +197,7 @@ def _after_fork() -> None:
         watchdog.after_fork()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+in_forked_child(_after_fork)
 
 
 def _is_worker_process() -> bool:

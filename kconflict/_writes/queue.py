@@ -7,7 +7,6 @@ A signal handler can raise between any two lines. So there is no lock, each step
 operation on a list or a dict, and no writer relies on another to clean up after itself.
 """
 
-import os
 import time
 import weakref
 from collections.abc import Callable, Hashable
@@ -15,7 +14,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
-from kconflict._concurrency import TaskGate, ThreadGate, wait_until
+from kconflict._concurrency import TaskGate, ThreadGate, in_forked_child, wait_until
 from kconflict._errors import Reentry
 
 _LOOK_EVERY = 0.5  # For a holder that went without waking anyone.
@@ -26,8 +25,7 @@ _queues: "dict[Hashable, list[Turn]]" = {}
 # returns, because a task that the callback started keeps a copy of the context.
 _inside: "ContextVar[tuple[list[Turn], ...]]" = ContextVar("kconflict.inside", default=())
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_queues.clear)  # The parent's writers do not exist here.
+in_forked_child(_queues.clear)  # The parent's writers do not exist here.
 
 
 class Turn:
