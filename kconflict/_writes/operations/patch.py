@@ -53,7 +53,23 @@ class Patch:
             # Either `seen` is not quite what the server has, or it cannot compare these values.
             call.can_test_scope = stored.is_seen
             return None
-        return await _after_refusal(call, self.change.operations, done, preconditions.hold_in)
+        return await self._after_refusal(done)
+
+    async def _after_refusal(self, done: Exchange) -> Again:
+        """Another attempt, if a rival may be why the server refused the write. Else it raises."""
+        call, sent = self.call, self.change.operations
+        if done.meaning is Meaning.READ_AGAIN:
+            return Again(done.error())
+        if done.meaning is Meaning.READ_AND_COMPARE:
+            # On a busy object the version has always moved. A denial that keeps coming is real.
+            call.denials.append(sent if is_denial(done.body) else None)
+            is_real = call.denials[-_SAME_DENIALS:] == [sent] * _SAME_DENIALS
+            if not is_real and not self._preconditions.hold_in((await call.read()).json):
+                return Again(done.error())
+        elif call.subresource == "status" and done.reply.status == 404:
+            await call.read()  # /status says "not found" for a missing subresource too.
+            raise ignored.no_status_subresource(call.target) from done.error()
+        raise call.failure(done)
 
     def _ending(self, done: Exchange) -> Ending:
         call, written = self.call, self.call.stored(done)
@@ -84,24 +100,6 @@ async def plan(call: Call, edit: Edit, stored: Stored) -> Change:
     ):
         raise ignored.status_needs_update_status(call.target)
     return change
-
-
-async def _after_refusal(
-    call: Call, sent: object, done: Exchange, is_as_read: Callable[[Json], bool]
-) -> Again:
-    """Another attempt, if a rival may be why the server refused the write. Else it raises."""
-    if done.meaning is Meaning.READ_AGAIN:
-        return Again(done.error())
-    if done.meaning is Meaning.READ_AND_COMPARE:
-        # On a busy object the version has always moved. A denial that keeps coming is real.
-        call.denials.append(sent if is_denial(done.body) else None)
-        is_real = call.denials[-_SAME_DENIALS:] == [sent] * _SAME_DENIALS
-        if not is_real and not is_as_read((await call.read()).json):
-            return Again(done.error())
-    elif call.subresource == "status" and done.reply.status == 404:
-        await call.read()  # /status says "not found" for a missing subresource too.
-        raise ignored.no_status_subresource(call.target) from done.error()
-    raise call.failure(done)
 
 
 def _warn_of_dropped(call: Call, change: Change, done: Exchange) -> None:
