@@ -26,6 +26,12 @@ def subresources(objects: Objects, at: Address) -> Json | None:
     return {k: v for k, v in (version.get("subresources") or {}).items() if v is not None}
 
 
+def has_status(objects: Objects, at: Address) -> bool:
+    """A custom resource has the subresource, unless a created CRD says otherwise."""
+    declared = subresources(objects, at)
+    return declared is None or "status" in declared
+
+
 def discovery(objects: Objects, api_version: str) -> Json:
     # Of several entries for one plural, the last is the best informed.
     found = [*_held(objects, api_version), *_declared(objects, api_version)]
@@ -44,10 +50,9 @@ def discovery(objects: Objects, api_version: str) -> Json:
 
 def _entries(objects: Objects, api_version: str, one: Resource) -> Iterator[Json]:
     group, _, version = api_version.rpartition("/")
-    declared = subresources(objects, Address(group, version, "", one.plural, "", ""))
     entry = {"singularName": one.kind.lower(), "namespaced": one.namespaced, "kind": one.kind}
     yield {"name": one.plural, **entry, "verbs": _VERBS}
-    if declared is None or "status" in declared:
+    if has_status(objects, Address(group, version, "", one.plural, "", "")):
         yield {"name": f"{one.plural}/status", **entry, "verbs": ["get", "patch", "update"]}
 
 

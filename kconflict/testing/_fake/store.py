@@ -57,9 +57,7 @@ class Store:
         return resources.subresources(self._objects, at)
 
     def has_status(self, at: Address) -> bool:
-        """A custom resource has the subresource, unless a created CRD says otherwise."""
-        declared = self.subresources(at)
-        return declared is None or "status" in declared
+        return resources.has_status(self._objects, at)
 
     def discovery(self, api_version: str) -> Json:
         return resources.discovery(self._objects, api_version)
