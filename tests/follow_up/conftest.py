@@ -7,7 +7,7 @@ from kubernetes.client import ApiException, CoreV1Api
 
 from kconflict import _streaks
 from kconflict._follow_up import sightings, table
-from tests.support.objects import CONFIG_MAP
+from tests.support.objects import CONFIG_MAP, write_stale
 
 log = logging.getLogger("operator")
 
@@ -52,8 +52,7 @@ class Writes:
         self.core, self.thing, self.where = core, thing, (thing.name, thing.namespace)
 
     def conflict(self):
-        stale = {"metadata": {"name": self.thing.name, "resourceVersion": "1"}}
-        self.core.replace_namespaced_config_map(*self.where, stale)
+        write_stale(self.core, *self.where)
 
     def error(self):
         with pytest.raises(ApiException) as raised:

@@ -8,6 +8,7 @@ from kubernetes import client, config
 
 import kconflict.kopf
 from kconflict._follow_up import table
+from tests.support.objects import write_stale
 
 WIDGETS = ("example.com", "v1", "widgets")
 core = client.CoreV1Api(config.new_client_from_config(os.environ["KUBECONFIG"]))
@@ -17,8 +18,7 @@ runs = collections.Counter()
 def conflict(name, namespace, times=1):
     runs[name] += 1
     if runs[name] <= times:
-        stale = {"metadata": {"name": name, "resourceVersion": "1"}}
-        core.replace_namespaced_config_map(name, namespace, stale)
+        write_stale(core, name, namespace)
 
 
 @kopf.on.create(*WIDGETS)

@@ -9,6 +9,7 @@ from kubernetes import client, config
 
 import kconflict
 from kconflict.kopf import requeue_on_conflict
+from tests.support.objects import write_stale
 
 WIDGETS = ("example.com", "v1", "widgets")
 DECORATED = os.environ["MODE"] == "decorator"
@@ -27,8 +28,7 @@ def conflict(case, namespace, times=1000):
     """In the first runs of `case`, a write with an old version."""
     runs[case] += 1
     if runs[case] <= times:
-        stale = {"metadata": {"name": namespace, "resourceVersion": "1"}}
-        core.replace_namespaced_config_map(namespace, namespace, stale)
+        write_stale(core, namespace, namespace)
 
 
 @kopf.on.startup()

@@ -50,6 +50,12 @@ def _contents(kind):
     return {"spec": {"replicas": 1}} if kind in (WIDGET, GIZMO) else {}
 
 
+def write_stale(core, name, namespace):
+    """Gets a real 409 on a ConfigMap that exists, from the official client."""
+    stale = {"metadata": {"name": name, "resourceVersion": "1"}}
+    core.replace_namespaced_config_map(name, namespace, stale)
+
+
 def increment(config_map):
     config_map.data["count"] = str(int(config_map.data["count"]) + 1)
 

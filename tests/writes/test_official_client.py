@@ -15,7 +15,15 @@ from kubernetes import client as k8s
 import kconflict
 from kconflict import ObjectRef, OutcomeUnknown
 from tests.support.helpers import api_client, eventually
-from tests.support.objects import CONFIG_MAP, DEPLOYMENT, LEASE, WIDGET, Kind, increment
+from tests.support.objects import (
+    CONFIG_MAP,
+    DEPLOYMENT,
+    LEASE,
+    WIDGET,
+    Kind,
+    increment,
+    write_stale,
+)
 from tests.support.relay import Relay
 from tests.support.rest import MERGE
 from tests.writes.rbac import let_nobody_edit
@@ -59,13 +67,7 @@ def test_eight_threads_count_to_200_and_only_real_failures_log(
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(worker, range(8)))
     assert counter.get()["data"] == {"count": "200"}
-    logging_errors(
-        lambda: core.replace_namespaced_config_map(
-            counter.name,
-            counter.namespace,
-            {"metadata": {"name": counter.name, "resourceVersion": "1"}},
-        )
-    )
+    logging_errors(lambda: write_stale(core, counter.name, counter.namespace))
     assert logged("ERROR") == []
 
     logging_errors(read_and_replace(k8s.CoreV1Api(api_client(plane.kubeconfig_nobody)), counter))
