@@ -1,7 +1,6 @@
 """What becomes of a record of harmless conflicts: it is downgraded and followed, or escalated."""
 
 import logging
-import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
@@ -134,6 +133,3 @@ class Judge:
 
 # It has the options of install(), and decides for whatever has none of its own.
 AMBIENT = Judge()
-
-
-sys.modules["kconflict._logs.judge"] = sys.modules[__name__]  # For pickles of release 1.0.0.

@@ -1,7 +1,6 @@
 """`install()`: the filter on every stdlib logger."""
 
 import logging
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -104,6 +103,3 @@ def install(
         if _installation is None:
             _installation = _Installation()
         return _installation.undo
-
-
-sys.modules["kconflict._logs.stdlib"] = sys.modules[__name__]  # For pickles of release 1.0.0.

@@ -106,6 +106,3 @@ class DowngradeConflicts:
 def _origin(logger: Any) -> Origin:
     """Of an event whose call was not found. Its report goes through the configured chain."""
     return Origin(structlog.wrap_logger(logger), call_site(sys._getframe()))
-
-
-sys.modules["kconflict._logs.processor"] = sys.modules[__name__]  # For pickles of release 1.0.0.
