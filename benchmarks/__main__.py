@@ -11,8 +11,8 @@ from kubernetes import client
 
 from benchmarks import contention, overhead, peers, recovery, report
 from benchmarks.report import at_least, at_most, versus
-from kconflict.testing._real.control_plane import ControlPlane
 from tests.support.helpers import api_client
+from tests.support.private import ControlPlane
 from tests.support.process import ROOT
 
 PAGE = ROOT / "docs" / "benchmarks.md"

@@ -18,14 +18,9 @@ from kubernetes import client
 
 import kconflict
 from benchmarks.contention import create_counter
-from kconflict._follow_up import table, watch
-from kconflict._json.diff import diff
-from kconflict._json.encode import to_json
-from kconflict._json.rebase import rebase
-from kconflict._recognise.quotes import MAX_TEXT
-from kconflict._transport.clients.base import Reply
 from tests.support.errors import STALE, conflict
 from tests.support.helpers import api_client
+from tests.support.private import MAX_TEXT, Reply, diff, rebase, table, to_json, watch
 
 
 def fastest(*cases, number, repeat=60):

@@ -14,9 +14,9 @@ from kubernetes import client
 
 import kconflict
 from benchmarks.contention import create_counter, read_counter
-from kconflict.testing._real.control_plane import ControlPlane
 from tests.support.helpers import api_client
 from tests.support.objects import increment
+from tests.support.private import ControlPlane
 from tests.support.relay import Relay, busy
 
 PROCESSES, THREADS, COUNTERS = 4, 4, 3

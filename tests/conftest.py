@@ -9,11 +9,9 @@ import pytest
 import structlog
 
 import kconflict
-from kconflict._follow_up import table
-from kconflict.testing._real import programs
-from kconflict.testing._real.control_plane import ControlPlane
 from tests.support import objects
 from tests.support.helpers import api_client
+from tests.support.private import ControlPlane, programs, streaks, table
 from tests.support.relay import Relay
 from tests.support.rest import Rest
 
@@ -143,4 +141,4 @@ def _clean_logging():
     structlog.reset_defaults()
     table.forget()  # Or a processor's open conflicts would be reported in a later test.
     # The suite runs for minutes, and reports the same object all along.
-    vars(kconflict._streaks.DEFAULT_ESCALATION).pop("_streaks", None)
+    vars(streaks.DEFAULT_ESCALATION).pop("_streaks", None)

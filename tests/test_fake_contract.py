@@ -6,8 +6,6 @@ import re
 import pytest
 from kubernetes import client
 
-from kconflict.testing._fake.merge import ITSELF, merge_key
-from kconflict.testing._kinds import BY_API_VERSION
 from tests.support.clients import dig
 from tests.support.objects import (
     CONFIG_MAP,
@@ -21,6 +19,7 @@ from tests.support.objects import (
     crd,
     install_crd,
 )
+from tests.support.private import BY_API_VERSION, ITSELF, merge_key
 from tests.support.rest import JSON_PATCH, MERGE, Rest
 
 STRATEGIC = "application/strategic-merge-patch+json"

@@ -10,6 +10,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import kconflict
 from kconflict.kopf import requeue_on_conflict
+from tests.support import private
 from tests.support.errors import conflict
 from tests.support.helpers import eventually
 from tests.support.objects import WIDGET
@@ -107,7 +108,7 @@ def test_span_attributes_that_name_the_work(monkeypatch):
     """test_telemetry.py has the others, and it alone may set the process's provider."""
     exporter, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
-    monkeypatch.setattr("kconflict._telemetry._tracer", provider.get_tracer("kconflict"))
+    monkeypatch.setattr(private.telemetry, "_tracer", provider.get_tracer("kconflict"))
     with kconflict.ReconcileGuard() as guard, guard.reconciling("default/web"):
         kconflict.retry_on_conflict(has)({}, {})
     call, reconcile = exporter.get_finished_spans()

@@ -221,7 +221,7 @@ def test_a_failed_install_says_what_to_do_also_in_an_async_test(nothing_installe
 
 INSTALL = """
 import sys
-from kconflict.testing._real import programs
+from tests.support.private import programs
 
 async def download(prefix):
     print("downloading")

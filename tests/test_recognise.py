@@ -17,10 +17,10 @@ from kubernetes.client import ApiException
 from lightkube.resources.core_v1 import ConfigMap
 
 from kconflict import ConflictKind, KConflictError, RetriesExhausted, classify, is_conflict
-from kconflict._logs.chains import explain
 from tests.support import clients
 from tests.support.errors import STALE, STATUSES, api_error, caused, conflict, during, rows
 from tests.support.objects import CONFIG_MAP
+from tests.support.private import explain
 
 
 def kind_of(error):

@@ -16,9 +16,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from sentry_sdk.integrations.logging import LoggingIntegration
 
 import kconflict
-from kconflict._follow_up import table
 from kconflict.kopf import requeue_on_conflict
 from tests.support.errors import api_error, conflict
+from tests.support.private import table
 
 try:
     from opentelemetry.instrumentation.logging.handler import LoggingHandler

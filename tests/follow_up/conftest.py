@@ -5,9 +5,8 @@ import types
 import pytest
 from kubernetes.client import ApiException, CoreV1Api
 
-from kconflict import _streaks
-from kconflict._follow_up import sightings, table
 from tests.support.objects import CONFIG_MAP, write_stale
+from tests.support.private import sightings, streaks, table
 
 log = logging.getLogger("operator")
 
@@ -18,7 +17,7 @@ def wait(monkeypatch):
     table.forget()
     sightings._refusals.clear()
     stopped = types.SimpleNamespace(now=time.monotonic(), monotonic=lambda: stopped.now)
-    for module in (table, _streaks):
+    for module in (table, streaks):
         monkeypatch.setattr(module, "time", stopped)
 
     def wait(seconds=121):

@@ -12,11 +12,11 @@ import structlog
 from kubernetes.client import ApiException, AppsV1Api, CoreV1Api
 
 import kconflict
-from kconflict._follow_up import table, watch
 from tests.follow_up.conftest import Writes, log
 from tests.logs.conftest import SETUPS, Sink
 from tests.support.errors import STALE, conflict
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, Thing
+from tests.support.private import decide, table, watch
 
 
 @pytest.fixture(autouse=True)
@@ -363,7 +363,7 @@ def test_none_and_undo_turn_it_off(web, wait, loud, undo):
     web.log_conflict()
     wait()
     assert loud() == []
-    assert kconflict._logs.decide.AMBIENT not in watch._watchers
+    assert decide.AMBIENT not in watch._watchers
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import kopf
 from kubernetes import client, config
 
 import kconflict.kopf
-from kconflict._follow_up import table
 from tests.support.objects import write_stale
+from tests.support.private import table
 
 WIDGETS = ("example.com", "v1", "widgets")
 core = client.CoreV1Api(config.new_client_from_config(os.environ["KUBECONFIG"]))

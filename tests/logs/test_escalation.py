@@ -7,8 +7,8 @@ import pytest
 from kubernetes.client import ApiException, CoreV1Api
 
 from kconflict import DowngradeConflicts, Escalation, ObjectRef
-from kconflict._streaks import MAX_STREAKS, add_to_streak
 from tests.support.errors import conflict
+from tests.support.private import MAX_STREAKS, add_to_streak
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import lightkube
 import pytest
 
 from kconflict import AsyncLeaderElector
-from kconflict._leader.lease import Lease
 from tests.loops.conftest import TIMINGS
 from tests.loops.leases import holder, renewals, usurp, vacate
 from tests.support.helpers import eventually
+from tests.support.private import Lease
 
 
 def in_a_loop(test):

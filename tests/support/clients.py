@@ -13,10 +13,9 @@ from collections.abc import Mapping
 import pytest
 
 import kconflict
-from kconflict._recognise.client_errors import answer_of
-from kconflict._transport.clients.openapi import OpenApiAdapter
 from tests.support.helpers import api_client
 from tests.support.objects import DEPLOYMENT, GIZMO, KINDS, NODE, WIDGET
+from tests.support.private import OpenApiAdapter, answer_of
 
 
 def _has(module):

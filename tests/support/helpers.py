@@ -4,8 +4,8 @@ import time
 
 from kubernetes import client, config
 
-from kconflict.testing._kubeconfig import write_kubeconfig
-from kconflict.testing._real.control_plane import reserve_port as free_port
+from tests.support.private import reserve_port as free_port
+from tests.support.private import write_kubeconfig
 
 __all__ = ["api_client", "eventually", "free_port", "write_kubeconfig"]
 

@@ -3,12 +3,11 @@
 import pytest
 
 from kconflict import OutcomeUnknown, RetriesExhausted
-from kconflict._address import Target
-from kconflict._transport.answers import Meaning, meaning
 from kconflict.testing import fast_retries
 from tests.support.clients import after, dig, put, raises_http, scale_up
 from tests.support.errors import STATUSES
 from tests.support.objects import WIDGET
+from tests.support.private import Meaning, Target, meaning
 from tests.support.relay import Canned, busy
 from tests.support.webhook import webhook
 

@@ -14,11 +14,11 @@ from kubernetes.stream import stream
 from kubernetes_asyncio import client as k8s_asyncio
 
 from kconflict import AsyncObjectRef, ObjectRef, OutcomeUnknown
-from kconflict._transport import patience
 from tests.support import clients
 from tests.support.clients import put, scale_up
 from tests.support.helpers import api_client, write_kubeconfig
 from tests.support.objects import SECRET, WIDGET, increment
+from tests.support.private import patience
 from tests.support.relay import Canned, busy
 from tests.writes.rbac import let_nobody_edit
 

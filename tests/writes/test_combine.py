@@ -17,12 +17,11 @@ from kubernetes.dynamic import DynamicClient
 from kubernetes_asyncio import client as k8s_asyncio
 
 from kconflict import AsyncObjectRef, ObjectRef, OutcomeUnknown, RetriesExhausted
-from kconflict._transport.answers import meaning
-from kconflict._writes.call import Call
-from kconflict._writes.operations import combine
+from tests.support import private
 from tests.support.clients import code_of, dig, put, scale_up
 from tests.support.helpers import api_client, eventually
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, WIDGET, increment
+from tests.support.private import Call, combine, meaning
 from tests.support.relay import busy
 from tests.writes.turns import held, queued, until_queued
 
@@ -420,7 +419,7 @@ def test_alarm_after_the_answer_sends_nothing_again(ref, counter, monkeypatch):
         assert method == "GET", "as a signal handler would raise"
         return meaning(method, *args)
 
-    monkeypatch.setattr("kconflict._transport.exchange.meaning", alarm)
+    monkeypatch.setattr(private.exchange, "meaning", alarm)
     assert outcomes(combined(ref, append("a"), append("b"))) == ["AssertionError", "OutcomeUnknown"]
     assert counter.get()["data"]["log"] == "ab"
 

@@ -6,10 +6,10 @@ import urllib3
 from kubernetes.client import CustomObjectsApi
 
 from kconflict import KConflictError, ObjectRef
-from kconflict._transport import discovery
 from tests.support import objects
 from tests.support.helpers import api_client, eventually
 from tests.support.objects import DEPLOYMENT, GIZMO, NODE, POD, WIDGET, Kind
+from tests.support.private import discovery
 from tests.support.rest import Rest
 
 LONG_AGO = "2000-01-01T00:00:00Z"

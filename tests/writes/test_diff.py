@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from kubernetes import client as k8s
 
 from kconflict import ObjectRef
-from kconflict._json.diff import diff
-from kconflict._json.rebase import rebase
 from tests.support.objects import WIDGET
+from tests.support.private import diff, rebase
 
 keys = st.sampled_from(["a", "b", "name", "", "/", "~", "~0", "~1", "a/b", "0", "-", "é"])
 scalars = st.sampled_from([None, 0, 1, 2, 0.5, True, False, "", "0", "1", "true"])

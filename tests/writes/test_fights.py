@@ -4,8 +4,8 @@ import pytest
 from kubernetes.client import AppsV1Api
 
 from kconflict import ObjectRef
-from kconflict._writes import fights
 from tests.support.objects import DEPLOYMENT, container, increment
+from tests.support.private import fights
 
 STRATEGIC = "application/strategic-merge-patch+json"
 

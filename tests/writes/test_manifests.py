@@ -6,6 +6,7 @@ import kopf
 import pytest
 
 import kconflict
+from tests.support import private
 from tests.support.clients import dig, raises_http
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, POD, Kind, container
 
@@ -87,7 +88,7 @@ def test_apply_that_only_takes_away_is_updated_after_a_conflict(
     thing, dict_ref, relay, monkeypatch, first, then
 ):
     # As when both applies fall into one second, which is all that their entries' times count.
-    monkeypatch.setattr("kconflict._writes.operations.apply._entries", lambda *_: [])
+    monkeypatch.setattr(private.apply, "_entries", lambda *_: [])
     web, outcomes = thing(DEPLOYMENT), []
     for pod in (first, then, then):
         manifest = bare(web)

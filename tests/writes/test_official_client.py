@@ -14,6 +14,7 @@ from kubernetes import client as k8s
 
 import kconflict
 from kconflict import ObjectRef, OutcomeUnknown
+from tests.support import private
 from tests.support.helpers import api_client, eventually
 from tests.support.objects import (
     CONFIG_MAP,
@@ -166,7 +167,7 @@ def test_create_under_a_contended_quota(thing, rest, ref_to, caplog):
 
 def test_generic_422_on_an_unmoved_object_is_raised(counter, ref_to, monkeypatch):
     bad = [{"op": "remove", "path": "/data/missing"}]
-    monkeypatch.setattr("kconflict._writes.change.diff", lambda old, new: bad)
+    monkeypatch.setattr(private.change, "diff", lambda old, new: bad)
     calls = []
     with pytest.raises(k8s.ApiException, match="422"):
         ref_to(counter).update(calls.append)

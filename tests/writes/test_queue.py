@@ -15,9 +15,9 @@ from kubernetes import client as k8s
 from kubernetes_asyncio import client as k8s_asyncio
 
 from kconflict import AsyncObjectRef, KConflictError, ObjectRef, RetriesExhausted
-from kconflict._writes import queue
 from tests.support.helpers import eventually
 from tests.support.objects import CONFIG_MAP, Thing
+from tests.support.private import queue
 from tests.support.rest import Rest
 from tests.writes.turns import held, queued, until_queued
 

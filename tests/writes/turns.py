@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from kconflict._writes import queue
+from tests.support.private import queue
 
 
 def queued():
