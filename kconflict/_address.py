@@ -1,9 +1,8 @@
-"""Which object a URL or a read call names."""
+"""Which object is meant: one type for a ref, a request that was seen, and the test servers."""
 
+import functools
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
 
 from kconflict import _checks
@@ -25,40 +24,37 @@ _PATH = re.compile(
 # Not a pattern: some custom resources, such as Gateway, have a group under k8s.io too.
 _K8S_IO_GROUPS = (
     "admissionregistration apiextensions apiregistration certificates coordination discovery "
-    "events flowcontrol.apiserver networking node rbac.authorization resource scheduling storage "
-    "storagemigration"
+    "events flowcontrol.apiserver internal.apiserver lifecycle networking node rbac.authorization "
+    "resource scheduling storage storagemigration"
 )
 _BUILT_IN_GROUPS = {f"{group}.k8s.io" for group in _K8S_IO_GROUPS.split()}
 
 
-class UrlParts(NamedTuple):
-    """What a request's path names. A part that it lacks is empty."""
+class Address(NamedTuple):
+    """An address says where an object is, or a collection if it has no name.
 
-    group: str
-    version: str
-    namespace: str
-    plural: str
-    name: str
-    subresource: str
+    A part that is empty is one that the address does not have, or that is not known.
+    """
 
-    @classmethod
-    def parse(cls, path: str) -> Self | None:
-        match = _PATH.fullmatch(path)
-        return cls(*map(unquote, match.groups(""))) if match else None
-
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    server: str
-    group: str
+    server: str  # Its base URL.
+    group: str  # The core group's name is empty.
     version: str
     plural: str
     namespace: str | None
     name: str
     subresource: str = ""
-    kind: str | None = None  # Where the client knows it.
+    kind: str | None = None  # No URL has it, so it is known only where a client says it.
 
-    def __post_init__(self) -> None:
+    @classmethod
+    def parse(cls, path: str, server: str = "") -> Self | None:
+        """What the path of a request names. None if that is no resource, as for `/version`."""
+        if (match := _PATH.fullmatch(path)) is None:
+            return None
+        group, version, namespace, plural, name, subresource = map(unquote, match.groups(""))
+        return cls(server, group, version, plural, namespace or None, name, subresource)
+
+    def checked(self) -> Self:
+        """This address, if a ref can write to it. Else it raises an error that says why not."""
         _checks.text("The object's name", self.name)
         if self.namespace is not None:
             _checks.text("The object's namespace", self.namespace)
@@ -68,20 +64,7 @@ class Target:
             raise TypeError(
                 f"/{self.subresource} cannot be patched. Pass the call that reads the object."
             )
-
-    @classmethod
-    def from_template(
-        cls, server: str, template: str, values: Mapping[str, Any], kind: str | None
-    ) -> "Target":
-        """From an OpenAPI path such as `/api/v1/namespaces/{namespace}/pods/{name}/status`."""
-        head, named, subresource = template.partition("/{name}")
-        if not named:
-            raise TypeError("That call does not read one object. Pass a read_... or get_... call.")
-        steps = [values[s[1:-1]] if s.startswith("{") else unquote(s) for s in head.split("/")[1:]]
-        group, version = ("", steps[1]) if steps[0] == "api" else steps[1:3]
-        namespace = values["namespace"] if "{namespace}" in head else None
-        name = values["name"]
-        return cls(server, group, version, steps[-1], namespace, name, subresource[1:], kind)
+        return self
 
     @property
     def api_version(self) -> str:
@@ -89,16 +72,16 @@ class Target:
 
     @property
     def resource(self) -> str:
-        """As a Status names it."""
-        return f"{self.plural}.{self.group}" if self.group else self.plural
+        """The plural and the group, as a Status names them: `deployments.apps`."""
+        return qualified(self.plural, self.group)
 
     @property
     def is_built_in(self) -> bool:
         return "." not in self.group or self.group in _BUILT_IN_GROUPS
 
     @property
-    def identity(self) -> tuple[str | None, ...]:
-        """The same for every API version and subresource of one object."""
+    def identity(self) -> tuple[str, str, str | None, str]:
+        """A key that is the same for every API version and subresource of one object."""
         return self.server.rstrip("/"), self.resource, self.namespace, self.name
 
     @property
@@ -112,6 +95,11 @@ class Target:
     def __str__(self) -> str:
         name = f"{self.namespace}/{self.name}" if self.namespace else self.name
         return f'{self.resource} "{name}"'
+
+
+@functools.lru_cache(maxsize=256)  # So that the keys of many objects share one string.
+def qualified(plural_or_kind: str, group: str) -> str:
+    return f"{plural_or_kind}.{group}" if group else plural_or_kind
 
 
 def api_path(api_version: str) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
 import tenacity
 
 from kconflict import _checks, _telemetry
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._errors import RetriesExhausted
 from kconflict._follow_up.table import Attempts
 from kconflict._own_log import log
@@ -77,7 +77,7 @@ class Retries:
     """The attempts of one call. tenacity runs them, and asks here when to stop and to wait."""
 
     def __init__(
-        self, deadline: Deadline, operation: _telemetry.Operation, subject: Target | str
+        self, deadline: Deadline, operation: _telemetry.Operation, subject: Address | str
     ) -> None:
         self.attempts = 0
         self.rivals: set[str] = set()

@@ -78,3 +78,17 @@ def test_stops_with_its_block():
         rest.exists(COUNTER)
     with pytest.raises(RuntimeError, match="with FakeApiServer"):
         server.api_client()
+
+
+@pytest.mark.parametrize(
+    ("group", "code"),
+    [
+        ("snapshot.storage.k8s.io", 415),
+        ("lifecycle.k8s.io", 200),
+        ("internal.apiserver.k8s.io", 200),
+    ],
+)
+def test_only_a_built_in_group_takes_a_strategic_merge_patch(fake, group, code):
+    rest, things = Rest(fake.url), f"/apis/{group}/v1/things"
+    rest.create(things, {"kind": "Thing", "metadata": {"name": "a"}})
+    assert rest.send("PATCH", f"{things}/a", {"spec": {"a": 1}}, STRATEGIC).code == code

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._concurrency import Lock, in_forked_child
 from kconflict._follow_up import sightings
 from kconflict._follow_up.alarm import Alarm
@@ -136,13 +136,13 @@ def succeeded(run: Hashable) -> None:
                     _remove(entry)
 
 
-def wrote(target: Target, subresource: str) -> None:
+def wrote(address: Address, subresource: str) -> None:
     """An `ObjectRef` write ended well, or found nothing to do."""
-    requested(_place_of(target, subresource), wrote=True)
+    requested(_place_of(address, subresource), wrote=True)
 
 
-def read(target: Target) -> None:
-    requested(_place_of(target, ""), wrote=False)
+def read(address: Address) -> None:
+    requested(_place_of(address, ""), wrote=False)
 
 
 def requested(place: Place, *, wrote: bool) -> None:
@@ -182,9 +182,9 @@ def forget(owner: object = None) -> None:
                 _remove(entry)
 
 
-def _place_of(target: Target, subresource: str) -> Place:
-    server = sightings.server_of(target.server)
-    return Place(server, target.resource, target.namespace, target.name, subresource)
+def _place_of(address: Address, subresource: str) -> Place:
+    server = sightings.server_of(address.server)
+    return Place(server, address.resource, address.namespace, address.name, subresource)
 
 
 def _about(place: Place) -> list[_Entry]:

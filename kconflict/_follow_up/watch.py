@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 from urllib.parse import parse_qsl
 
-from kconflict._address import UrlParts
+from kconflict._address import Address
 from kconflict._concurrency import Lock
 from kconflict._follow_up import sightings, table
 from kconflict._follow_up.sightings import Place
@@ -106,11 +106,10 @@ def _place(method: str, url: str, parameters: dict[str, Any], body: Any) -> Plac
 
 @functools.lru_cache(maxsize=512)
 def _parse(url: str) -> Place | None:
-    if not (split := _ROOT.fullmatch(url)) or not (parts := UrlParts.parse(split[2])):
+    if not (split := _ROOT.fullmatch(url)) or not (parts := Address.parse(split[2])):
         return None
-    resource = f"{parts.plural}.{parts.group}" if parts.group else parts.plural
     server = sightings.server_of(split[1])
-    return Place(server, resource, parts.namespace or None, parts.name, parts.subresource)
+    return Place(server, parts.resource, parts.namespace, parts.name, parts.subresource)
 
 
 def _json(body: Any) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class _Elector:
             _checks.text(label, value)
         handle = _handle(coordination_api, name, namespace, is_async=self._is_async)
         self._adapter = handle.adapter
-        self._target = run_sync(handle.locate(None))  # These clients need no request for it.
+        self._address = run_sync(handle.locate(None))  # These clients need no request for it.
         self._callbacks = {"on_started": on_started, "on_stopped": on_stopped}
         for label, callback in self._callbacks.items():
             _check_callback(label, callback, is_async=self._is_async)
@@ -73,9 +73,9 @@ class _Elector:
             raise RuntimeError(f"Each {type(self).__name__} runs once. Make a new one.")
         if self._named_in not in (None, os.getpid()):
             self.identity = _new_identity()  # Or all the children of a fork would lead at once.
-        target, timings = self._target, self._timings
-        lease = Lease(self._adapter, target, self.identity, timings.lease_duration)
-        fields = {"lease": f"{target.namespace}/{target.name}", "identity": self.identity}
+        address, timings = self._address, self._timings
+        lease = Lease(self._adapter, address, self.identity, timings.lease_duration)
+        fields = {"lease": f"{address.namespace}/{address.name}", "identity": self.identity}
         # Set first, as on_started may ask for is_leader before open() has returned.
         self._campaign = Campaign(driver, lease, timings, self._callbacks, fields)
         try:

@@ -5,9 +5,9 @@ import math
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict._transport.answers import Meaning
 from kconflict._transport.clients.base import Adapter, Request
@@ -41,10 +41,10 @@ class Failure(Exception):
 
 
 class Lease:
-    def __init__(self, adapter: Adapter, target: Target, identity: str, duration: float) -> None:
+    def __init__(self, adapter: Adapter, address: Address, identity: str, duration: float) -> None:
         self.may_hold = False  # A write in our name was sent, whatever became of it.
         self._adapter = adapter
-        self._target = target
+        self._address = address
         self._identity = identity
         self._duration = math.ceil(duration)  # A Lease holds whole seconds.
         self._ours: Json | None = None  # As we last wrote it, if we know of nothing since.
@@ -74,14 +74,14 @@ class Lease:
         # Also if the Lease was deleted: its holder does not know that yet, and still leads.
         if self.free_in > 0:
             return None
-        spec, target = self._renewed(lease), self._target
+        spec, address = self._renewed(lease), self._address
         self.may_hold = True
         sent = time.monotonic()
         if lease is None:
-            body = {"metadata": {"name": target.name}, "spec": spec}
-            self._ours = await self._send("POST", target.collection_path, budget, body)
+            body = {"metadata": {"name": address.name}, "spec": spec}
+            self._ours = await self._send("POST", address.collection_path, budget, body)
         else:
-            self._ours = await self._send("PUT", target.path(), budget, {**lease, "spec": spec})
+            self._ours = await self._send("PUT", address.path(), budget, {**lease, "spec": spec})
         self._observe(self._ours)
         return sent
 
@@ -96,21 +96,21 @@ class Lease:
                 "acquireTime": now,
                 "renewTime": now,
             }
-            await self._send("PUT", self._target.path(), budget, {**lease, "spec": spec})
+            await self._send("PUT", self._address.path(), budget, {**lease, "spec": spec})
         self.may_hold = False
 
     def announcement(self) -> Callable[[Budget], Awaitable[object]]:
         """A call that posts the usual Event for the lease as it was just acquired."""
-        target, now = self._target, _now()
+        address, now = self._address, _now()
         subject = {
-            "apiVersion": target.api_version,
+            "apiVersion": address.api_version,
             "kind": "Lease",
-            "namespace": target.namespace,
-            "name": target.name,
+            "namespace": address.namespace,
+            "name": address.name,
             "uid": self._ours["metadata"].get("uid") if self._ours else None,
         }
         event = {
-            "metadata": {"name": f"{target.name[:230]}.{uuid.uuid4().hex[:16]}"},
+            "metadata": {"name": f"{address.name[:230]}.{uuid.uuid4().hex[:16]}"},
             "involvedObject": subject,
             "type": "Normal",
             "reason": "LeaderElection",
@@ -120,7 +120,7 @@ class Lease:
             "lastTimestamp": now,
             "count": 1,
         }
-        path = replace(target, group="", plural="events").collection_path
+        path = address._replace(group="", plural="events").collection_path
         return lambda budget: self._send("POST", path, budget, event)
 
     def _renewed(self, lease: Json | None) -> Json:
@@ -135,7 +135,7 @@ class Lease:
 
     async def _read(self, budget: Budget) -> Json | None:
         try:
-            lease = await self._send("GET", self._target.path(), budget)
+            lease = await self._send("GET", self._address.path(), budget)
         except Failure as failure:
             if failure.meaning is Meaning.ABSENT:
                 return None
@@ -151,7 +151,7 @@ class Lease:
     async def _send(self, method: str, path: str, budget: Budget, body: Json | None = None) -> Json:
         request = Request(method, path, budget(), body, resend=False)
         try:
-            done = await exchange(self._adapter, self._target, request)
+            done = await exchange(self._adapter, self._address, request)
         except Exception as error:
             # For a write, the client's error is behind an OutcomeUnknown.
             cause = error if request.is_read else error.__cause__ or error

@@ -3,7 +3,7 @@
 import re
 from enum import Enum, auto
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict._recognise.client_errors import Answer
 from kconflict._recognise.kinds import ConflictKind, from_answer
@@ -27,7 +27,7 @@ _NEVER_STORED = re.compile(
 )
 
 
-def meaning(method: str, code: int, body: Json, target: Target | None) -> Meaning:
+def meaning(method: str, code: int, body: Json, address: Address | None) -> Meaning:
     """`body` is empty if it was no JSON object."""
     status = Answer(code, body)
     if 200 <= code <= 299:
@@ -38,7 +38,7 @@ def meaning(method: str, code: int, body: Json, target: Target | None) -> Meanin
         # have seen our patch applied to a rival's object.
         return Meaning.READ_AND_COMPARE if method == "PATCH" else Meaning.REFUSED
     elif 400 <= code <= 499:
-        return _client_error(method, status, target)
+        return _client_error(method, status, address)
     elif code == 500 and _NEVER_STORED.match(str(body.get("message"))):
         return Meaning.REFUSED
     # A redirect, a 5xx or a proxy's page: none says what became of a write.
@@ -49,10 +49,10 @@ def is_denial(body: Json) -> bool:
     return _DENIED.match(str(body.get("message"))) is not None
 
 
-def _client_error(method: str, status: Answer, target: Target | None) -> Meaning:
+def _client_error(method: str, status: Answer, address: Address | None) -> Meaning:
     if status.code == 429:
         return Meaning.WAIT
-    if status.code == 404 and method != "POST" and _names(status, target):
+    if status.code == 404 and method != "POST" and _names(status, address):
         return Meaning.ABSENT
     if status.code == 422 and method == "PATCH" and not status.causes:
         return Meaning.READ_AND_COMPARE  # A `test` failed, or a path of the patch is gone.
@@ -66,7 +66,7 @@ def _client_error(method: str, status: Answer, target: Target | None) -> Meaning
     return Meaning.REFUSED
 
 
-def _names(status: Answer, target: Target | None) -> bool:
+def _names(status: Answer, address: Address | None) -> bool:
     """A mistyped plural and a missing namespace are 404s too."""
     named = status.status.get("reason"), status.details.get("kind"), status.details.get("name")
-    return target is not None and named == ("NotFound", target.plural, target.name)
+    return address is not None and named == ("NotFound", address.plural, address.name)

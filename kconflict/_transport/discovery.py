@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kconflict._address import Target, api_path
+from kconflict._address import Address, api_path
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json
 from kconflict._transport.answers import Meaning
@@ -16,7 +16,7 @@ _cache: dict[tuple[str, str], list[Json]] = {}
 
 async def locate(
     requests: Patience, api_version: str, kind: str, namespace: str | None, name: str
-) -> Target:
+) -> Address:
     found = await _find(requests, api_version, lambda r: r["kind"] == kind and "/" not in r["name"])
     if found is None:
         raise BadEdit(
@@ -27,28 +27,30 @@ async def locate(
         raise BadEdit(f'{kind} is namespaced, but "{name}" has no metadata.namespace. Set it.')
     group, _, version = api_version.rpartition("/")
     scope = namespace if found["namespaced"] else None
-    return Target(requests.adapter.server, group, version, found["name"], scope, name, kind=kind)
+    return Address(
+        requests.adapter.server, group, version, found["name"], scope, name, kind=kind
+    ).checked()
 
 
-async def kind_of(requests: Patience, target: Target) -> str | None:
-    found = await _find(requests, target.api_version, lambda r: r["name"] == target.plural)
+async def kind_of(requests: Patience, address: Address) -> str | None:
+    found = await _find(requests, address.api_version, lambda r: r["name"] == address.plural)
     return found["kind"] if found else None
 
 
-async def lacks_status(requests: Patience, target: Target) -> bool:
+async def lacks_status(requests: Patience, address: Address) -> bool:
     """Whether a custom resource has no status subresource. It may have changed, so this asks."""
-    await _fetch(requests, target.api_version)
-    return is_known_to_lack_status(target)
+    await _fetch(requests, address.api_version)
+    return is_known_to_lack_status(address)
 
 
-def is_known_to_lack_status(target: Target) -> bool:
-    names = {resource["name"] for resource in _cache.get((target.server, target.api_version), ())}
-    is_whole_custom = not (target.is_built_in or target.subresource)
-    return is_whole_custom and target.plural in names and f"{target.plural}/status" not in names
+def is_known_to_lack_status(address: Address) -> bool:
+    names = {resource["name"] for resource in _cache.get((address.server, address.api_version), ())}
+    is_whole_custom = not (address.is_built_in or address.subresource)
+    return is_whole_custom and address.plural in names and f"{address.plural}/status" not in names
 
 
-def forget(target: Target) -> None:
-    _cache.pop((target.server, target.api_version), None)
+def forget(address: Address) -> None:
+    _cache.pop((address.server, address.api_version), None)
 
 
 async def _find(

@@ -5,7 +5,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._errors import OutcomeUnknown
 from kconflict._json.encode import Json
 from kconflict._recognise.client_errors import Answer
@@ -24,7 +24,7 @@ class Exchange:
     """A request, its reply, and what that means."""
 
     adapter: Adapter
-    target: Target | None
+    address: Address | None
     request: Request
     reply: Reply
     body: Json  # Empty if the reply holds no JSON object.
@@ -51,25 +51,25 @@ class Exchange:
         else:
             error = self.adapter.error(self.request, _without_echo(self.reply, self.body))
         if self.meaning is Meaning.UNKNOWN:
-            return _unknown(self.request, self.target, f"HTTP {self.reply.status}", error)
+            return _unknown(self.request, self.address, f"HTTP {self.reply.status}", error)
         return error
 
 
-async def exchange(adapter: Adapter, target: Target | None, request: Request) -> Exchange:
+async def exchange(adapter: Adapter, address: Address | None, request: Request) -> Exchange:
     """Raises only if no answer came: `OutcomeUnknown` for a write, else the client's error."""
     try:
         reply = await _send(adapter, _as_the_client_is_set(adapter, request))
     except Exception as error:
         if request.is_read:
             raise
-        raise _unknown(request, target, type(error).__name__, error) from error
+        raise _unknown(request, address, type(error).__name__, error) from error
     try:
         body = json.loads(reply.content)
     except ValueError:
         body = None
     body = body if isinstance(body, dict) else {}
-    means = meaning(request.method, reply.status, body, target)
-    return Exchange(adapter, target, request, reply, body, means)
+    means = meaning(request.method, reply.status, body, address)
+    return Exchange(adapter, address, request, reply, body, means)
 
 
 def _as_the_client_is_set(adapter: Adapter, request: Request) -> Request:
@@ -94,9 +94,11 @@ async def _send(adapter: Adapter, request: Request) -> Reply:
         raise
 
 
-def _unknown(request: Request, target: Target | None, why: str, cause: Exception) -> OutcomeUnknown:
+def _unknown(
+    request: Request, address: Address | None, why: str, cause: Exception
+) -> OutcomeUnknown:
     error = OutcomeUnknown(
-        f"The {request.method} of {target} got no usable answer ({why}), so it may or may not "
+        f"The {request.method} of {address} got no usable answer ({why}), so it may or may not "
         "have been applied. Read the object before you write it again."
     )
     error.__cause__ = cause

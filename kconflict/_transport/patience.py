@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._concurrency import sleep
 from kconflict._retry import Deadline
 from kconflict._transport.answers import Meaning
@@ -35,25 +35,25 @@ class Patience:
         """All of the timeout, not what is left: cutting a write off makes its outcome unknown."""
         return _bounded(self.deadline.policy.timeout or math.inf)
 
-    async def read(self, target: Target | None, path: str) -> Exchange:
-        while await self.waited_out(done := await self._read(target, path)):
+    async def read(self, address: Address | None, path: str) -> Exchange:
+        while await self.waited_out(done := await self._read(address, path)):
             pass
         return done
 
     async def write(
-        self, target: Target, method: str, path: str, body: Any, **query: str
+        self, address: Address, method: str, path: str, body: Any, **query: str
     ) -> Exchange:
         while await self.waited_out(
-            done := await self.write_once(target, method, path, body, **query)
+            done := await self.write_once(address, method, path, body, **query)
         ):
             pass
         return done
 
     async def write_once(
-        self, target: Target, method: str, path: str, body: Any, **query: str
+        self, address: Address, method: str, path: str, body: Any, **query: str
     ) -> Exchange:
         request = Request(method, path, self.write_timeout, body, query)
-        return await exchange(self.adapter, target, request)
+        return await exchange(self.adapter, address, request)
 
     async def waited_out(self, done: Exchange) -> bool:
         """Wait as long as a busy server asks. False if it does not, or if there is no time."""
@@ -65,7 +65,7 @@ class Patience:
             await sleep(seconds, is_async=self.adapter.is_async)
         return seconds is not None
 
-    async def _read(self, target: Target | None, path: str) -> Exchange:
+    async def _read(self, address: Address | None, path: str) -> Exchange:
         """A connection can die silently. The client drops one that timed out, and takes another."""
         patience = min(self.deadline.remaining / 4, _LONGEST_FIRST_READ)
         while True:
@@ -74,7 +74,7 @@ class Patience:
             request = Request("GET", path, _bounded(left) if is_last else patience)
             began = time.monotonic()
             try:
-                return await exchange(self.adapter, target, request)
+                return await exchange(self.adapter, address, request)
             except Exception:
                 if is_last or time.monotonic() - began < 0.9 * request.timeout:
                     raise

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from kconflict import _checks, _telemetry
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._concurrency import run_sync
 from kconflict._errors import ObjectReplaced
 from kconflict._follow_up import table
@@ -61,7 +61,7 @@ class Gone(Exception):
 
 
 class Call:
-    target: Target
+    address: Address
     subresource: str
     retries: Retries
     turn: Turn
@@ -90,28 +90,28 @@ class Call:
         """Edits can share a patch only if this is the same."""
         return (
             self.handle.adapter.sender,
-            self.target.version,
-            self.target.subresource,
+            self.address.version,
+            self.address.subresource,
             self.subresource,
         )
 
     async def write(self, operation: Operation) -> WriteResult[Any]:
         with await self._begin(operation.name) as span:
-            self.subresource = _subresource(operation, self.target)
-            if operation.finds_the_status and discovery.is_known_to_lack_status(self.target):
+            self.subresource = _subresource(operation, self.address)
+            if operation.finds_the_status and discovery.is_known_to_lack_status(self.address):
                 self.write_status_inline()
             if self._seen is not None:
-                self.uid = await seen.checked_uid(self._seen, self.target, self.uid, self.requests)
-                self.seen = seen.as_stored(self._seen, self.target)
+                self.uid = await seen.checked_uid(self._seen, self.address, self.uid, self.requests)
+                self.seen = seen.as_stored(self._seen, self.address)
             # Up to `timeout` for all else, as long again for a write, and then one short read.
             lasts = 2 * self.requests.write_timeout + self.deadline.remaining
             self.turn = Turn(
-                self, self.target.identity, lasts, is_async=self.handle.adapter.is_async
+                self, self.address.identity, lasts, is_async=self.handle.adapter.is_async
             )
             self.turn.work = self._in_turn(operation)
             outcome, stored = await self.turn.work
             if not self.handle.adapter.dry_run:
-                table.wrote(self.target, self.subresource)
+                table.wrote(self.address, self.subresource)
             span.ended(outcome.value)
             return WriteResult(stored and self._decoded(stored), outcome, self.retries.attempts)
 
@@ -123,14 +123,14 @@ class Call:
             except Gone as gone:
                 error = gone.error
             else:
-                table.read(self.target)
+                table.read(self.address)
                 return self.handle.decode(stored.content)
             raise error
 
     async def read(self) -> Stored:
         """The pinned object as it is now. Pins it, if nothing is pinned."""
-        path = self.target.path(self.target.subresource)
-        stored = self.stored(await self.requests.read(self.target, path))
+        path = self.address.path(self.address.subresource)
+        stored = self.stored(await self.requests.read(self.address, path))
         self.pin(stored)
         if self._last_read is not None:
             self.retries.rivals |= rivals_between(self._last_read.json, stored.json)
@@ -147,13 +147,13 @@ class Call:
         if done.meaning is Meaning.ABSENT:
             return Gone(done.error())
         if done.reply.status == 404:
-            discovery.forget(self.target)  # Its CRD may be back under another plural or scope.
+            discovery.forget(self.address)  # Its CRD may be back under another plural or scope.
         return done.error()
 
     def pin(self, stored: Stored) -> None:
         if self.uid not in (None, stored.uid):
             message = (
-                f"{self.target} was deleted and created again: its uid is {stored.uid}, not "
+                f"{self.address} was deleted and created again: its uid is {stored.uid}, not "
                 f"{self.uid}. Nothing was written. Reconcile the new object from the start."
             )
             raise Gone(ObjectReplaced(message))
@@ -179,10 +179,10 @@ class Call:
         return (self.seat is not None and self.seat.is_open) or self.turn.is_first
 
     async def _begin(self, name: str) -> _telemetry.Operation:
-        target = self.target = await self.handle.locate(self.requests)
-        subject = {"k8s.namespace.name": target.namespace, "kconflict.name": target.name}
-        span = _telemetry.Operation(name, subject, target.resource)
-        self.retries = Retries(self.deadline, span, target)
+        address = self.address = await self.handle.locate(self.requests)
+        subject = {"k8s.namespace.name": address.namespace, "kconflict.name": address.name}
+        span = _telemetry.Operation(name, subject, address.resource)
+        self.retries = Retries(self.deadline, span, address)
         return span
 
     async def _in_turn(self, operation: Operation) -> Ending:
@@ -212,17 +212,17 @@ class Call:
             log(
                 logging.WARNING,
                 "The client's model rejects the result; returning a dict",
-                target=str(self.target),
+                target=str(self.address),
             )
             return stored.json
 
 
-def _subresource(operation: Operation, target: Target) -> str:
+def _subresource(operation: Operation, address: Address) -> str:
     if operation.subresource is None:
-        return target.subresource
-    if target.subresource not in ("", operation.subresource):
+        return address.subresource
+    if address.subresource not in ("", operation.subresource):
         raise TypeError(
-            f"This ref reads /{target.subresource}, which only supports update(). Make another "
+            f"This ref reads /{address.subresource}, which only supports update(). Make another "
             "ref from the call that reads the object itself."
         )
     return operation.subresource

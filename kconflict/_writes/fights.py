@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._concurrency import Lock
 from kconflict._json.encode import Json, canonical
 from kconflict._json.pointer import ABSENT, Path, pointer_to, value_at
@@ -47,9 +47,9 @@ _fields: OrderedDict[int, _Last] = OrderedDict()
 _warned: OrderedDict[int, float] = OrderedDict()
 
 
-def note(target: Target, change: Change, written: Json) -> None:
+def note(address: Address, change: Change, written: Json) -> None:
     """We have made `change`, and it had an effect."""
-    now, subject = time.monotonic(), hash((target.identity, written["metadata"].get("uid")))
+    now, subject = time.monotonic(), hash((address.identity, written["metadata"].get("uid")))
     for field, old, new in islice(_changed_leaves(change), _FIELDS_PER_WRITE):
         if _count(hash((subject, field)), hash(new and new.value), now) < IN_A_ROW:
             continue
@@ -61,7 +61,7 @@ def note(target: Target, change: Change, written: Json) -> None:
             log(
                 logging.WARNING,
                 "Another manager keeps changing a field that this process keeps setting",
-                target=str(target),
+                target=str(address),
                 field=pointer_to(next(leaf.path for leaf in (new, old) if leaf)),
                 rival=", ".join(sorted(rivals)),
             )

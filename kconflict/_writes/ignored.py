@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from kconflict._address import SUBRESOURCES, Target
+from kconflict._address import SUBRESOURCES, Address
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json, canonical
 from kconflict._json.pointer import steps
@@ -19,40 +19,42 @@ def sections(patch: list[Json]) -> set[str]:
     return {steps(operation["path"])[0] for operation in patch}
 
 
-def refuse_outside(subresource: str, patch: list[Json], target: Target) -> None:
+def refuse_outside(subresource: str, patch: list[Json], address: Address) -> None:
     if others := sections(
         [op for op in patch if not re.match(SUBRESOURCES[subresource], op["path"])]
     ):
         # Some kinds, Pods for one, do take labels that way.
         verb = "is not meant for" if "metadata" in others else "ignores"
         raise BadEdit(
-            f"mutate changed {', '.join(sorted(others))} of {target}, which /{subresource} "
+            f"mutate changed {', '.join(sorted(others))} of {address}, which /{subresource} "
             f"{verb}. Make that edit with update() on the object itself. Nothing was written."
         )
 
 
-def status_needs_update_status(target: Target) -> BadEdit:
+def status_needs_update_status(address: Address) -> BadEdit:
     return BadEdit(
-        f"mutate changed the status of {target}, which the server ignores in this write. Make "
+        f"mutate changed the status of {address}, which the server ignores in this write. Make "
         "that edit with update_status(). Nothing was written."
     )
 
 
-def namespace_spec(target: Target) -> BadEdit:
+def namespace_spec(address: Address) -> BadEdit:
     return BadEdit(
-        f"mutate changed the spec of {target}, which the server ignores in this write. Use the "
+        f"mutate changed the spec of {address}, which the server ignores in this write. Use the "
         "client's replace_namespace_finalize. Nothing was written."
     )
 
 
-def no_status_subresource(target: Target) -> BadEdit:
+def no_status_subresource(address: Address) -> BadEdit:
     return BadEdit(
-        f"{target} exists, but has no status subresource. Add `subresources: {{status: {{}}}}` "
+        f"{address} exists, but has no status subresource. Add `subresources: {{status: {{}}}}` "
         "to its CRD, or edit the status with update(). Nothing was written."
     )
 
 
-def warn_of_dropped(done: Exchange, wanted: Json, target: Target, also: Iterable[str] = ()) -> None:
+def warn_of_dropped(
+    done: Exchange, wanted: Json, address: Address, also: Iterable[str] = ()
+) -> None:
     """Warn of the sections of `wanted` of which the server's answer lacks something."""
     if fields := done.unknown_fields:  # The server has named them itself.
         message = "The server dropped an unknown field"
@@ -61,7 +63,7 @@ def warn_of_dropped(done: Exchange, wanted: Json, target: Target, also: Iterable
         lacking = {key for key in wanted if _lacks({key: wanted[key]}, done.body)}
         fields = sorted(lacking.union(also))
     if fields:
-        log(logging.WARNING, message, target=str(target), fields=", ".join(fields))
+        log(logging.WARNING, message, target=str(address), fields=", ".join(fields))
 
 
 def _lacks(wanted: Any, written: Any) -> bool:

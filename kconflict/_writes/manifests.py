@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json, as_mapping, to_json
 
@@ -13,8 +13,8 @@ SERVER_OWNED = ("resourceVersion", "generation", "creationTimestamp", "deletionT
 _FREE_FORM = ("controllerrevisions", "customresourcedefinitions")
 
 
-def manifest_for(target: Target, name: str, manifest: object) -> Json:
-    """A copy of the argument `name` that is ready to be created as `target`."""
+def manifest_for(address: Address, name: str, manifest: object) -> Json:
+    """A copy of the argument `name` that is ready to be created as `address`."""
     if as_mapping(manifest) is None:
         raise TypeError(
             f"{name} must be a manifest, as a dict or a model, not {type(manifest).__name__}."
@@ -22,32 +22,32 @@ def manifest_for(target: Target, name: str, manifest: object) -> Json:
     body = to_json(manifest)
     metadata = body["metadata"] = body.get("metadata") or {}
     for part, key, own in (
-        (body, "apiVersion", target.api_version),
-        (body, "kind", target.kind),
-        (metadata, "name", target.name),
-        (metadata, "namespace", target.namespace),
+        (body, "apiVersion", address.api_version),
+        (body, "kind", address.kind),
+        (metadata, "name", address.name),
+        (metadata, "namespace", address.namespace),
     ):
         if own is not None and (part.get(key) or own) != own:
-            raise BadEdit(f"{name} has another {key} than {target}. Correct it, or leave it out.")
+            raise BadEdit(f"{name} has another {key} than {address}. Correct it, or leave it out.")
         part[key] = own or part.get(key)
-    if target.namespace is None:  # kopf.adopt gives a namespace to anything.
+    if address.namespace is None:  # kopf.adopt gives a namespace to anything.
         del metadata["namespace"]
     if body["kind"] is None:
         del body["kind"]
     # They are there if it was once read from a server, which refuses them from us.
     for key in ("uid", "managedFields", "deletionGracePeriodSeconds", *SERVER_OWNED):
         metadata.pop(key, None)
-    return _without_none({}, body, target)
+    return _without_none({}, body, address)
 
 
-def as_meant(old: Json, new: Json, target: Target) -> Json:
-    is_secret = target.resource == "secrets"
-    return _without_none(old, _string_data_as_data(new) if is_secret else new, target)
+def as_meant(old: Json, new: Json, address: Address) -> Json:
+    is_secret = address.resource == "secrets"
+    return _without_none(old, _string_data_as_data(new) if is_secret else new, address)
 
 
-def _without_none(old: Json, new: Json, target: Target) -> Json:
+def _without_none(old: Json, new: Json, address: Address) -> Json:
     """None means "remove" wherever the server would store "" for it."""
-    if target.is_built_in and target.plural not in _FREE_FORM:
+    if address.is_built_in and address.plural not in _FREE_FORM:
         return _without_new_nulls(old, new)  # type: ignore[no-any-return]
     return {**new, "metadata": _without_new_nulls(old.get("metadata"), new["metadata"])}
 

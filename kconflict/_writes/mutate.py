@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kconflict import _checks
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json, to_json
 from kconflict._json.rebase import rebase
@@ -45,17 +45,17 @@ async def mutated(mutate: Callback, call: Call, stored: Stored) -> Json:
         lent.refuse_stray_attributes(returned)
     after = version_in(mutate, given, before, returned)
     wanted = after if before is stored.json else rebase(stored.json, before, after)
-    return as_meant(stored.json, _with_identity_of(stored.json, wanted, call.target), call.target)
+    return as_meant(stored.json, _with_identity_of(stored.json, wanted, call.address), call.address)
 
 
-def _with_identity_of(old: Json, new: Json, target: Target) -> Json:
+def _with_identity_of(old: Json, new: Json, address: Address) -> Json:
     was, now = old["metadata"], new.get("metadata")
     now = dict(now) if isinstance(now, dict) else {}
     changed = [f"metadata.{key}" for key in _IDENTITY if now.get(key) != was.get(key)]
     changed += [key for key in ("apiVersion", "kind") if key in old and new.get(key) != old[key]]
     if changed:
         raise BadEdit(
-            f"mutate changed {' and '.join(changed)} of {target}. An object cannot be renamed or "
+            f"mutate changed {' and '.join(changed)} of {address}. An object cannot be renamed or "
             "moved: create a new one and delete this one. Nothing was written."
         )
     for key in SERVER_OWNED:
@@ -64,7 +64,7 @@ def _with_identity_of(old: Json, new: Json, target: Target) -> Json:
             now.update({key: was[key]} if key in was else {})
         elif now[key] != was.get(key):
             raise BadEdit(
-                f"mutate changed metadata.{key} of {target}, which only the server sets. Edit the "
+                f"mutate changed metadata.{key} of {address}, which only the server sets. Edit the "
                 "object that mutate is given, not an older copy. Nothing was written."
             )
     return {**new, "metadata": now}

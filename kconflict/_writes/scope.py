@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._errors import BadEdit
 from kconflict._json import spelling
 from kconflict._json.diff import same
@@ -36,7 +36,7 @@ def parse_scope(scope: object) -> Scope | None:
     return frozenset(map(steps, pointers))
 
 
-def refuse_outside(scope: Scope, change: Change, target: Target) -> None:
+def refuse_outside(scope: Scope, change: Change, address: Address) -> None:
     for operation in change.operations:
         path = steps(operation["path"])
         if any(path[: len(inside)] == inside for inside in scope):
@@ -50,7 +50,7 @@ def refuse_outside(scope: Scope, change: Change, target: Target) -> None:
             or not same(_rest(old, below), _rest(new, below))
         ):
             raise BadEdit(
-                f"The edit of {target} changed {path[0]} outside its scope. Widen scope to all "
+                f"The edit of {address} changed {path[0]} outside its scope. Widen scope to all "
                 "that it reads and edits. Nothing was written."
             )
 

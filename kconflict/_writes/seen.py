@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._errors import BadEdit
 from kconflict._json import spelling
 from kconflict._json.encode import Json, ModelJson, as_mapping, fields_of, to_json
@@ -25,41 +25,41 @@ _NULL_IF_UNSET = ("lastHeartbeatTime", "lastProbeTime", "lastTransitionTime", "l
 
 
 async def checked_uid(
-    seen: object, target: Target, pinned: str | None, requests: Patience
+    seen: object, address: Address, pinned: str | None, requests: Patience
 ) -> str | None:
-    """The uid to pin. Raises if `seen` is another object than `target`."""
+    """The uid to pin. Raises if `seen` is another object than `address`."""
     if as_mapping(seen) is None:
         raise TypeError(f"seen must be an object or a WriteResult, not {type(seen).__name__}.")
     names = names_in(seen)
     # A Scale has the name and uid of its object, but a group of its own.
-    has_group = names.api_version and target.subresource != "scale"
+    has_group = names.api_version and address.subresource != "scale"
     compared = (
-        (names.name or "", target.name),
-        (names.namespace, target.namespace),
-        (str(names.api_version).rpartition("/")[0] if has_group else None, target.group),
+        (names.name or "", address.name),
+        (names.namespace, address.namespace),
+        (str(names.api_version).rpartition("/")[0] if has_group else None, address.group),
         (names.uid, pinned or names.uid),
     )
     is_it = all(given in (None, own) for given, own in compared)
     kind = names.kind or kind_of_model(model_of(seen) or "")  # An item of a list has none.
-    if not is_it or (kind and not await _is_kind_of(kind, target, requests)):
-        raise BadEdit(f"seen is another object than {target}. Nothing was written.")
+    if not is_it or (kind and not await _is_kind_of(kind, address, requests)):
+        raise BadEdit(f"seen is another object than {address}. Nothing was written.")
     return names.uid or pinned
 
 
-async def _is_kind_of(kind: str, target: Target, requests: Patience) -> bool:
-    if target.kind or target.subresource == "scale":
-        return kind == (target.kind or "Scale")
+async def _is_kind_of(kind: str, address: Address, requests: Patience) -> bool:
+    if address.kind or address.subresource == "scale":
+        return kind == (address.kind or "Scale")
     # The usual plurals need no request.
     word = kind.lower()
-    is_usual = target.plural in (f"{word}s", f"{word}es", f"{word[:-1]}ies")
-    return is_usual or await discovery.kind_of(requests, target) in (kind, None)
+    is_usual = address.plural in (f"{word}s", f"{word}es", f"{word[:-1]}ies")
+    return is_usual or await discovery.kind_of(requests, address) in (kind, None)
 
 
-def as_stored(seen: object, target: Target) -> Stored | None:
+def as_stored(seen: object, address: Address) -> Stored | None:
     """None if it cannot stand in for a read."""
     item = to_json(seen)
     metadata = item["metadata"]
-    is_same_version = target.subresource or item.get("apiVersion") in (None, target.api_version)
+    is_same_version = address.subresource or item.get("apiVersion") in (None, address.api_version)
     if not (metadata.get("uid") and metadata.get("resourceVersion") and is_same_version):
         return None
     return Stored(spelling.dumps(item), _marked(item, itertools.count()), is_seen=True)

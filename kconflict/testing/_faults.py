@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kconflict import _checks
+from kconflict._address import Address
 from kconflict.testing import _ordered_statuses, _statuses
-from kconflict.testing._address import Address
-from kconflict.testing._http import Request, Response
+from kconflict.testing._http import HttpRequest, HttpResponse
+from kconflict.testing._kinds import address_in
 from kconflict.testing._rival import Edit, Rival
 
 
@@ -21,7 +22,7 @@ class _Order(NamedTuple):
 
 
 class Faults:
-    def __init__(self, send: Callable[[Request], Response], rival: Rival) -> None:
+    def __init__(self, send: Callable[[HttpRequest], HttpResponse], rival: Rival) -> None:
         self._send = send
         self._rival = rival
         self._lock = threading.Lock()
@@ -55,9 +56,9 @@ class Faults:
         errors, self._rival_errors = self._rival_errors, []
         return errors[0] if errors else None
 
-    def serve(self, request: Request) -> tuple[Response, bool]:
+    def serve(self, request: HttpRequest) -> tuple[HttpResponse, bool]:
         """The answer, and whether it is to be lost."""
-        at = Address.parse(request.path)
+        at = address_in(request.path)
         if at is None or not _is_write(request):
             return self._send(request), False
         if order := self._take(self._failures, at):
@@ -74,7 +75,7 @@ class Faults:
             return response, True
         return response, False
 
-    def _let_rival_in(self, request: Request, at: Address) -> None:
+    def _let_rival_in(self, request: HttpRequest, at: Address) -> None:
         is_aimed = request.method != "POST" and at.name and self._conflicts
         if is_aimed and self._rival.finds(at) and (order := self._take(self._conflicts, at)):
             self._rival.write(at, order.edit)
@@ -82,14 +83,14 @@ class Faults:
     def _take(self, orders: list[_Order], at: Address) -> _Order | None:
         with self._lock:
             for index, order in enumerate(orders):
-                if order.resource in (None, at.plural, at.qualified(at.plural)):
+                if order.resource in (None, at.plural, at.resource):
                     rest = order._replace(times=order.times - 1)
                     orders[index : index + 1] = [rest] if rest.times else []
                     return order
         return None
 
 
-def _is_write(request: Request) -> bool:
+def _is_write(request: HttpRequest) -> bool:
     if request.method == "DELETE" and re.search(rb'"dryRun":\s*\[\s*"', request.body):
         return False
     return request.method in ("POST", "PUT", "PATCH", "DELETE") and "dryRun" not in request.query

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     method: str
     target: str  # The path and the query.
     headers: Message
@@ -28,7 +28,7 @@ class Request(NamedTuple):
         return dict(parse_qsl(self.target.partition("?")[2]))
 
 
-class Response(NamedTuple):
+class HttpResponse(NamedTuple):
     code: int
     headers: Sequence[tuple[str, str]]
     body: bytes | Iterator[bytes]
@@ -50,7 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _serve(self) -> None:
         ends = (self.client_address, self.connection.getsockname())
-        request = Request(self.command, self.path, self.headers, self._body(), ends)
+        request = HttpRequest(self.command, self.path, self.headers, self._body(), ends)
         response = self.server.respond(request)
         self.send_response(response.code)
         for header in response.headers:
@@ -107,7 +107,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, respond: Callable[[Request], Response]) -> None:
+    def __init__(self, respond: Callable[[HttpRequest], HttpResponse]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.respond = respond
         self.url = f"http://127.0.0.1:{self.server_address[1]}"

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kconflict._address import usual_plural
+from kconflict._address import Address, usual_plural
 
 
 class Resource(NamedTuple):
@@ -48,3 +48,14 @@ def _resource(entry: str) -> Resource:
 
 BY_API_VERSION = {version: list(map(_resource, row.split())) for version, row in _TABLE.items()}
 BY_PLURAL = {resource.plural: resource for row in BY_API_VERSION.values() for resource in row}
+
+
+def address_in(path: str) -> Address | None:
+    """What a path names, with the kind if it is built in: typed clients leave that out."""
+    at = Address.parse(path)
+    return at and with_kind(at)
+
+
+def with_kind(at: Address) -> Address:
+    known = BY_PLURAL.get(at.plural) if at.is_built_in else None
+    return at._replace(kind=known.kind) if known else at

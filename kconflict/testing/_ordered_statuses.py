@@ -3,10 +3,10 @@
 import json
 from contextlib import suppress
 
+from kconflict._address import Address
 from kconflict.testing import _statuses
-from kconflict.testing._address import Address
-from kconflict.testing._http import Request
-from kconflict.testing._statuses import Failure
+from kconflict.testing._http import HttpRequest
+from kconflict.testing._statuses import StatusError
 
 _WHY = "the test ordered this failure"
 _VERBS = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
@@ -22,7 +22,7 @@ _GENERAL = {
 }
 
 
-def failure(code: int, request: Request, at: Address) -> Failure:
+def failure(code: int, request: HttpRequest, at: Address) -> StatusError:
     is_create = request.method == "POST" and not at.name
     named = at._replace(name=_name_in(request.body)) if is_create else at
     match code:
@@ -41,22 +41,22 @@ def failure(code: int, request: Request, at: Address) -> Failure:
             return _statuses.invalid(named, at.kind or at.plural, "metadata", "Forbidden", why)
         case 429:
             message = "Too many requests, please try again later."
-            return Failure(429, "TooManyRequests", message, {"retryAfterSeconds": 1})
+            return StatusError(429, "TooManyRequests", message, {"retryAfterSeconds": 1})
         case 500:
             return _statuses.internal_error(_WHY)
     other = f"the server responded with the status code {code} but did not return more information"
-    return Failure(code, *_GENERAL.get(code, ("InternalError" if code >= 500 else "", other)))
+    return StatusError(code, *_GENERAL.get(code, ("InternalError" if code >= 500 else "", other)))
 
 
-def _forbidden(verb: str, at: Address) -> Failure:
-    subject = at.qualified(at.plural) + (f' "{at.name}"' if at.name else "")
+def _forbidden(verb: str, at: Address) -> StatusError:
+    subject = at.resource + (f' "{at.name}"' if at.name else "")
     resource = f"{at.plural}/{at.subresource}".rstrip("/")
     scope = f'in the namespace "{at.namespace}"' if at.namespace else "at the cluster scope"
     message = (
         f'{subject} is forbidden: User "nobody" cannot {verb} resource "{resource}" '
         f'in API group "{at.group}" {scope}'
     )
-    return Failure(403, "Forbidden", message, _statuses.details(at, at.plural))
+    return StatusError(403, "Forbidden", message, _statuses.details(at, at.plural))
 
 
 def _name_in(body: bytes) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from email.message import Message
 
 from kconflict import _checks
+from kconflict._address import Address
 from kconflict._json.diff import same
 from kconflict._json.encode import Json
-from kconflict.testing._address import Address
-from kconflict.testing._http import Request, Response
+from kconflict.testing._http import HttpRequest, HttpResponse
 
 Edit = Callable[[Json], object]
 
@@ -25,13 +25,15 @@ class Rival:
     """`touch` moves the version of an object as it was read, and changes nothing else."""
 
     def __init__(
-        self, send: Callable[[Request], Response], touch: Callable[["Rival", Address, Json], None]
+        self,
+        send: Callable[[HttpRequest], HttpResponse],
+        touch: Callable[["Rival", Address, Json], None],
     ) -> None:
         self._send = send
         self._touch = touch
 
     def finds(self, at: Address) -> bool:
-        return self._ask("GET", at.object_path)[0] == 200
+        return self._ask("GET", at.path())[0] == 200
 
     def write(self, at: Address, edit: Edit | None) -> None:
         """Afterwards the object has a new version, or is gone."""
@@ -51,13 +53,13 @@ class Rival:
 
     def _change(self, at: Address, write: Callable[[Json], object]) -> object:
         for _ in range(_ATTEMPTS):
-            code, item = self._ask("GET", at.object_path)
+            code, item = self._ask("GET", at.path())
             try:
                 return code == 200 and write(item)
             except _LostRace:
                 continue
         raise RuntimeError(
-            f"The rival's own write of {at.object_path} kept conflicting. Let it edit the dict "
+            f"The rival's own write of {at.path()} kept conflicting. Let it edit the dict "
             "that it is given, and not also write through a client."
         )
 
@@ -66,7 +68,7 @@ class Rival:
         new = _edited(old, edit)
         if same(old, new):
             return False
-        saved = self.put(at.object_path, new)
+        saved = self.put(at.path(), new)
         status = new.get("status")
         # A status subresource makes the first write ignore the status.
         if not same(status, old.get("status")) and same(saved.get("status"), old.get("status")):
@@ -75,14 +77,14 @@ class Rival:
         return bool(saved["metadata"]["resourceVersion"] != old["metadata"]["resourceVersion"])
 
     def _put_status(self, at: Address, item: Json) -> Json:
-        return self.put(f"{at.object_path}/status", item)
+        return self.put(f"{at.path()}/status", item)
 
     def _ask(self, method: str, path: str, item: Json | None = None) -> tuple[int, Json]:
         headers = Message()
         headers["Content-Type"] = "application/json"
         headers["User-Agent"] = NAME  # The server names the field manager after it.
         body = b"" if item is None else json.dumps(item).encode()
-        response = self._send(Request(method, path, headers, body))
+        response = self._send(HttpRequest(method, path, headers, body))
         content = response.read()
         return response.code, json.loads(content) if content.startswith(b"{") else {}
 

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from kconflict._address import Address
 from kconflict._json.encode import Json
-from kconflict.testing._address import Address
 from kconflict.testing._faults import Faults
-from kconflict.testing._http import HttpServer, Request, Response
+from kconflict.testing._http import HttpRequest, HttpResponse, HttpServer
 from kconflict.testing._kubeconfig import write_kubeconfig
 from kconflict.testing._rival import Rival
 
@@ -133,7 +133,7 @@ class ApiServer(ABC):
         """
         self._faults.order_loss(resource)
 
-    def _respond(self, request: Request) -> Response:
+    def _respond(self, request: HttpRequest) -> HttpResponse:
         response, is_lost = self._faults.serve(request)
         self.requests.append(RecordedRequest(request.method, request.path, response.code))
         if is_lost:
@@ -145,7 +145,7 @@ class ApiServer(ABC):
         """Start what `_send` needs, and leave its end to `cleanup`."""
 
     @abstractmethod
-    def _send(self, request: Request) -> Response:
+    def _send(self, request: HttpRequest) -> HttpResponse:
         """Answer a request, with no faults and no record."""
 
     @abstractmethod

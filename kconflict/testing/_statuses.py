@@ -1,11 +1,11 @@
 """The failures that the test servers make up, in the real server's words."""
 
+from kconflict._address import Address, qualified
 from kconflict._json.encode import Json
-from kconflict.testing._address import Address
-from kconflict.testing._http import Response
+from kconflict.testing._http import HttpResponse
 
 
-class Failure(Exception):
+class StatusError(Exception):
     def __init__(self, code: int, reason: str, message: str, details: Json | None = None) -> None:
         super().__init__(message)
         self.code = code
@@ -20,9 +20,11 @@ class Failure(Exception):
             "code": code,
         }
 
-    def response(self) -> Response:
+    def response(self) -> HttpResponse:
         wait = self.body.get("details", {}).get("retryAfterSeconds")
-        return Response.of(self.code, self.body, *([("Retry-After", str(wait))] if wait else []))
+        return HttpResponse.of(
+            self.code, self.body, *([("Retry-After", str(wait))] if wait else [])
+        )
 
 
 def details(at: Address, kind: str) -> Json:
@@ -30,42 +32,42 @@ def details(at: Address, kind: str) -> Json:
     return {key: value for key, value in named.items() if value}
 
 
-def not_modelled(what: str) -> Failure:
+def not_modelled(what: str) -> StatusError:
     message = f"FakeApiServer does not model {what}. Use kconflict.testing.RealApiServer."
-    return Failure(501, "NotImplemented", message)
+    return StatusError(501, "NotImplemented", message)
 
 
-def bad_request(message: str) -> Failure:
-    return Failure(400, "BadRequest", message)
+def bad_request(message: str) -> StatusError:
+    return StatusError(400, "BadRequest", message)
 
 
-def internal_error(why: str) -> Failure:
+def internal_error(why: str) -> StatusError:
     causes = [{"message": why}]
-    return Failure(500, "InternalError", f"Internal error occurred: {why}", {"causes": causes})
+    return StatusError(500, "InternalError", f"Internal error occurred: {why}", {"causes": causes})
 
 
-def no_such_path() -> Failure:
-    return Failure(404, "NotFound", "the server could not find the requested resource", {})
+def no_such_path() -> StatusError:
+    return StatusError(404, "NotFound", "the server could not find the requested resource", {})
 
 
-def not_found(at: Address) -> Failure:
-    message = f'{at.qualified(at.plural)} "{at.name}" not found'
-    return Failure(404, "NotFound", message, details(at, at.plural))
+def not_found(at: Address) -> StatusError:
+    message = f'{at.resource} "{at.name}" not found'
+    return StatusError(404, "NotFound", message, details(at, at.plural))
 
 
-def already_exists(at: Address, *, deleting: bool) -> Failure:
-    message = f'{at.qualified(at.plural)} "{at.name}" already exists'
+def already_exists(at: Address, *, deleting: bool) -> StatusError:
+    message = f'{at.resource} "{at.name}" already exists'
     prefix = "object is being deleted: " if deleting else ""
-    return Failure(409, "AlreadyExists", prefix + message, details(at, at.plural))
+    return StatusError(409, "AlreadyExists", prefix + message, details(at, at.plural))
 
 
-def conflict(at: Address, why: str, kind: str | None = None) -> Failure:
+def conflict(at: Address, why: str, kind: str | None = None) -> StatusError:
     kind = kind or at.plural
-    message = f'Operation cannot be fulfilled on {at.qualified(kind)} "{at.name}": {why}'
-    return Failure(409, "Conflict", message, details(at, kind))
+    message = f'Operation cannot be fulfilled on {qualified(kind, at.group)} "{at.name}": {why}'
+    return StatusError(409, "Conflict", message, details(at, kind))
 
 
-def stale(at: Address) -> Failure:
+def stale(at: Address) -> StatusError:
     return conflict(
         at,
         "the object has been modified; please apply your changes to the latest version and try "
@@ -73,7 +75,7 @@ def stale(at: Address) -> Failure:
     )
 
 
-def wrong_uid(at: Address, given: str, stored: str) -> Failure:
+def wrong_uid(at: Address, given: str, stored: str) -> StatusError:
     group = "" if at.is_built_in else at.group
     key = "/".join(filter(None, ("/registry", group, at.plural, at.namespace, at.name)))
     return conflict(
@@ -84,7 +86,7 @@ def wrong_uid(at: Address, given: str, stored: str) -> Failure:
     )
 
 
-def failed_precondition(at: Address, kind: str, field: str, given: str, stored: str) -> Failure:
+def failed_precondition(at: Address, kind: str, field: str, given: str, stored: str) -> StatusError:
     fate = "deleted and then recreated" if field == "UID" else "modified"
     why = (
         f"the {field} in the precondition ({given}) does not match the {field} in record "
@@ -93,20 +95,20 @@ def failed_precondition(at: Address, kind: str, field: str, given: str, stored: 
     return conflict(at, why, kind)
 
 
-def invalid(at: Address, kind: str, field: str, reason: str, why: str) -> Failure:
-    message = f'{at.qualified(kind)} "{at.name}" is invalid: {field}: {why}'
+def invalid(at: Address, kind: str, field: str, reason: str, why: str) -> StatusError:
+    message = f'{qualified(kind, at.group)} "{at.name}" is invalid: {field}: {why}'
     cause = {"reason": f"FieldValue{reason}", "message": why, "field": field}
-    return Failure(422, "Invalid", message, {**details(at, kind), "causes": [cause]})
+    return StatusError(422, "Invalid", message, {**details(at, kind), "causes": [cause]})
 
 
-def patch_does_not_apply() -> Failure:
+def patch_does_not_apply() -> StatusError:
     message = "the server rejected our request due to an error in our request"
-    return Failure(422, "Invalid", message, {})
+    return StatusError(422, "Invalid", message, {})
 
 
-def unsupported_patch_type() -> Failure:
+def unsupported_patch_type() -> StatusError:
     message = (
         "the body of the request was in an unknown format - accepted media types include: "
         "application/json-patch+json, application/merge-patch+json, application/apply-patch+yaml"
     )
-    return Failure(415, "UnsupportedMediaType", message)
+    return StatusError(415, "UnsupportedMediaType", message)

@@ -5,7 +5,7 @@ So when a module moves, this is the one file of the tests that changes.
 
 from kconflict import _streaks as streaks
 from kconflict import _telemetry as telemetry
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._follow_up import sightings, table, watch
 from kconflict._json import spelling
 from kconflict._json.diff import diff

@@ -7,11 +7,11 @@ from kconflict.testing import fast_retries
 from tests.support.clients import after, dig, put, raises_http, scale_up
 from tests.support.errors import STATUSES
 from tests.support.objects import WIDGET
-from tests.support.private import Meaning, Target, meaning
+from tests.support.private import Address, Meaning, meaning
 from tests.support.relay import Canned, busy
 from tests.support.webhook import webhook
 
-DEMO = Target("", "", "v1", "configmaps", "default", "demo")
+DEMO = Address("", "", "v1", "configmaps", "default", "demo")
 DENIED = {"message": 'admission webhook "a" denied the request: the object has been modified'}
 DOWN = {"message": 'Internal error occurred: failed calling webhook "a": connection refused'}
 

@@ -7,12 +7,12 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlencode
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._json import spelling
 
 T = TypeVar("T")
 # Takes the call's `Patience`, as it may have to ask the server.
-Locate = Callable[[Any], Coroutine[Any, Any, Target]]
+Locate = Callable[[Any], Coroutine[Any, Any, Address]]
 
 _SENDING = {"call_api", "request", "send", "GET", "POST", "PUT", "PATCH", "DELETE"}
 
@@ -91,11 +91,11 @@ class Handle(NamedTuple):
     uid: str | None = None
 
 
-def known(target: Target) -> Locate:
+def known(address: Address) -> Locate:
     """A `locate` that has nothing to look up."""
 
-    async def locate(requests: object) -> Target:
-        return target
+    async def locate(requests: object) -> Address:
+        return address
 
     return locate
 

@@ -4,7 +4,7 @@ import importlib
 import json
 from typing import Any
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._checks import lineage
 from kconflict._transport.clients.base import Handle, Reply, Request, known
 from kconflict._transport.clients.openapi import OpenApiAdapter
@@ -30,7 +30,7 @@ def _handle(
     if resource.namespaced and not namespace:
         raise TypeError(f"{resource.kind} is namespaced, so it needs namespace=.")
     plural, _, subresource = resource.name.partition("/")
-    target = Target(
+    address = Address(
         client.client.configuration.host,
         resource.group or "",
         resource.api_version,
@@ -40,4 +40,4 @@ def _handle(
         subresource,
         resource.kind,
     )
-    return Handle(DynamicAdapter(client.client, options), json.loads, known(target))
+    return Handle(DynamicAdapter(client.client, options), json.loads, known(address.checked()))

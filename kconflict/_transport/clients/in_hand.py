@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kconflict import _checks
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._checks import lineage
 from kconflict._json.encode import as_mapping
 from kconflict._transport import discovery
@@ -72,7 +72,7 @@ def handle_of(item: Any, client: Any, *, is_async: bool) -> Handle:
         given, other = ("a sync", "ObjectRef") if is_async else ("an async", "AsyncObjectRef")
         raise TypeError(f"That is {given} client. Use {other}.of.")
 
-    async def locate(requests: Any) -> Target:
+    async def locate(requests: Any) -> Address:
         return await discovery.locate(requests, api_version, kind, namespace, name)
 
     return Handle(adapter, _decoder(item, adapter, client or own), locate, uid or None)

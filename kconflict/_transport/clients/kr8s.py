@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from kconflict import _checks
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._recognise.client_errors import from_body
 from kconflict._transport.clients.base import Adapter, Handle, Reply, Request, httpx_response
 
@@ -103,10 +103,12 @@ def _handle(
     _checks.text("The object's name", name)
     adapter = Kr8sAdapter(api, is_async=cls._asyncio)
 
-    async def locate(requests: Any) -> Target:
+    async def locate(requests: Any) -> Address:
         await adapter.connect(requests.timeout)
         group, _, version = cls.version.rpartition("/")
         scope = (namespace or adapter.api.namespace) if cls.namespaced else None
-        return Target(adapter.server, group, version, cls.endpoint, scope, name, kind=cls.kind)
+        return Address(
+            adapter.server, group, version, cls.endpoint, scope, name, kind=cls.kind
+        ).checked()
 
     return Handle(adapter, lambda content: cls(json.loads(content), api=adapter.api), locate)

@@ -8,7 +8,7 @@ import json
 from collections.abc import Hashable
 from typing import Any
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._checks import lineage
 from kconflict._transport.clients.base import Adapter, Handle, Reply, Request, httpx_response, known
 
@@ -72,7 +72,7 @@ def _handle(client: Any, res: Any, name: str, *, namespace: str | None = None) -
     adapter, info = LightkubeAdapter(client), resources.api_info(res)
     owner = info.parent or info.resource
     scoped = issubclass(res, resources.NamespacedResource | resources.NamespacedSubResource)
-    target = Target(
+    address = Address(
         adapter.server,
         owner.group,
         owner.version,
@@ -83,4 +83,6 @@ def _handle(client: Any, res: Any, name: str, *, namespace: str | None = None) -
         info.resource.kind,
     )
     resource: Any = res
-    return Handle(adapter, lambda content: resource.from_dict(json.loads(content)), known(target))
+    return Handle(
+        adapter, lambda content: resource.from_dict(json.loads(content)), known(address.checked())
+    )

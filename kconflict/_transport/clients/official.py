@@ -4,15 +4,16 @@ import copy
 import inspect
 import json
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
-from kconflict._address import Target
+from kconflict._address import Address
 from kconflict._json.encode import complaint
 from kconflict._transport.clients.base import Handle, known
 from kconflict._transport.clients.openapi import OpenApiAdapter, kind_of_model, package_of
 
 _MAX_KNOWN_CALLS = 1000
 
-_known_calls: dict[object, tuple[Target, str | None]] = {}
+_known_calls: dict[object, tuple[Address, str | None]] = {}
 
 
 class _Intercepted(Exception):
@@ -51,13 +52,13 @@ def adapt(api: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     is_plain = all(type(value) is str for value in (*args, *kwargs.values()))
     key = (adapter.server, method, args, *kwargs.items()) if is_plain else None
     if (found := _known_calls.get(key)) is None:
-        found = _target_and_model(method, name, api, args, kwargs)
+        found = _address_and_model(method, name, api, args, kwargs)
         if len(_known_calls) >= _MAX_KNOWN_CALLS:
             _known_calls.clear()
         if key:
             _known_calls[key] = found
-    target, model = found
-    return Handle(adapter, adapter.decoder(model) if model else json.loads, known(target))
+    address, model = found
+    return Handle(adapter, adapter.decoder(model) if model else json.loads, known(address))
 
 
 def _generated(api_class: type, name: str) -> Any:
@@ -68,9 +69,9 @@ def _generated(api_class: type, name: str) -> Any:
     return None
 
 
-def _target_and_model(
+def _address_and_model(
     method: Any, name: str, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Target, str | None]:
+) -> tuple[Address, str | None]:
     template, values, model = _probe(method, api, args, kwargs)
     if name.startswith("get_"):
         model = None
@@ -78,7 +79,21 @@ def _target_and_model(
         returns = method.__annotations__["return"]
         model = getattr(returns, "__name__", returns)
     kind = model and kind_of_model(model)
-    return Target.from_template(api.api_client.configuration.host, template, values, kind), model
+    return _address_in(template, values, api.api_client.configuration.host, kind), model
+
+
+def _address_in(template: str, values: dict[str, Any], server: str, kind: str | None) -> Address:
+    """From an OpenAPI path such as `/api/v1/namespaces/{namespace}/pods/{name}/status`."""
+    head, named, subresource = template.partition("/{name}")
+    if not named:
+        raise TypeError("That call does not read one object. Pass a read_... or get_... call.")
+    steps = [values[s[1:-1]] if s.startswith("{") else unquote(s) for s in head.split("/")[1:]]
+    group, version = ("", steps[1]) if steps[0] == "api" else steps[1:3]
+    namespace = values["namespace"] if "{namespace}" in head else None
+    name = values["name"]
+    return Address(
+        server, group, version, steps[-1], namespace, name, subresource[1:], kind
+    ).checked()
 
 
 def _probe(method: Any, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

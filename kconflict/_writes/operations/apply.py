@@ -39,7 +39,7 @@ async def _apply(
     if stored is not None and call.retries.attempts == 1:
         guard = guard | {"resourceVersion": stored.version}
     guarded = {**body, "metadata": body["metadata"] | guard}
-    done = await call.requests.write(call.target, "PATCH", call.target.path(), guarded, **query)
+    done = await call.requests.write(call.address, "PATCH", call.address.path(), guarded, **query)
     if done.meaning is Meaning.READ_AGAIN:
         return Again(done.error())
     if done.meaning is not Meaning.DONE:
@@ -51,7 +51,7 @@ async def _apply(
     written = call.stored(done)
     if written.is_terminating and call.given_uid is None:
         return Again(None, "it is being deleted")
-    ignored.warn_of_dropped(done, body, call.target)
+    ignored.warn_of_dropped(done, body, call.address)
     has_changed = _note_changes(call, query["fieldManager"], stored, written)
     if "resourceVersion" in guard and not call.handle.adapter.dry_run:
         has_changed = written.version != stored.version
@@ -69,7 +69,7 @@ def _note_changes(call: Call, manager: str, stored: Stored, written: Stored) -> 
 
     ours = list(filter(is_ours, diff(stored.json, written.json)))
     if ours and not call.handle.adapter.dry_run:
-        fights.note(call.target, Change(stored.json, written.json, ours), written.json)
+        fights.note(call.address, Change(stored.json, written.json, ours), written.json)
     return bool(ours) or _entries(stored, manager) != _entries(written, manager)
 
 

@@ -114,7 +114,7 @@ def _can_decode(call: Call, offered: Stored) -> bool:
 
 def _unanswered(call: Call) -> OutcomeUnknown:
     return OutcomeUnknown(
-        f"This edit of {call.target} was sent by another call, which got no answer to it in time, "
+        f"This edit of {call.address} was sent by another call, which got no answer to it in time, "
         "so it may or may not have been applied. Read the object before you write it again."
     )
 

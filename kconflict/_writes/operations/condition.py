@@ -33,7 +33,7 @@ def set_condition(
     condition: Json = {"type": type_, "status": word, "reason": reason, "message": message}
 
     async def attempt(call: Call) -> Ending | Again:
-        has_field = _WITHOUT_GENERATION.isdisjoint((call.target.group, call.target.resource))
+        has_field = _WITHOUT_GENERATION.isdisjoint((call.address.group, call.address.resource))
         known = {"observedGeneration": generation} if has_field and generation is not None else {}
         return await _attempt(condition | known, call)
 
@@ -52,11 +52,11 @@ async def _attempt(condition: Json, call: Call) -> Ending | Again:
         answer = answer_of(error.__cause__ or error)
         # RBAC answers before the server looks for the subresource.
         may_lack_it = not was_inline and answer is not None and answer.code in (403, 404)
-        if not may_lack_it or not await discovery.lacks_status(call.requests, call.target):
+        if not may_lack_it or not await discovery.lacks_status(call.requests, call.address):
             raise
     else:
         is_ignored = was_inline and _is_missing(condition, ending)
-        if not is_ignored or await discovery.lacks_status(call.requests, call.target):
+        if not is_ignored or await discovery.lacks_status(call.requests, call.address):
             return ending
     call.write_status_inline(not was_inline)
     return await update.attempt(edit, call)

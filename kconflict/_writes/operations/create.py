@@ -52,11 +52,11 @@ def create_if_absent(manifest: object) -> Operation:
 
 
 async def complete(call: Call, manifest: object) -> Json:
-    body = as_meant({}, manifest_for(call.target, "manifest", manifest), call.target)
+    body = as_meant({}, manifest_for(call.address, "manifest", manifest), call.address)
     # kopf.adopt leaves `labels: {}`. Applied, that gives a custom object a new version each time.
     body["metadata"] = {key: value for key, value in body["metadata"].items() if value}
     # The official client's calls for custom objects know only the plural.
-    if "kind" not in body and (kind := await discovery.kind_of(call.requests, call.target)):
+    if "kind" not in body and (kind := await discovery.kind_of(call.requests, call.address)):
         body["kind"] = kind
     return body
 
@@ -86,20 +86,20 @@ def created(call: Call, body: Json, done: Exchange) -> Ending:
     stored = call.stored(done)
     # The built-in kinds replace the status with a first one of their own. Only a Node keeps it.
     status = body.get("status")
-    is_reset = call.target.is_built_in and call.target.resource != "nodes"
+    is_reset = call.address.is_built_in and call.address.resource != "nodes"
     is_ignored = is_reset and not ignored.is_blank(status) and done.body.get("status") != status
     also = ["status"] if is_ignored else []
-    ignored.warn_of_dropped(done, body, call.target, also)
+    ignored.warn_of_dropped(done, body, call.address, also)
     return Ending(Outcome.CREATED, stored)
 
 
 async def _create(call: Call, body: Json) -> Ending | Again:
-    done = await call.requests.write(call.target, "POST", call.target.collection_path, body)
+    done = await call.requests.write(call.address, "POST", call.address.collection_path, body)
     return Again(done.error()) if done.meaning is Meaning.READ_AGAIN else created(call, body, done)
 
 
 def _template(call: Call, initial: object) -> Stored:
-    content = spelling.dumps(manifest_for(call.target, "initial", initial))
+    content = spelling.dumps(manifest_for(call.address, "initial", initial))
     try:
         call.handle.decode(content)
     except Exception as error:

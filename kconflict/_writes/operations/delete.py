@@ -30,7 +30,7 @@ def delete(only_if: Callback | None, propagation: str | None, grace: int | None)
             if not await call_back(call, "only_if", only_if, current):
                 return Ending(Outcome.UNCHANGED, stored)
         body = options | {"preconditions": {"uid": stored.uid, "resourceVersion": stored.version}}
-        done = await call.requests.write(call.target, "DELETE", call.target.path(), body)
+        done = await call.requests.write(call.address, "DELETE", call.address.path(), body)
         if done.meaning is Meaning.READ_AGAIN:
             return Again(done.error())
         answer = call.stored(done)

@@ -37,8 +37,8 @@ class Patch:
         return await self.conclude(await self.send(self.call.requests.write))
 
     async def send(self, write: Callable[..., Awaitable[Exchange]]) -> Exchange:
-        target, body = self.call.target, self._preconditions.around(self.change.operations)
-        return await write(target, "PATCH", target.path(self.call.subresource), body)
+        address, body = self.call.address, self._preconditions.around(self.change.operations)
+        return await write(address, "PATCH", address.path(self.call.subresource), body)
 
     async def conclude(self, done: Exchange) -> Ending | Again | None:
         """None: it failed through no rival, and may pass if it starts over from a read."""
@@ -68,7 +68,7 @@ class Patch:
                 return Again(done.error())
         elif call.subresource == "status" and done.reply.status == 404:
             await call.read()  # /status says "not found" for a missing subresource too.
-            raise ignored.no_status_subresource(call.target) from done.error()
+            raise ignored.no_status_subresource(call.address) from done.error()
         raise call.failure(done)
 
     def _ending(self, done: Exchange) -> Ending:
@@ -81,7 +81,7 @@ class Patch:
         if is_dry_run or written.is_terminating or not self._preconditions.by_version:
             has_moved = self.change.shows_in(written.json)
         if has_moved and not is_dry_run:
-            fights.note(call.target, self.change, written.json)
+            fights.note(call.address, self.change, written.json)
         return Ending(Outcome.UPDATED if has_moved else Outcome.UNCHANGED, written)
 
 
@@ -89,16 +89,16 @@ async def plan(call: Call, edit: Edit, stored: Stored) -> Change:
     """Run `edit`, and refuse what the server would ignore."""
     change = Change.between(stored.json, await edit(call, stored))
     if call.scope is not None:
-        refuse_outside(call.scope, change, call.target)
+        refuse_outside(call.scope, change, call.address)
     sections = ignored.sections(change.operations)
     if call.subresource:
-        ignored.refuse_outside(call.subresource, change.operations, call.target)
-    elif call.target.resource == "namespaces" and "spec" in sections:
-        raise ignored.namespace_spec(call.target)
+        ignored.refuse_outside(call.subresource, change.operations, call.address)
+    elif call.address.resource == "namespaces" and "spec" in sections:
+        raise ignored.namespace_spec(call.address)
     elif (
         "status" in sections and not call.has_inline_status and await _has_status_subresource(call)
     ):
-        raise ignored.status_needs_update_status(call.target)
+        raise ignored.status_needs_update_status(call.address)
     return change
 
 
@@ -106,12 +106,12 @@ def _warn_of_dropped(call: Call, change: Change, done: Exchange) -> None:
     wanted = change.wanted
     is_status_ignored = done.body.get("status") == change.before.get("status")
     also = ["status"] if is_status_ignored and not ignored.is_blank(wanted.get("status")) else []
-    ignored.warn_of_dropped(done, wanted, call.target, also)
+    ignored.warn_of_dropped(done, wanted, call.address, also)
 
 
 async def _has_status_subresource(call: Call) -> bool:
     """False also where RBAC hides the answer. The write's result then shows what was ignored."""
-    done = await call.requests.read(call.target, call.target.path("status"))
+    done = await call.requests.read(call.address, call.address.path("status"))
     if done.meaning is not Meaning.DONE and done.reply.status not in (403, 404):
         raise done.error()
     return done.meaning is Meaning.DONE

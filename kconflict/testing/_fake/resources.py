@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing import _statuses
-from kconflict.testing._address import Address
-from kconflict.testing._kinds import BY_API_VERSION, BY_PLURAL, Resource
+from kconflict.testing._kinds import BY_API_VERSION, BY_PLURAL, Resource, with_kind
 
 Objects = dict[tuple[str, str, str, str], Json]
 
@@ -20,7 +20,7 @@ def subresources(objects: Objects, at: Address) -> Json | None:
     if at.kind:
         status: Json = {"status": {}} if BY_PLURAL[at.plural].has_status else {}
         return status | ({"scale": _SCALE} if at.kind in _SCALABLE else {})
-    crd = objects.get((*_CRDS, "", at.qualified(at.plural)), {})
+    crd = objects.get((*_CRDS, "", at.resource), {})
     if (version := _served(crd, at.version)) is None:
         return None
     return {k: v for k, v in (version.get("subresources") or {}).items() if v is not None}
@@ -52,7 +52,7 @@ def _entries(objects: Objects, api_version: str, one: Resource) -> Iterator[Json
     group, _, version = api_version.rpartition("/")
     entry = {"singularName": one.kind.lower(), "namespaced": one.namespaced, "kind": one.kind}
     yield {"name": one.plural, **entry, "verbs": _VERBS}
-    if has_status(objects, Address(group, version, "", one.plural, "", "")):
+    if has_status(objects, with_kind(Address("", group, version, one.plural, None, ""))):
         yield {"name": f"{one.plural}/status", **entry, "verbs": ["get", "patch", "update"]}
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing import _statuses
-from kconflict.testing._address import Address
 
 _METADATA = ("name", "namespace", "uid", "resourceVersion", "creationTimestamp")
 _OPERATORS = {

@@ -6,15 +6,16 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
+from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing import _statuses
-from kconflict.testing._address import Address
 from kconflict.testing._fake import scale
 from kconflict.testing._fake.merge import merge
 from kconflict.testing._fake.patches import apply_patch
 from kconflict.testing._fake.selectors import selector
 from kconflict.testing._fake.store import Store
-from kconflict.testing._http import Request, Response
+from kconflict.testing._http import HttpRequest, HttpResponse
+from kconflict.testing._kinds import address_in
 from kconflict.testing._rival import Rival
 from kconflict.testing._server import ApiServer
 
@@ -40,27 +41,27 @@ class FakeApiServer(ApiServer):
     def _start(self, cleanup: ExitStack) -> None:
         pass
 
-    def _send(self, request: Request) -> Response:
+    def _send(self, request: HttpRequest) -> HttpResponse:
         try:
             with self._lock:
                 answer = _serve(self._store, request)
-        except _statuses.Failure as failure:
+        except _statuses.StatusError as failure:
             return failure.response()
         except (AttributeError, KeyError, TypeError):
             return _statuses.bad_request("the object has the wrong shape").response()
-        return Response.of(201 if request.method == "POST" else 200, answer)
+        return HttpResponse.of(201 if request.method == "POST" else 200, answer)
 
     def _touch(self, rival: Rival, at: Address, item: Json) -> None:
         with self._lock:
             self._store.touch(at)
 
 
-def _serve(store: Store, request: Request) -> Json:
+def _serve(store: Store, request: HttpRequest) -> Json:
     if request.path.rstrip("/") == "/version":  # kr8s asks before anything else.
         return _VERSION
     if request.method == "GET" and (match := _DISCOVERY.fullmatch(request.path)):
         return store.discovery(match[1] or match[2])
-    at = Address.parse(request.path)
+    at = address_in(request.path)
     if at is None:
         raise _statuses.not_modelled("the list of API groups, or another path without a resource")
     body = _decode(request)
@@ -74,7 +75,7 @@ def _serve(store: Store, request: Request) -> Json:
     return _serve_object(store, request, at, body)
 
 
-def _serve_collection(store: Store, request: Request, at: Address, body: Any) -> Json:
+def _serve_collection(store: Store, request: HttpRequest, at: Address, body: Any) -> Json:
     if request.method == "GET":
         return store.list(at, selector(request.query))
     if request.method == "POST":
@@ -82,7 +83,7 @@ def _serve_collection(store: Store, request: Request, at: Address, body: Any) ->
     raise _statuses.not_modelled(f"{request.method} on a collection")
 
 
-def _serve_object(store: Store, request: Request, at: Address, body: Any) -> Json:
+def _serve_object(store: Store, request: HttpRequest, at: Address, body: Any) -> Json:
     if request.method == "GET":
         return store.get(at)
     if request.method == "PUT":
@@ -95,7 +96,7 @@ def _serve_object(store: Store, request: Request, at: Address, body: Any) -> Jso
     raise _statuses.not_modelled(f"{request.method} on an object")
 
 
-def _serve_scale(store: Store, request: Request, at: Address, body: Any) -> Json:
+def _serve_scale(store: Store, request: HttpRequest, at: Address, body: Any) -> Json:
     item, paths = store.get(at), (store.subresources(at) or {})["scale"]
     if request.method == "PATCH":
         current = scale.view(at, item, paths, strict=False)
@@ -105,7 +106,7 @@ def _serve_scale(store: Store, request: Request, at: Address, body: Any) -> Json
     return scale.view(at, item, paths)
 
 
-def _check_subresource(store: Store, request: Request, at: Address) -> None:
+def _check_subresource(store: Store, request: HttpRequest, at: Address) -> None:
     if at.subresource not in ("status", "scale") or request.method not in ("GET", "PUT", "PATCH"):
         raise _statuses.not_modelled(f"{request.method} on the /{at.subresource} subresource")
     declared = store.subresources(at)
@@ -115,7 +116,7 @@ def _check_subresource(store: Store, request: Request, at: Address) -> None:
         raise _statuses.no_such_path() if at.kind else _statuses.not_found(at)
 
 
-def _decode(request: Request) -> Any:
+def _decode(request: HttpRequest) -> Any:
     if request.headers.get_content_type().startswith("application/apply-patch"):
         raise _statuses.not_modelled("server-side apply")
     try:
@@ -124,7 +125,7 @@ def _decode(request: Request) -> Any:
         raise _statuses.bad_request("the request body is not JSON") from None
 
 
-def _options(request: Request, body: Any) -> Json:
+def _options(request: HttpRequest, body: Any) -> Json:
     return request.query | (body if request.method == "DELETE" and isinstance(body, dict) else {})
 
 

@@ -5,10 +5,10 @@ import datetime
 import uuid
 from collections.abc import Callable
 
+from kconflict._address import Address
 from kconflict._json.diff import same
 from kconflict._json.encode import Json
 from kconflict.testing import _statuses
-from kconflict.testing._address import Address
 from kconflict.testing._fake import resources
 
 _SERVER_OWNED = (
@@ -51,7 +51,7 @@ class Store:
         self._version = 0
 
     def __contains__(self, at: Address) -> bool:
-        return at.key in self._objects
+        return _key(at) in self._objects
 
     def subresources(self, at: Address) -> Json | None:
         return resources.subresources(self._objects, at)
@@ -65,13 +65,13 @@ class Store:
     def get(self, at: Address) -> Json:
         if at not in self:
             raise _statuses.not_found(at)
-        return self._objects[at.key]
+        return self._objects[_key(at)]
 
     def list(self, at: Address, matches: Callable[[Json], bool]) -> Json:
         items = [
             item
             for (group, plural, namespace, _), item in sorted(self._objects.items())
-            if (group, plural) == (at.group, at.plural) and at.namespace in ("", namespace)
+            if (group, plural) == (at.group, at.plural) and at.namespace in (None, namespace)
         ]
         kind = at.kind or (items[0]["kind"] if items else "")
         return {
@@ -92,7 +92,7 @@ class Store:
             raise _statuses.invalid(at, new["kind"], "metadata.name", "Required", why)
         if "resourceVersion" in metadata:
             why = "resourceVersion should not be set on objects to be created"
-            raise _statuses.Failure(500, "", why)
+            raise _statuses.StatusError(500, "", why)
         if at in self:
             raise _statuses.already_exists(at, deleting=_is_deleting(self.get(at)))
         for key in _SERVER_OWNED:
@@ -128,7 +128,7 @@ class Store:
             new["metadata"].pop(key, None)
         new["metadata"] |= {k: v for k, v in old["metadata"].items() if k in _SERVER_OWNED}
         if _is_deleting(old) and not new["metadata"].get("finalizers"):
-            del self._objects[at.key]
+            del self._objects[_key(at)]
             return new
         if same(old, new):
             return old
@@ -151,7 +151,7 @@ class Store:
             if "generation" in metadata:
                 marks["generation"] = metadata["generation"] + 1
             return self._save(at, {**old, "metadata": metadata | marks})
-        del self._objects[at.key]
+        del self._objects[_key(at)]
         if at.is_built_in and at.plural in _RETURNED_ON_DELETE:
             return old
         return {
@@ -170,8 +170,12 @@ class Store:
     def _save(self, at: Address, new: Json) -> Json:
         self._version += 1
         metadata = {**new["metadata"], "resourceVersion": str(self._version)}
-        self._objects[at.key] = saved = {**new, "metadata": metadata}
+        self._objects[_key(at)] = saved = {**new, "metadata": metadata}
         return saved
+
+
+def _key(at: Address) -> tuple[str, str, str, str]:
+    return at.group, at.plural, at.namespace or "", at.name
 
 
 def _normalised(at: Address, body: Json, kind: str | None = None) -> Json:

@@ -6,26 +6,26 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from kconflict.testing._http import Request
+from kconflict.testing._http import HttpRequest
 
 _ESTABLISHED = "01"
 
 
-def is_trusted(request: Request) -> bool:
+def is_trusted(request: HttpRequest) -> bool:
     if _is_from_a_web_page(request):
         return False
     # Only Linux tells whose a connection is. The table can skip a row while it changes.
     return sys.platform != "linux" or any(_is_our_users(request) for _ in range(3))
 
 
-def _is_from_a_web_page(request: Request) -> bool:
+def _is_from_a_web_page(request: HttpRequest) -> bool:
     """A browser runs as our user, for any site. One that rebinds its name shows in Host."""
     host = urlsplit(f"//{request.headers.get('Host', '')}").hostname
     is_marked = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
     return is_marked or host not in ("127.0.0.1", "localhost")
 
 
-def _is_our_users(request: Request) -> bool:
+def _is_our_users(request: HttpRequest) -> bool:
     # The row of a closed socket says uid 0, whoever had it.
     wanted = [*(_spelt(*end) for end in request.ends), _ESTABLISHED]
     rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())

@@ -7,14 +7,14 @@ from contextlib import ExitStack, suppress
 
 import urllib3
 
+from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing import _rival
-from kconflict.testing._address import Address
-from kconflict.testing._http import Request, Response
+from kconflict.testing._http import HttpRequest, HttpResponse
 from kconflict.testing._real import access
 from kconflict.testing._real.control_plane import ControlPlane
 from kconflict.testing._server import ApiServer
-from kconflict.testing._statuses import Failure
+from kconflict.testing._statuses import StatusError
 
 # Each side of the proxy sets its own.
 _NOT_PASSED_ON = ("connection", "content-length", "date", "host", "transfer-encoding")
@@ -42,12 +42,12 @@ class RealApiServer(ApiServer):
         )
         cleanup.callback(self._pool.close)
 
-    def _respond(self, request: Request) -> Response:
+    def _respond(self, request: HttpRequest) -> HttpResponse:
         if not _has_token(request) and not access.is_trusted(request):
-            return Failure(401, "Unauthorized", _UNTRUSTED).response()
+            return StatusError(401, "Unauthorized", _UNTRUSTED).response()
         return super()._respond(request)
 
-    def _send(self, request: Request) -> Response:
+    def _send(self, request: HttpRequest) -> HttpResponse:
         headers = urllib3.HTTPHeaderDict(_passed_on(request.headers.items()))
         # Any other token goes on as it is, so that a test can try its operator's RBAC.
         if not _has_token(request):
@@ -67,7 +67,7 @@ class RealApiServer(ApiServer):
         except urllib3.exceptions.HTTPError as error:
             raise ConnectionAbortedError("kube-apiserver did not answer.") from error
         abort = functools.partial(_abort, answer) if "watch" in request.query else None
-        return Response(answer.status, _passed_on(answer.headers.items()), body, abort)
+        return HttpResponse(answer.status, _passed_on(answer.headers.items()), body, abort)
 
     def _touch(self, rival: _rival.Rival, at: Address, item: Json) -> None:
         # Not a label or an annotation: kopf takes those for an update, and a Deployment for a new
@@ -82,10 +82,10 @@ class RealApiServer(ApiServer):
         }
         others = [e for e in metadata.get("managedFields", ()) if e.get("manager") != _TOUCHER]
         metadata["managedFields"] = [*others, mark]
-        rival.put(at.object_path, item)
+        rival.put(at.path(), item)
 
 
-def _has_token(request: Request) -> bool:
+def _has_token(request: HttpRequest) -> bool:
     return len(request.headers.get("Authorization", "").split()) > 1
 
 
