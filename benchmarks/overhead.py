@@ -176,13 +176,17 @@ def memory(objects):
     ).get_cluster_custom_object
     body = b'{"metadata": {"resourceVersion": "%d"}, "spec": {"replicas": %d}}'
     answers = {"GET": Reply(200, {}, body % (1, 1)), "PATCH": Reply(200, {}, body % (2, 2))}
+
+    async def send(request):
+        return answers[request.method]
+
     processor = kconflict.DowngradeConflicts(escalation=kconflict.Escalation())
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # Takes the reports.
     gc.collect()
     tracemalloc.start()
     for n in range(objects):
         ref = kconflict.ObjectRef(read, "example.com", "v1", "widgets", f"widget-{n}")
-        ref._handle.adapter.send = lambda request: answers[request.method]
+        ref._client.adapter.send = send
         ref.update(lambda obj: obj["spec"].update(replicas=2))
         processor(None, "error", {"event": "failed", "exc_info": conflict(f"widget-{n}")})
     gc.collect()

@@ -1,9 +1,7 @@
 """Checks of users' arguments and return values."""
 
-import functools
 import inspect
 import math
-from collections.abc import Mapping
 
 
 def seconds(name: str, value: object, *, zero: bool = False) -> None:
@@ -42,28 +40,3 @@ def function(name: str, value: object) -> None:
             f"{name} cannot take a generator: its body runs only after the call has returned. "
             "Move the read and the write into a plain function."
         )
-
-
-def lineage(value: object) -> Mapping[tuple[str, str], type]:
-    """The classes of `value` by (top-level package, name): isinstance without the import."""
-    cls: type = type(value)
-    return _lineage(cls)
-
-
-@functools.lru_cache(maxsize=256)
-def _lineage(cls: type) -> Mapping[tuple[str, str], type]:
-    return {(one.__module__.partition(".")[0], one.__name__): one for one in cls.__mro__}
-
-
-def is_pending(value: object) -> bool:
-    """Whether `value` is work that still has to be awaited."""
-    # Every kr8s object has an __await__, the sync ones too.
-    return inspect.isawaitable(value) and ("kr8s", "APIObject") not in lineage(value)
-
-
-def refuse_pending(value: object, advice: str) -> None:
-    """Raise if sync code was handed an awaitable, which nothing would ever run."""
-    if is_pending(value):
-        if inspect.iscoroutine(value):
-            value.close()  # Spares the user a second, vaguer "never awaited" warning.
-        raise TypeError(advice)

@@ -6,10 +6,12 @@ import os
 import queue
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -19,20 +21,36 @@ def in_forked_child(callback: Callable[[], object]) -> None:
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
-    """For state that the whole process shares. Free again in a forked child.
+    """This lock guards state that the whole process shares. It is free again in a forked child.
 
-    Re-entrant, as a signal handler or a finalizer may log. Entered and left in C, so that an
-    exception from a signal handler cannot strike in between and leave it held.
+    It is re-entrant, as a signal handler or a finalizer may log. It is entered and left in C, so
+    that an exception from a signal handler cannot strike in between and leave it held.
     """
 
     def __init__(self) -> None:
         in_forked_child(self._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class ThreadGate:
-    """Where one thread waits until any other wakes it. A wake-up that comes early is kept."""
+class BoundedMap(OrderedDict[K, T], Generic[K, T]):
+    """This map holds at most `limit` entries. The one that was put longest ago makes room."""
 
-    is_served = True
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self.limit = limit
+
+    def put(self, key: K, value: T) -> None:
+        """Safe without a lock, as each step is atomic and none relies on the one before."""
+        self.pop(key, None)
+        self[key] = value
+        if len(self) > self.limit:
+            with suppress(KeyError):
+                self.popitem(last=False)
+
+
+class ThreadGate:
+    """At a gate, one thread waits until another wakes it. A wake-up that comes early is kept."""
+
+    is_served = True  # These two can change only for a task.
     is_cancelled = False
 
     def __init__(self) -> None:
@@ -48,7 +66,7 @@ class ThreadGate:
 
 
 class TaskGate:
-    """`ThreadGate` for a task."""
+    """This is a `ThreadGate` at which an asyncio task waits."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()

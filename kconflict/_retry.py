@@ -16,6 +16,7 @@ import tenacity
 
 from kconflict import _checks, _telemetry
 from kconflict._address import Address
+from kconflict._clients.registry import refuse_pending
 from kconflict._errors import RetriesExhausted
 from kconflict._follow_up.table import Attempts
 from kconflict._own_log import log
@@ -245,7 +246,7 @@ def _decorate(policy: Policy, function: Callable[..., Any]) -> Callable[..., Any
             retries.begin_attempt()
             with followed:
                 result = function(*args, **kwargs)
-                _checks.refuse_pending(result, returned_awaitable)
+                refuse_pending(result, returned_awaitable)
             return result
 
         followed = Attempts(policy.max_wait)

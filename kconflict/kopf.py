@@ -21,6 +21,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from kconflict import _checks, _telemetry
+from kconflict._clients.registry import refuse_pending
 from kconflict._follow_up import watch
 from kconflict._follow_up.sightings import locate
 from kconflict._logs.chains import Found, explain
@@ -210,7 +211,7 @@ def _wrap(handler: Callable[..., Any], options: _Options) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         with requeuing(kwargs):
             result = handler(*args, **kwargs)
-            _checks.refuse_pending(
+            refuse_pending(
                 result,
                 f"{name}() returned an awaitable, which kopf would never await. Make the handler, "
                 "and every wrapper around it, an `async def`.",

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kconflict._address import usual_plural
+from kconflict._clients.registry import library_of
 from kconflict._concurrency import Lock
-from kconflict._recognise.client_errors import headers_of
 from kconflict._recognise.kinds import ConflictInfo
 
 _MAX_REFUSALS = 1000
@@ -99,7 +99,7 @@ def locate(
     conflict: ConflictInfo, error: BaseException | None, fields: Mapping[str, object]
 ) -> Sighting | None:
     """None if no object is named. A record's `fields` give the namespace if no request does."""
-    refusal = _refusals.get(id(headers_of(error))) if error is not None else None
+    refusal = _refusals.get(id(library_of(error).headers_in(error))) if error is not None else None
     if refusal is None:
         if not conflict.resource or not conflict.name:
             return None

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kconflict._address import Address
+from kconflict._clients.registry import answer_of
 from kconflict._concurrency import Lock, in_forked_child
 from kconflict._follow_up import sightings
 from kconflict._follow_up.alarm import Alarm
 from kconflict._follow_up.report import Origin, Report
 from kconflict._follow_up.sightings import Place, Sighting
 from kconflict._recognise.classify import classify
-from kconflict._recognise.client_errors import answer_of
 from kconflict._streaks import Escalation, Tally, end_streaks
 
 MAX_ENTRIES = 10_000

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from kconflict._address import Address
+from kconflict._clients.registry import LIBRARIES
 from kconflict._concurrency import Lock
 from kconflict._follow_up import sightings, table
 from kconflict._follow_up.sightings import Place
@@ -31,7 +32,8 @@ def start(watcher: object) -> None:
     with _lock:
         _watchers.add(watcher)
         modules = len(sys.modules)
-        wrapped = [_wrap(*seam) for seam in _SEAMS]
+        wrapped = [_wrap(*seam) for library in LIBRARIES for seam in library.seams]
+        wrapped.append(_wrap(KOPF_SEAM[0], "", KOPF_SEAM[1], _kopf))
         _modules_seen = modules if all(wrapped) else 0
 
 
@@ -61,7 +63,9 @@ def _wrap(module_name: str, class_name: str, name: str, wrapper_for: Callable[..
     if not inspect.isfunction(method):
         return False
     if inspect.unwrap(method, stop=_wrappers.__contains__) not in _wrappers:
-        wrapper = functools.wraps(method)(wrapper_for(method))
+        wrapper = functools.wraps(method)(
+            wrapper_for(method, lambda describe: _look(lambda: _saw(*describe())))
+        )
         _wrappers.add(wrapper)
         setattr(holder, name, wrapper)
     return True
@@ -75,7 +79,7 @@ def _look(see: Callable[..., None], *args: Any) -> None:
             return
 
 
-def _saw(method: str, url: str, query: Any, body: Any, code: int, answer: Any) -> None:
+def _saw(method: str, url: str, query: Any, body: Any, code: int, headers: object) -> None:
     is_write = method in _WRITES
     if not (200 <= code < 300 or code == (409 if is_write else 404)):
         return
@@ -84,7 +88,7 @@ def _saw(method: str, url: str, query: Any, body: Any, code: int, answer: Any) -
     if (place := _place(method, url, parameters, body)) is None:
         return
     if code == 409:
-        sightings.refused(place, getattr(answer, "headers", None), is_create=method == "POST")
+        sightings.refused(place, headers, is_create=method == "POST")
         table.refused(place, is_create=method == "POST")
     elif not is_write:
         table.requested(place, wrote=False)
@@ -117,88 +121,6 @@ def _json(body: Any) -> dict[str, Any]:
     return body if isinstance(body, dict) else {}
 
 
-def _saw_openapi(args: tuple[Any, ...], kwargs: dict[str, Any], answer: Any) -> None:
-    """`answer` is a response or an ApiException. Which one a 409 is depends on the release."""
-    method = args[1] if len(args) > 1 else kwargs["method"]
-    url = args[2] if len(args) > 2 else kwargs["url"]
-    _saw(method.upper(), url, kwargs.get("query_params"), kwargs.get("body"), answer.status, answer)
-
-
-def _saw_response(response: Any) -> None:
-    """One of httpx or of requests."""
-    request = response.request
-    body = None
-    if request.method in ("POST", "DELETE"):
-        body = request.body if hasattr(request, "body") else request.content
-    _saw(request.method, str(request.url), None, body, response.status_code, response)
-
-
-def _openapi(request: Callable[..., Any]) -> Callable[..., Any]:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        try:
-            response = request(*args, **kwargs)
-        except Exception as error:
-            _look(_saw_openapi, args, kwargs, error)
-            raise
-        _look(_saw_openapi, args, kwargs, response)
-        return response
-
-    return watched
-
-
-def _async_openapi(request: Callable[..., Any]) -> Callable[..., Any]:
-    async def watched(*args: Any, **kwargs: Any) -> Any:
-        try:
-            response = await request(*args, **kwargs)
-        except Exception as error:
-            _look(_saw_openapi, args, kwargs, error)
-            raise
-        _look(_saw_openapi, args, kwargs, response)
-        return response
-
-    return watched
-
-
-def _pykube(send: Callable[..., Any]) -> Callable[..., Any]:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        response = send(*args, **kwargs)
-        _look(_saw_response, response)
-        return response
-
-    return watched
-
-
-def _lightkube(handle_response: Callable[..., Any]) -> Callable[..., Any]:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        _look(lambda: _saw_response(args[2]))
-        return handle_response(*args, **kwargs)
-
-    return watched
-
-
-class _Kr8sCall:
-    """Around the context manager that `call_api` returns."""
-
-    def __init__(self, call: Any) -> None:
-        self._call = call
-
-    async def __aenter__(self) -> Any:
-        try:
-            response = await self._call.__aenter__()
-        except Exception as error:
-            _look(_saw_response, getattr(error, "response", None))
-            raise
-        _look(_saw_response, response)
-        return response
-
-    async def __aexit__(self, *exc_info: object) -> Any:
-        return await self._call.__aexit__(*exc_info)
-
-
-def _kr8s(call_api: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: _Kr8sCall(call_api(*args, **kwargs))
-
-
 def _saw_handler_succeed(kwargs: dict[str, Any]) -> None:
     handler, body = kwargs["handler"], getattr(kwargs["cause"], "body", {})  # An activity has none.
     # One of on.event retries nothing, but prints as a change handler of the same name does.
@@ -206,7 +128,7 @@ def _saw_handler_succeed(kwargs: dict[str, Any]) -> None:
         table.succeeded(handler_run(str(handler), body.get("metadata", {}).get("uid")))
 
 
-def _kopf(invoke_handler: Callable[..., Any]) -> Callable[..., Any]:
+def _kopf(invoke_handler: Callable[..., Any], _: object) -> Callable[..., Any]:
     async def watched(*args: Any, **kwargs: Any) -> Any:
         result = await invoke_handler(*args, **kwargs)
         _look(_saw_handler_succeed, kwargs)
@@ -216,12 +138,3 @@ def _kopf(invoke_handler: Callable[..., Any]) -> Callable[..., Any]:
 
 
 KOPF_SEAM = ("kopf._core.actions.execution", "invoke_handler")
-_SEAMS = (
-    ("kubernetes.client.rest", "RESTClientObject", "request", _openapi),
-    ("kubernetes.aio.client.rest", "RESTClientObject", "request", _async_openapi),
-    ("kubernetes_asyncio.client.rest", "RESTClientObject", "request", _async_openapi),
-    ("pykube.http", "KubernetesHTTPAdapter", "send", _pykube),
-    ("lightkube.core.generic_client", "GenericClient", "handle_response", _lightkube),
-    ("kr8s._api", "Api", "call_api", _kr8s),
-    (KOPF_SEAM[0], "", KOPF_SEAM[1], _kopf),
-)

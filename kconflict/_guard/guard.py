@@ -10,10 +10,10 @@ from inspect import ismodule
 from typing import Any, Self
 
 from kconflict import _checks, _telemetry
+from kconflict._clients.registry import fields_of
 from kconflict._follow_up import table
 from kconflict._follow_up.report import Origin
 from kconflict._guard.watchdog import Health, Watchdog
-from kconflict._json.encode import fields_of
 from kconflict._logs.chains import explain
 from kconflict._logs.decide import AMBIENT, Failure
 from kconflict._own_log import LOGGER, log

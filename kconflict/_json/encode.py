@@ -1,13 +1,12 @@
-"""Turn a client's object into plain JSON, strictly.
+"""Turn a client's object into plain JSON, strictly, and JSON into the bytes that Go would write.
 
-The clients' own encoders are too forgiving: one sends any unknown object as its `__dict__`.
+The clients' own encoders are too forgiving: one sends any unknown object as its `__dict__`. And
+the spelling matters, as a patch's `test` compares values as they are spelt, not as they mean.
 """
 
-import dataclasses
 import datetime
 import decimal
 import enum
-import functools
 import json
 import math
 import re
@@ -15,74 +14,33 @@ import uuid
 from collections.abc import Container, Mapping
 from typing import Any
 
-from kconflict._checks import lineage
+from kconflict._clients.registry import fields_of, json_names, library_of
 from kconflict._errors import BadEdit
 
 Json = dict[str, Any]
 
-_DYNAMIC_OBJECTS = {
-    (package, name)
-    for package in ("kubernetes", "kubernetes_asyncio")
-    for name in ("ResourceInstance", "ResourceField")
-}
 _SCALARS = frozenset({str, int, bool, type(None)})
 _NOT_FIELDS = ("discriminator", "local_vars_configuration")
 # Python's own limit usually comes first. But 3.13.0 stops checking it once a function is hot,
 # and recurses until the memory is gone.
 _MAX_DEPTH = 1000
+# An apply is parsed as YAML, which takes these only as escapes. Go does not escape them.
+_NOT_IN_YAML = r"\x7f-\x9f\ufeff\ufffe\uffff"
+_ESCAPED = re.compile(rf"[\u2028\u2029\ud800-\udfff{_NOT_IN_YAML}]")
+# Releases of Go also differ in how they write control characters.
+_SPELT_OTHERWISE = re.compile(rf"[\x00-\x08\x0b\x0c\x0e-\x1f{_NOT_IN_YAML}]")
 
 
 class ModelJson(Json):
-    """The JSON of a typed model, which remembers that model."""
+    """This is the JSON of a typed model. It remembers that model, as its `origin`."""
 
     __slots__ = ("origin",)
     origin: object
 
 
-def fields_of(value: Any) -> Mapping[str, Any] | None:
-    """A model's fields by their JSON names; None if `value` is no client's model."""
-    cls: type = type(value)
-    if (names := _json_names(cls)) is not None:
-        return {name: getattr(value, attribute) for attribute, name in names.items()}
-    classes = lineage(value)
-    if ("kr8s", "APIObject") in classes:
-        return value.raw  # type: ignore[no-any-return]
-    if ("pykube", "APIObject") in classes:
-        return value.obj  # type: ignore[no-any-return]
-    if not _DYNAMIC_OBJECTS.isdisjoint(classes):
-        return value.to_dict()  # type: ignore[no-any-return]
-    return None
-
-
-def as_mapping(value: Any) -> Mapping[str, Any] | None:
-    """A mapping as it is, or the fields of a client's object. None for anything else."""
-    return value if isinstance(value, Mapping) else fields_of(value)
-
-
 def canonical(value: Any) -> str:
     """A hashable form of a JSON value."""
     return json.dumps(value, sort_keys=True)
-
-
-def complaint(error: Exception) -> str:
-    """What a client's validation found, without the values that its own text quotes."""
-    if not hasattr(error, "errors"):
-        named = re.search(r"`(\w+)`", str(error))
-        return f"{named[1] if named else 'a field'} is missing or has the wrong type."
-    problems = error.errors(include_input=False)  # pydantic
-    return " ".join(f"{next(iter(p['loc']), 'input')}: {p['msg']}." for p in problems[:3])
-
-
-@functools.lru_cache(maxsize=1024)
-def _json_names(cls: Any) -> Mapping[str, str] | None:
-    """A model class's JSON names by attribute."""
-    if names := getattr(cls, "attribute_map", None):  # kubernetes, kubernetes_asyncio
-        return names  # type: ignore[no-any-return]
-    if attributes := getattr(cls, "__struct_fields__", None):  # lightkube
-        return dict(zip(attributes, cls.__struct_encode_fields__, strict=True))
-    if dataclasses.is_dataclass(cls) and hasattr(cls, "to_dict"):  # lightkube 0.x
-        return {f.name: f.metadata.get("json", f.name) for f in dataclasses.fields(cls)}
-    return None
 
 
 def _refuse_stray_attributes(model: object, known: Container[str]) -> None:
@@ -119,10 +77,10 @@ def _encode(value: Any, section: str, depth: int, in_model: bool = False) -> Any
         raise RecursionError
     if cls is list or cls is tuple:
         return [_encode(item, section, depth) for item in value]
-    if cls is not dict and (names := _json_names(cls)) is not None:
+    if cls is not dict and (names := json_names(cls)) is not None:
         return _model(value, names, section, depth)
     if cls is dict or isinstance(value, Mapping):
-        if cls is not dict and ("lightkube", "Generic") in lineage(value):
+        if cls is not dict and library_of(value).drops_attributes(value):
             _refuse_stray_attributes(value, ())
         return {
             key if type(key) is str else _key(key, section): (
@@ -181,3 +139,37 @@ def _scalar(value: object, section: str, in_model: bool) -> Any:
         f"A value in {section or 'the object'} is of type {type(value).__name__}, which cannot be "
         f"serialised as JSON. {cure} first. Nothing was written."
     )
+
+
+def go_json(value: Any) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
+
+
+def go_json_for_test(value: Any) -> bytes:
+    """Go escapes HTML too. That is done only where it matters, as it takes six times the room."""
+    return re.sub(rb"[<>&]", lambda found: b"\\u%04x" % found[0][0], go_json(value))
+
+
+def go_json_patch(operations: list[Any]) -> bytes:
+    return b"[%s]" % b",".join(
+        go_json_for_test(op) if op["op"] == "test" else go_json(op) for op in operations
+    )
+
+
+def go_time(value: datetime.datetime) -> str:
+    """Only a MicroTime has a fraction."""
+    return value.astimezone(datetime.UTC).isoformat().replace("+00:00", "Z")
+
+
+def is_comparable(value: Any) -> bool:
+    """Whether the server can test for `value`."""
+    if isinstance(value, dict):
+        return all(map(is_comparable, value.values()))
+    if isinstance(value, list):
+        return None not in value and all(map(is_comparable, value))  # It would hang up on us.
+    if isinstance(value, str):
+        return not _SPELT_OTHERWISE.search(value)
+    if isinstance(value, float):  # Go writes 1e-7 for 1e-07, and 1 for 1.0.
+        return "e" not in repr(value) and not value.is_integer()
+    return True

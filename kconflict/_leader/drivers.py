@@ -13,7 +13,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from kconflict import _checks
+from kconflict._clients.registry import is_pending, refuse_pending
 from kconflict._concurrency import TaskGate, ThreadGate, run_sync, wait_until
 
 Job = Callable[[], Coroutine[Any, Any, None]]
@@ -83,7 +83,7 @@ class ThreadDriver(Driver):
         threading.Thread(target=run, name=_NAME, daemon=True).start()
 
     async def call(self, name: str, callback: Callback) -> None:
-        _checks.refuse_pending(callback(), f"{name} returned an awaitable. Use AsyncLeaderElector.")
+        refuse_pending(callback(), f"{name} returned an awaitable. Use AsyncLeaderElector.")
 
     def is_interruption(self, error: BaseException) -> bool:
         return False
@@ -123,7 +123,7 @@ class TaskDriver(Driver):
     async def call(self, name: str, callback: Callback) -> None:
         result: Any = callback()
         # A task that it has started, as in `lambda: create_task(...)`, is not part of the call.
-        if _checks.is_pending(result) and not isinstance(result, asyncio.Task):
+        if is_pending(result) and not isinstance(result, asyncio.Task):
             await result
 
     def is_interruption(self, error: BaseException) -> bool:

@@ -1,6 +1,5 @@
 """The two public electors, and the checks of their arguments."""
 
-import importlib
 import inspect
 import os
 import socket
@@ -9,14 +8,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, Self, TypeVar
 
 from kconflict import _checks
+from kconflict._clients.base import BoundClient
+from kconflict._clients.registry import bind_read, library_of, refuse_pending
 from kconflict._concurrency import run_sync
 from kconflict._leader.campaign import Campaign, Timings
 from kconflict._leader.drivers import Driver, TaskDriver, ThreadDriver
 from kconflict._leader.lease import Lease
 from kconflict._leader.work import NO_ASYNC_FUNCTION, run
-from kconflict._transport.clients import lightkube
-from kconflict._transport.clients.base import Handle
-from kconflict._transport.clients.choose import handle_for
 
 T = TypeVar("T")
 
@@ -43,7 +41,7 @@ class _Elector:
             _checks.text(label, value)
         handle = _handle(coordination_api, name, namespace, is_async=self._is_async)
         self._adapter = handle.adapter
-        self._address = run_sync(handle.locate(None))  # These clients need no request for it.
+        self._address = run_sync(handle.locate(0))  # These clients need no request for it.
         self._callbacks = {"on_started": on_started, "on_stopped": on_stopped}
         for label, callback in self._callbacks.items():
             _check_callback(label, callback, is_async=self._is_async)
@@ -180,7 +178,7 @@ class AsyncLeaderElector(_Elector):
             TypeError: `work` is no async function.
             RuntimeError: It is called outside the `async with` block.
         """
-        _checks.refuse_pending(work, NO_ASYNC_FUNCTION)
+        refuse_pending(work, NO_ASYNC_FUNCTION)
         if not callable(work) or inspect.isasyncgenfunction(work):
             raise TypeError(NO_ASYNC_FUNCTION)
         campaign = self._opened()
@@ -202,14 +200,10 @@ def _new_identity() -> str:
     return f"{socket.gethostname()}_{uuid.uuid4()}"
 
 
-def _handle(api: Any, name: str, namespace: str, *, is_async: bool) -> Handle:
+def _handle(api: Any, name: str, namespace: str, *, is_async: bool) -> BoundClient:
     try:
-        if lightkube.CLIENTS.isdisjoint(_checks.lineage(api)):
-            read, args = api.read_namespaced_lease, [name]
-        else:
-            resources = importlib.import_module("lightkube.resources.coordination_v1")
-            read, args = api.get, [resources.Lease, name]
-        handle = handle_for(read, tuple(args), {"namespace": namespace}, is_async=is_async)
+        read = library_of(api).lease_read(api)
+        handle = bind_read(read, (name,), {"namespace": namespace}, is_async=is_async)
     except (AttributeError, TypeError):
         raise TypeError(
             "coordination_api must be a CoordinationV1Api or a lightkube client: a sync one for "

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from kconflict._address import Address
+from kconflict._clients.base import Adapter
 from kconflict._json.encode import Json
 from kconflict._transport.answers import Meaning
-from kconflict._transport.clients.base import Adapter, Request
-from kconflict._transport.exchange import exchange
+from kconflict._transport.requester import exchange
 
 # The timeout for the next request.
 Budget = Callable[[], float]
@@ -149,12 +149,13 @@ class Lease:
             self._observed, self._observed_at = spec, time.monotonic()
 
     async def _send(self, method: str, path: str, budget: Budget, body: Json | None = None) -> Json:
-        request = Request(method, path, budget(), body, resend=False)
         try:
-            done = await exchange(self._adapter, self._address, request)
+            done = await exchange(
+                self._adapter, self._address, method, path, budget(), body, resend=False
+            )
         except Exception as error:
             # For a write, the client's error is behind an OutcomeUnknown.
-            cause = error if request.is_read else error.__cause__ or error
+            cause = error if method == "GET" else error.__cause__ or error
             raise Failure(type(cause).__name__) from None
         if done.meaning is Meaning.DONE:
             return done.body

@@ -4,23 +4,15 @@ import asyncio
 import functools
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from kconflict._checks import lineage
+from kconflict._clients.base import ErrorAnswer, lineage
+from kconflict._clients.registry import answer_of, library_of
 from kconflict._recognise.classify import is_final
-from kconflict._recognise.client_errors import Answer, answer_of, batch_of, from_body
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer
 from kconflict._recognise.others import shows_another
 from kconflict._recognise.quotes import find_quotes
 from kconflict._recognise.text import is_calm
-
-# The clients that chain their HTTP library's error for the same response, by that library.
-_CHAINED_BY = {
-    "aiohttp": {("kopf", "APIError")},
-    "httpx": {("kr8s", "ServerError"), ("lightkube", "ApiError")},
-    "httpx2": {("kr8s", "ServerError"), ("lightkube", "ApiError")},
-    "requests": {("pykube", "HTTPError")},
-}
 
 
 class Found(NamedTuple):
@@ -43,23 +35,18 @@ def explain(error: BaseException) -> list[Found]:
         return []
 
 
-def _body_of_lone_409(error: Any) -> str | None:
-    """The usual case: the official client's own exception, with nothing chained or noted."""
-    if (
-        type(error).__module__ == "kubernetes.client.exceptions"
-        and error.__context__ is error.__cause__ is None
-        and "__notes__" not in vars(error)
-        and getattr(error, "status", None) == 409
-    ):
-        body = error.body
-        return body if isinstance(body, str) and 0 < len(body) < 1024 else None
+def _body_of_lone_409(error: BaseException) -> str | None:
+    """The usual case: a client's own exception, with nothing chained or noted. A shortcut."""
+    if error.__context__ is error.__cause__ is None and "__notes__" not in vars(error):
+        body = library_of(error).body_of_409(error)
+        return body if body and len(body) < 1024 else None
     return None
 
 
 # A contended object gets the same 409, byte for byte, again and again.
 @functools.lru_cache(maxsize=256)
 def _stale_conflict_in(body: str) -> ConflictInfo | None:
-    conflict = from_answer(from_body(409, body))
+    conflict = from_answer(ErrorAnswer.of(409, body))
     return conflict if conflict and conflict.kind is ConflictKind.STALE else None
 
 
@@ -78,7 +65,7 @@ def _conflicts_of(error: BaseException, known: _Known) -> list[Found]:
         return [Found(conflict, error)] if conflict and conflict.kind is ConflictKind.STALE else []
     if isinstance(error, BaseExceptionGroup):
         members, says = list(error.exceptions), error.message
-    elif batch := batch_of(error):
+    elif batch := library_of(error).errors_collected_in(error):
         members, says = batch, ""
     elif error.__cause__ is not None and not _is_a_failure_of_its_own(error):
         members, says = [error.__cause__, *exceptions_among(error.args)], str(error)
@@ -142,7 +129,7 @@ def _is_ordinary(earlier: BaseException, later: BaseException, known: _Known) ->
     return bool(_explain(earlier, known))
 
 
-def _is_expected(answer: Answer) -> bool:
+def _is_expected(answer: ErrorAnswer) -> bool:
     """NotFound and AlreadyExists, on which code branches. A mistyped plural's 404 is neither."""
     if answer.code == 404:
         return "page not found" not in f"{answer.text} {answer.status.get('message')}"
@@ -151,8 +138,9 @@ def _is_expected(answer: Answer) -> bool:
 
 
 def _is_same_response(earlier: BaseException, later: BaseException) -> bool:
-    clients = _CHAINED_BY.get(type(earlier).__module__.partition(".")[0], set())
-    if clients.isdisjoint(lineage(later)) or (answer := answer_of(later)) is None:
+    """Some clients chain their HTTP library's error for the same response."""
+    package = type(earlier).__module__.partition(".")[0]
+    if package not in library_of(later).http_libraries or (answer := answer_of(later)) is None:
         return False
     response = getattr(earlier, "response", None)
     return answer.code == getattr(response, "status_code", getattr(earlier, "status", None))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
-from kconflict._checks import lineage
+from kconflict._clients.registry import library_of
 from kconflict._logs.chains import class_names
 from kconflict._logs.entry import Entry, exception_in
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_status
@@ -168,7 +168,7 @@ class Evidence:
 
 
 def _stale_status(value: Any) -> ConflictInfo:
-    status = value.to_dict() if ("lightkube", "Status") in lineage(value) else value
+    status = library_of(value).as_status(value)
     conflict = from_status(status) if isinstance(status, Mapping) else None
     if conflict is None or conflict.kind is not ConflictKind.STALE:
         raise Doubt

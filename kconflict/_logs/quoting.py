@@ -2,8 +2,8 @@
 
 import re
 
+from kconflict._clients.registry import answer_of
 from kconflict._logs.chains import Found
-from kconflict._recognise.client_errors import answer_of
 from kconflict._recognise.quotes import MAX_TEXT
 from kconflict._recognise.text import TRACEBACK
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from kconflict._checks import lineage
-from kconflict._recognise.client_errors import answer_of, batch_of
+from kconflict._clients.base import lineage
+from kconflict._clients.registry import answer_of, library_of
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer, from_status
 from kconflict._recognise.text import conflicts_in
 
@@ -47,7 +47,7 @@ def _from_exception(error: BaseException | None) -> ConflictInfo | None:
         seen.add(id(error))
         if answer := answer_of(error):
             return from_answer(answer)
-        if batch := batch_of(error):
+        if batch := library_of(error).errors_collected_in(error):
             conflicts = [conflict for member in batch if (conflict := classify(member))]
             return _worst(conflicts) if len(conflicts) == len(batch) else None
         error = error.__cause__

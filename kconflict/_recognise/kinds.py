@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from kconflict._recognise.client_errors import Answer
+from kconflict._clients.base import ErrorAnswer
 
 
 class ConflictKind(StrEnum):
@@ -79,7 +79,7 @@ def from_message(message: str, kind: ConflictKind | None = None) -> ConflictInfo
     return ConflictInfo(kind or _kind_in(message) or ConflictKind.OTHER, resource, name, message)
 
 
-def from_answer(answer: Answer) -> ConflictInfo | None:
+def from_answer(answer: ErrorAnswer) -> ConflictInfo | None:
     """The conflict in an answer that is known to come from Kubernetes."""
     if answer.code != 409:
         return None
@@ -107,7 +107,7 @@ def from_status(status: Mapping[str, Any], code: int | None = None) -> ConflictI
         or status.get("reason") in ("Conflict", "AlreadyExists")
         or _kind_in(str(status.get("message"))) is ConflictKind.STALE
     )
-    return from_answer(Answer(code or status.get("code"), status)) if is_status else None
+    return from_answer(ErrorAnswer(code or status.get("code"), status)) if is_status else None
 
 
 def all_stale(conflicts: list[ConflictInfo]) -> bool:

@@ -9,7 +9,7 @@ import json
 import re
 from typing import NamedTuple
 
-from kconflict._recognise.client_errors import from_body
+from kconflict._clients.base import ErrorAnswer
 from kconflict._recognise.kinds import ConflictInfo, from_answer, from_message, from_status
 
 MAX_TEXT = 65_536
@@ -101,7 +101,7 @@ def _official(text: str, start: re.Match[str]) -> tuple[ConflictInfo | None, int
         # Every OpenAPI-generated client prints this way, so the body has to be a Status.
         conflict, end = _status(text, head.end() + len(_BODY_LABEL), code)
     else:
-        conflict, end = from_answer(from_body(code, None, head["phrase"])), head.end()
+        conflict, end = from_answer(ErrorAnswer.of(code, None, head["phrase"])), head.end()
     return conflict, _match(_DYNAMIC_TAIL, text, end).end()
 
 

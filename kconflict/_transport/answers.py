@@ -4,8 +4,8 @@ import re
 from enum import Enum, auto
 
 from kconflict._address import Address
+from kconflict._clients.base import ErrorAnswer
 from kconflict._json.encode import Json
-from kconflict._recognise.client_errors import Answer
 from kconflict._recognise.kinds import ConflictKind, from_answer
 
 
@@ -29,7 +29,7 @@ _NEVER_STORED = re.compile(
 
 def meaning(method: str, code: int, body: Json, address: Address | None) -> Meaning:
     """`body` is empty if it was no JSON object."""
-    status = Answer(code, body)
+    status = ErrorAnswer(code, body)
     if 200 <= code <= 299:
         if "metadata" in body or body.get("kind") == "APIResourceList":
             return Meaning.DONE
@@ -49,7 +49,7 @@ def is_denial(body: Json) -> bool:
     return _DENIED.match(str(body.get("message"))) is not None
 
 
-def _client_error(method: str, status: Answer, address: Address | None) -> Meaning:
+def _client_error(method: str, status: ErrorAnswer, address: Address | None) -> Meaning:
     if status.code == 429:
         return Meaning.WAIT
     if status.code == 404 and method != "POST" and _names(status, address):
@@ -66,7 +66,7 @@ def _client_error(method: str, status: Answer, address: Address | None) -> Meani
     return Meaning.REFUSED
 
 
-def _names(status: Answer, address: Address | None) -> bool:
+def _names(status: ErrorAnswer, address: Address | None) -> bool:
     """A mistyped plural and a missing namespace are 404s too."""
     named = status.status.get("reason"), status.details.get("kind"), status.details.get("name")
     return address is not None and named == ("NotFound", address.plural, address.name)

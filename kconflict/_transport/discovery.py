@@ -3,43 +3,43 @@
 from collections.abc import Callable
 
 from kconflict._address import Address, api_path
+from kconflict._concurrency import BoundedMap
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json
 from kconflict._transport.answers import Meaning
-from kconflict._transport.patience import Patience
-
-_MAX_CACHED = 1000
+from kconflict._transport.requester import Requester
 
 # The resources of each server and API version.
-_cache: dict[tuple[str, str], list[Json]] = {}
+_cache = BoundedMap[tuple[str, str], list[Json]](1000)
 
 
-async def locate(
-    requests: Patience, api_version: str, kind: str, namespace: str | None, name: str
-) -> Address:
-    found = await _find(requests, api_version, lambda r: r["kind"] == kind and "/" not in r["name"])
+async def with_plural(requester: Requester, address: Address) -> Address:
+    """Complete an address that has only a kind."""
+    kind, api_version = address.kind, address.api_version
+    found = await _find(
+        requester, api_version, lambda r: r["kind"] == kind and "/" not in r["name"]
+    )
     if found is None:
         raise BadEdit(
             f"The server has no kind {kind} in {api_version}. Check the spelling of both, and "
             "that its CRD is installed."
         )
-    if found["namespaced"] and not namespace:
-        raise BadEdit(f'{kind} is namespaced, but "{name}" has no metadata.namespace. Set it.')
-    group, _, version = api_version.rpartition("/")
-    scope = namespace if found["namespaced"] else None
-    return Address(
-        requests.adapter.server, group, version, found["name"], scope, name, kind=kind
-    ).checked()
+    if found["namespaced"] and not address.namespace:
+        raise BadEdit(
+            f'{kind} is namespaced, but "{address.name}" has no metadata.namespace. Set it.'
+        )
+    namespace = address.namespace if found["namespaced"] else None
+    return address._replace(plural=found["name"], namespace=namespace).checked()
 
 
-async def kind_of(requests: Patience, address: Address) -> str | None:
-    found = await _find(requests, address.api_version, lambda r: r["name"] == address.plural)
+async def kind_of(requester: Requester, address: Address) -> str | None:
+    found = await _find(requester, address.api_version, lambda r: r["name"] == address.plural)
     return found["kind"] if found else None
 
 
-async def lacks_status(requests: Patience, address: Address) -> bool:
+async def lacks_status(requester: Requester, address: Address) -> bool:
     """Whether a custom resource has no status subresource. It may have changed, so this asks."""
-    await _fetch(requests, address.api_version)
+    await _fetch(requester, address.api_version)
     return is_known_to_lack_status(address)
 
 
@@ -54,21 +54,19 @@ def forget(address: Address) -> None:
 
 
 async def _find(
-    requests: Patience, api_version: str, matches: Callable[[Json], bool]
+    requester: Requester, api_version: str, matches: Callable[[Json], bool]
 ) -> Json | None:
-    cached = _cache.get((requests.adapter.server, api_version), [])
+    cached = _cache.get((requester.adapter.server, api_version), [])
     # A miss asks again, as CRDs arrive late.
     return next(filter(matches, cached), None) or next(
-        filter(matches, await _fetch(requests, api_version)), None
+        filter(matches, await _fetch(requester, api_version)), None
     )
 
 
-async def _fetch(requests: Patience, api_version: str) -> list[Json]:
-    done = await requests.read(None, api_path(api_version))
+async def _fetch(requester: Requester, api_version: str) -> list[Json]:
+    done = await requester.read(None, api_path(api_version))
     if done.meaning is not Meaning.DONE and done.reply.status != 404:
         raise done.error()
-    if len(_cache) >= _MAX_CACHED:
-        _cache.clear()
     resources: list[Json] = done.body.get("resources") or []
-    _cache[requests.adapter.server, api_version] = resources
+    _cache.put((requester.adapter.server, api_version), resources)
     return resources

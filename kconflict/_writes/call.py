@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from kconflict import _checks, _telemetry
 from kconflict._address import Address
+from kconflict._clients.base import BoundClient
 from kconflict._concurrency import run_sync
 from kconflict._errors import ObjectReplaced
 from kconflict._follow_up import table
@@ -15,9 +16,7 @@ from kconflict._own_log import log
 from kconflict._retry import Again, Deadline, Policy, Retries
 from kconflict._transport import discovery
 from kconflict._transport.answers import Meaning
-from kconflict._transport.clients.base import Handle
-from kconflict._transport.exchange import Exchange
-from kconflict._transport.patience import Patience
+from kconflict._transport.requester import Exchange, Requester
 from kconflict._writes import seen
 from kconflict._writes.queue import Turn
 from kconflict._writes.result import Outcome, WriteResult
@@ -66,15 +65,15 @@ class Call:
     retries: Retries
     turn: Turn
 
-    def __init__(self, handle: Handle, options: Options) -> None:
+    def __init__(self, client: BoundClient, options: Options) -> None:
         if options.uid is not None:
             _checks.text("uid", options.uid)
         if not isinstance(options.combine, bool):
             raise TypeError(f"combine must be True or False, not {type(options.combine).__name__}.")
-        self.handle = handle
+        self.client = client
         self.deadline = Deadline(Policy(options.timeout, options.attempts, options.max_wait))
-        self.requests = Patience(handle.adapter, self.deadline)
-        self.uid = self.given_uid = options.uid or handle.uid
+        self.requester = Requester(client.adapter, self.deadline)
+        self.uid = self.given_uid = options.uid or client.uid
         self.scope = parse_scope(options.scope)
         self.can_test_scope = True
         self.has_inline_status = False
@@ -89,7 +88,7 @@ class Call:
     def route(self) -> Hashable:
         """Edits can share a patch only if this is the same."""
         return (
-            self.handle.adapter.sender,
+            self.client.adapter.sender,
             self.address.version,
             self.address.subresource,
             self.subresource,
@@ -101,16 +100,18 @@ class Call:
             if operation.finds_the_status and discovery.is_known_to_lack_status(self.address):
                 self.write_status_inline()
             if self._seen is not None:
-                self.uid = await seen.checked_uid(self._seen, self.address, self.uid, self.requests)
+                self.uid = await seen.checked_uid(
+                    self._seen, self.address, self.uid, self.requester
+                )
                 self.seen = seen.as_stored(self._seen, self.address)
             # Up to `timeout` for all else, as long again for a write, and then one short read.
-            lasts = 2 * self.requests.write_timeout + self.deadline.remaining
+            lasts = 2 * self.requester.write_timeout + self.deadline.remaining
             self.turn = Turn(
-                self, self.address.identity, lasts, is_async=self.handle.adapter.is_async
+                self, self.address.identity, lasts, is_async=self.client.adapter.is_async
             )
             self.turn.work = self._in_turn(operation)
             outcome, stored = await self.turn.work
-            if not self.handle.adapter.dry_run:
+            if not self.client.adapter.dry_run:
                 table.wrote(self.address, self.subresource)
             span.ended(outcome.value)
             return WriteResult(stored and self._decoded(stored), outcome, self.retries.attempts)
@@ -124,13 +125,13 @@ class Call:
                 error = gone.error
             else:
                 table.read(self.address)
-                return self.handle.decode(stored.content)
+                return self.client.decode(stored.content)
             raise error
 
     async def read(self) -> Stored:
         """The pinned object as it is now. Pins it, if nothing is pinned."""
         path = self.address.path(self.address.subresource)
-        stored = self.stored(await self.requests.read(self.address, path))
+        stored = self.stored(await self.requester.read(self.address, path))
         self.pin(stored)
         if self._last_read is not None:
             self.retries.rivals |= rivals_between(self._last_read.json, stored.json)
@@ -179,7 +180,10 @@ class Call:
         return (self.seat is not None and self.seat.is_open) or self.turn.is_first
 
     async def _begin(self, name: str) -> _telemetry.Operation:
-        address = self.address = await self.handle.locate(self.requests)
+        address = await self.client.locate(self.requester.timeout)
+        if not address.plural:
+            address = await discovery.with_plural(self.requester, address)
+        self.address = address
         subject = {"k8s.namespace.name": address.namespace, "kconflict.name": address.name}
         span = _telemetry.Operation(name, subject, address.resource)
         self.retries = Retries(self.deadline, span, address)
@@ -192,7 +196,7 @@ class Call:
             return await operation.attempt(self)
 
         try:
-            if self.handle.adapter.is_async:
+            if self.client.adapter.is_async:
                 return cast(Ending, await self.retries.run_async(attempt))
             return cast(Ending, self.retries.run(lambda: run_sync(attempt())))
         except Gone as gone:
@@ -206,7 +210,7 @@ class Call:
 
     def _decoded(self, stored: Stored) -> Any:
         try:
-            return self.handle.decode(stored.content)
+            return self.client.decode(stored.content)
         except Exception:
             # Raising would report a write that has happened as one that failed.
             log(

@@ -11,7 +11,7 @@ from kconflict._json.encode import Json, canonical
 from kconflict._json.pointer import steps
 from kconflict._json.rebase import pair_up
 from kconflict._own_log import log
-from kconflict._transport.exchange import Exchange
+from kconflict._transport.requester import Exchange
 
 
 def sections(patch: list[Json]) -> set[str]:

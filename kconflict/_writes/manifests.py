@@ -4,8 +4,9 @@ import base64
 from typing import Any
 
 from kconflict._address import Address
+from kconflict._clients.registry import as_mapping
 from kconflict._errors import BadEdit
-from kconflict._json.encode import Json, as_mapping, to_json
+from kconflict._json.encode import Json, to_json
 
 SERVER_OWNED = ("resourceVersion", "generation", "creationTimestamp", "deletionTimestamp")
 

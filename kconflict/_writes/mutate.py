@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from kconflict import _checks
 from kconflict._address import Address
+from kconflict._clients.registry import is_pending, library_of, refuse_pending
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json, to_json
 from kconflict._json.rebase import rebase
@@ -12,7 +12,6 @@ from kconflict._writes.call import Call
 from kconflict._writes.manifests import SERVER_OWNED, as_meant
 from kconflict._writes.returned import version_in
 from kconflict._writes.stored import Stored
-from kconflict._writes.wrappers import lend
 
 Callback = Callable[[Any], Any]
 
@@ -23,11 +22,11 @@ async def call_back(call: Call, name: str, function: Callback, argument: object)
     callback = call.turn.calling_back()
     try:
         returned = function(argument)
-        if call.handle.adapter.is_async and _checks.is_pending(returned):
+        if call.client.adapter.is_async and is_pending(returned):
             return await returned
     finally:
         callback.clear()
-    _checks.refuse_pending(
+    refuse_pending(
         returned,
         f"{name} returned an awaitable, which ObjectRef cannot await. Make it a plain def, or use "
         "AsyncObjectRef with an async client. Nothing was written.",
@@ -37,12 +36,11 @@ async def call_back(call: Call, name: str, function: Callback, argument: object)
 
 async def mutated(mutate: Callback, call: Call, stored: Stored) -> Json:
     """The JSON that `mutate` wants in place of `stored`."""
-    given = call.handle.decode(stored.content)
-    with lend(given) as lent:
+    given = call.client.decode(stored.content)
+    with library_of(given).lend(given) as loan:
         before = stored.json if isinstance(given, dict) and not stored.is_seen else to_json(given)
         returned = await call_back(call, "mutate", mutate, given)
-    if lent:
-        lent.refuse_stray_attributes(returned)
+    loan.refuse_stray_attributes(returned)
     after = version_in(mutate, given, before, returned)
     wanted = after if before is stored.json else rebase(stored.json, before, after)
     return as_meant(stored.json, _with_identity_of(stored.json, wanted, call.address), call.address)

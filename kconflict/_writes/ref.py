@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar, cast, overload
 
+from kconflict._clients.from_object import bind_object
+from kconflict._clients.registry import bind_read
 from kconflict._concurrency import run_sync
-from kconflict._transport.clients.choose import handle_for
-from kconflict._transport.clients.in_hand import handle_of
 from kconflict._writes.call import Call, Options
 from kconflict._writes.operations import apply, condition, create, delete, update
 from kconflict._writes.result import WriteResult
@@ -67,7 +67,7 @@ class ObjectRef(Generic[T]):
     @overload
     def __init__(self, read: Callable[..., T], /, *args: Any, **kwargs: Any) -> None: ...
     def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._handle = handle_for(read, args, kwargs, is_async=False)
+        self._client = bind_read(read, args, kwargs, is_async=False)
 
     @overload
     @classmethod
@@ -88,7 +88,7 @@ class ObjectRef(Generic[T]):
             TypeError: `client` is missing, is no client, or is async.
         """
         ref = cls.__new__(cls)
-        ref._handle = handle_of(obj, client, is_async=False)
+        ref._client = bind_object(obj, client, is_async=False)
         return ref
 
     def get(
@@ -100,7 +100,7 @@ class ObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> T:
         """Read the object. If it is missing, that is the client's own 404."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
         return cast(T, run_sync(call.get()))
 
     def update(
@@ -124,7 +124,7 @@ class ObjectRef(Generic[T]):
             TypeError: `mutate` left something unserialisable, or returned an edit that would be
                 lost.
         """
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return run_sync(call.write(update.update(mutate)))
 
     def update_status(
@@ -144,7 +144,7 @@ class ObjectRef(Generic[T]):
         Raises:
             ValueError: `mutate` edited anything but the status, or there is no such subresource.
         """
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return run_sync(call.write(update.update_status(mutate)))
 
     def set_condition(
@@ -168,7 +168,7 @@ class ObjectRef(Generic[T]):
         `lastTransitionTime` moves only with the status. Nothing changes if the stored condition
         has a newer `observed_generation`.
         """
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return run_sync(
             call.write(condition.set_condition(type, status, reason, message, observed_generation))
         )
@@ -186,7 +186,7 @@ class ObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """Add the finalizer if it is missing. Once deletion has begun, that is the client's 422."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return run_sync(call.write(update.set_finalizer(finalizer, present=True)))
 
     def remove_finalizer(
@@ -202,7 +202,7 @@ class ObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T | None]:
         """Remove the finalizer if it is there. A missing or re-created object gives `gone`."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return run_sync(call.write(update.set_finalizer(finalizer, present=False)))
 
     def apply(
@@ -224,7 +224,7 @@ class ObjectRef(Generic[T]):
         Raises:
             ValueError: `manifest` names another object.
         """
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
         return run_sync(call.write(apply.apply(manifest, field_manager, force)))
 
     def create_if_absent(
@@ -241,7 +241,7 @@ class ObjectRef(Generic[T]):
         Raises:
             ValueError: `manifest` names another object.
         """
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
         return run_sync(call.write(create.create_if_absent(manifest)))
 
     def create_or_update(
@@ -262,7 +262,7 @@ class ObjectRef(Generic[T]):
         Raises:
             ValueError: `initial` names another object.
         """
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
         return run_sync(call.write(create.create_or_update(mutate, initial)))
 
     def delete(
@@ -281,7 +281,7 @@ class ObjectRef(Generic[T]):
         A missing or re-created object gives `gone`. Without `propagation_policy`, the kind's
         default applies, which orphans the Pods of a Job.
         """
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
         return run_sync(
             call.write(delete.delete(only_if, propagation_policy, grace_period_seconds))
         )
@@ -307,7 +307,7 @@ class AsyncObjectRef(Generic[T]):
     @overload
     def __init__(self, read: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> None: ...
     def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._handle = handle_for(read, args, kwargs, is_async=True)
+        self._client = bind_read(read, args, kwargs, is_async=True)
 
     @overload
     @classmethod
@@ -321,7 +321,7 @@ class AsyncObjectRef(Generic[T]):
     def of(cls, obj: Any, client: object = None) -> Any:
         """`ObjectRef.of`, for an async client. It is not awaited."""
         ref = cls.__new__(cls)
-        ref._handle = handle_of(obj, client, is_async=True)
+        ref._client = bind_object(obj, client, is_async=True)
         return ref
 
     async def get(
@@ -333,7 +333,7 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> T:
         """`ObjectRef.get`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
         return cast(T, await call.get())
 
     async def update(
@@ -349,7 +349,7 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.update`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return await call.write(update.update(mutate))
 
     async def update_status(
@@ -365,7 +365,7 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.update_status`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return await call.write(update.update_status(mutate))
 
     async def set_condition(
@@ -385,7 +385,7 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.set_condition`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return await call.write(
             condition.set_condition(type, status, reason, message, observed_generation)
         )
@@ -403,7 +403,7 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.add_finalizer`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return await call.write(update.set_finalizer(finalizer, present=True))
 
     async def remove_finalizer(
@@ -419,7 +419,7 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T | None]:
         """`ObjectRef.remove_finalizer`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
         return await call.write(update.set_finalizer(finalizer, present=False))
 
     async def apply(
@@ -434,7 +434,7 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.apply`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
         return await call.write(apply.apply(manifest, field_manager, force))
 
     async def create_if_absent(
@@ -447,7 +447,7 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.create_if_absent`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
         return await call.write(create.create_if_absent(manifest))
 
     async def create_or_update(
@@ -461,7 +461,7 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.create_or_update`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
         return await call.write(create.create_or_update(mutate, initial))
 
     async def delete(
@@ -476,5 +476,5 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T | None]:
         """`ObjectRef.delete`, awaited."""
-        call = Call(self._handle, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
         return await call.write(delete.delete(only_if, propagation_policy, grace_period_seconds))

@@ -10,8 +10,9 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kconflict._clients.registry import as_mapping, fields_of
 from kconflict._json.diff import same
-from kconflict._json.encode import Json, as_mapping, canonical, fields_of, to_json
+from kconflict._json.encode import Json, canonical, to_json
 
 _SECTIONS = {"metadata", "spec", "status", "data", "stringData"}
 _ADVICE = (

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from kconflict._address import Address
 from kconflict._errors import BadEdit
-from kconflict._json import spelling
 from kconflict._json.diff import same
-from kconflict._json.encode import Json
+from kconflict._json.encode import Json, go_json_for_test, is_comparable
 from kconflict._json.pointer import ABSENT, Path, pointer_to, steps, value_at, walk
 from kconflict._writes.change import Change
 
@@ -80,8 +79,8 @@ class Preconditions(NamedTuple):
             paths = sorted({_UID, *scope, *change.paths})
             values = _outermost(dict(walk(change.before, path) for path in paths))
             present = [value for value in values.values() if value not in (ABSENT, None)]
-            fits = len(values) <= _MAX_TESTS and len(spelling.for_test(present)) <= _MAX_BYTES
-            if fits and spelling.is_comparable(present):
+            fits = len(values) <= _MAX_TESTS and len(go_json_for_test(present)) <= _MAX_BYTES
+            if fits and is_comparable(present):
                 return cls(values, by_version=False)
         return cls({_VERSION: value_at(change.before, _VERSION)}, by_version=True)
 

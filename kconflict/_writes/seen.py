@@ -6,14 +6,13 @@ from datetime import datetime
 from typing import Any
 
 from kconflict._address import Address
+from kconflict._clients.from_object import names_in
+from kconflict._clients.registry import as_mapping, fields_of, library_of
 from kconflict._errors import BadEdit
-from kconflict._json import spelling
-from kconflict._json.encode import Json, ModelJson, as_mapping, fields_of, to_json
+from kconflict._json.encode import Json, ModelJson, go_json, go_time, to_json
 from kconflict._json.pointer import ABSENT, resolve, steps
 from kconflict._transport import discovery
-from kconflict._transport.clients.in_hand import names_in
-from kconflict._transport.clients.openapi import kind_of_model, model_of
-from kconflict._transport.patience import Patience
+from kconflict._transport.requester import Requester
 from kconflict._writes.change import Change
 from kconflict._writes.stored import Stored
 
@@ -25,7 +24,7 @@ _NULL_IF_UNSET = ("lastHeartbeatTime", "lastProbeTime", "lastTransitionTime", "l
 
 
 async def checked_uid(
-    seen: object, address: Address, pinned: str | None, requests: Patience
+    seen: object, address: Address, pinned: str | None, requester: Requester
 ) -> str | None:
     """The uid to pin. Raises if `seen` is another object than `address`."""
     if as_mapping(seen) is None:
@@ -40,19 +39,19 @@ async def checked_uid(
         (names.uid, pinned or names.uid),
     )
     is_it = all(given in (None, own) for given, own in compared)
-    kind = names.kind or kind_of_model(model_of(seen) or "")  # An item of a list has none.
-    if not is_it or (kind and not await _is_kind_of(kind, address, requests)):
+    kind = names.kind or library_of(seen).kind_of_class(seen)  # An item of a list has none.
+    if not is_it or (kind and not await _is_kind_of(kind, address, requester)):
         raise BadEdit(f"seen is another object than {address}. Nothing was written.")
     return names.uid or pinned
 
 
-async def _is_kind_of(kind: str, address: Address, requests: Patience) -> bool:
+async def _is_kind_of(kind: str, address: Address, requester: Requester) -> bool:
     if address.kind or address.subresource == "scale":
         return kind == (address.kind or "Scale")
     # The usual plurals need no request.
     word = kind.lower()
     is_usual = address.plural in (f"{word}s", f"{word}es", f"{word[:-1]}ies")
-    return is_usual or await discovery.kind_of(requests, address) in (kind, None)
+    return is_usual or await discovery.kind_of(requester, address) in (kind, None)
 
 
 def as_stored(seen: object, address: Address) -> Stored | None:
@@ -62,7 +61,7 @@ def as_stored(seen: object, address: Address) -> Stored | None:
     is_same_version = address.subresource or item.get("apiVersion") in (None, address.api_version)
     if not (metadata.get("uid") and metadata.get("resourceVersion") and is_same_version):
         return None
-    return Stored(spelling.dumps(item), _marked(item, itertools.count()), is_seen=True)
+    return Stored(go_json(item), _marked(item, itertools.count()), is_seen=True)
 
 
 def is_lossy(stored: Stored) -> bool:
@@ -94,7 +93,7 @@ def _marked(value: Any, numbers: Iterator[int]) -> Any:
         marked[_UNKNOWN] = [next(numbers), *fields]
         for key, field in fields.items():  # A scope is tested as the server spells it.
             if isinstance(field, datetime):
-                marked[key] = spelling.time(field)
+                marked[key] = go_time(field)
             elif field is None and key in _NULL_IF_UNSET:
                 marked[key] = None
     return marked

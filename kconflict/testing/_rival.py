@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable
 from email.message import Message
 
-from kconflict import _checks
 from kconflict._address import Address
+from kconflict._clients.registry import refuse_pending
 from kconflict._json.diff import same
 from kconflict._json.encode import Json
 from kconflict.testing._http import HttpRequest, HttpResponse
@@ -92,7 +92,7 @@ class Rival:
 def _edited(old: Json, edit: Edit) -> Json:
     new = copy.deepcopy(old)
     returned = edit(new)
-    _checks.refuse_pending(returned, "rival returned an awaitable. Make it a plain def.")
+    refuse_pending(returned, "rival returned an awaitable. Make it a plain def.")
     # `lambda o: o | {...}` means its result, and `lambda o: o.pop(...)` does not.
     is_whole = isinstance(returned, dict) and returned.get("kind") == old["kind"]
     return returned if isinstance(returned, dict) and is_whole else new

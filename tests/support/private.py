@@ -6,22 +6,21 @@ So when a module moves, this is the one file of the tests that changes.
 from kconflict import _streaks as streaks
 from kconflict import _telemetry as telemetry
 from kconflict._address import Address
+from kconflict._clients.base import Reply
+from kconflict._clients.official import OpenApiAdapter
+from kconflict._clients.registry import answer_of
 from kconflict._follow_up import sightings, table, watch
-from kconflict._json import spelling
 from kconflict._json.diff import diff
 from kconflict._json.encode import to_json
 from kconflict._json.rebase import rebase
 from kconflict._leader.lease import Lease
 from kconflict._logs import decide
 from kconflict._logs.chains import explain
-from kconflict._recognise.client_errors import answer_of
 from kconflict._recognise.quotes import MAX_TEXT
 from kconflict._streaks import MAX_STREAKS, add_to_streak
-from kconflict._transport import discovery, exchange, patience
+from kconflict._transport import discovery, requester
 from kconflict._transport.answers import Meaning, meaning
-from kconflict._transport.clients.base import Reply
-from kconflict._transport.clients.openapi import OpenApiAdapter
-from kconflict._writes import change, fights, queue
+from kconflict._writes import change, fights, queue, scope
 from kconflict._writes.call import Call
 from kconflict._writes.operations import apply, combine
 from kconflict.testing._fake.merge import ITSELF, merge_key

@@ -18,7 +18,7 @@ from tests.support import clients
 from tests.support.clients import put, scale_up
 from tests.support.helpers import api_client, write_kubeconfig
 from tests.support.objects import SECRET, WIDGET, increment
-from tests.support.private import patience
+from tests.support.private import requester
 from tests.support.relay import Canned, busy
 from tests.writes.rbac import let_nobody_edit
 
@@ -95,7 +95,7 @@ def test_kr8s_logs_in_again_after_a_401(counter, relay, tmp_path):
 def test_read_that_hangs_is_tried_again(client, web, relay, monkeypatch):
     ref = client.ref(web)
     ref.get()
-    monkeypatch.setattr(patience, "_LONGEST_FIRST_READ", 0.2)
+    monkeypatch.setattr(requester, "_LONGEST_FIRST_READ", 0.2)
     relay.once("GET", "freeze")
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: ref.update(scale_up), range(3)))
@@ -104,9 +104,9 @@ def test_read_that_hangs_is_tried_again(client, web, relay, monkeypatch):
 
 def test_write_that_starts_late_gets_the_whole_timeout(counter, relayed, clock, monkeypatch):
     ref, timeouts = relayed(counter), []
-    send = ref._handle.adapter.send
+    send = ref._client.adapter.send
     monkeypatch.setattr(
-        ref._handle.adapter, "send", lambda r: timeouts.append(r.timeout) or send(r)
+        ref._client.adapter, "send", lambda r: timeouts.append(r.timeout) or send(r)
     )
     ref.update(lambda obj: clock.sleep(3.9) or increment(obj), timeout=4)
     assert timeouts[-1] == 4
@@ -187,7 +187,7 @@ def test_last_try_of_a_read_gets_most_of_the_time(
         raise TimeoutError
 
     ref = relayed(counter)
-    monkeypatch.setattr(ref._handle.adapter, "send", hang)
+    monkeypatch.setattr(ref._client.adapter, "send", hang)
     with pytest.raises(TimeoutError):
         ref.get(timeout=timeout)
     assert clock.sleeps == tries

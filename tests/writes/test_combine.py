@@ -228,8 +228,8 @@ def test_edit_that_waits_for_an_earlier_caller_does_not_hold_the_batch(ref, coun
 
 
 def test_host_that_is_interrupted_while_sending_leaves_the_others_unknown(ref, monkeypatch):
-    send = ref._handle.adapter.send
-    monkeypatch.setattr(ref._handle.adapter, "send", lambda r: send(r) if r.is_read else sys.exit())
+    send = ref._client.adapter.send
+    monkeypatch.setattr(ref._client.adapter, "send", lambda r: send(r) if r.is_read else sys.exit())
     assert outcomes(combined(ref, append("a"), append("b"))) == ["SystemExit", "OutcomeUnknown"]
 
 
@@ -419,7 +419,7 @@ def test_alarm_after_the_answer_sends_nothing_again(ref, counter, monkeypatch):
         assert method == "GET", "as a signal handler would raise"
         return meaning(method, *args)
 
-    monkeypatch.setattr(private.exchange, "meaning", alarm)
+    monkeypatch.setattr(private.requester, "meaning", alarm)
     assert outcomes(combined(ref, append("a"), append("b"))) == ["AssertionError", "OutcomeUnknown"]
     assert counter.get()["data"]["log"] == "ab"
 

@@ -113,7 +113,7 @@ def test_value_that_the_server_cannot_compare_falls_back_to_the_version(
 def test_test_that_fails_for_no_visible_reason_is_not_sent_again(
     thing, dict_ref, relay, monkeypatch
 ):
-    monkeypatch.setattr(private.spelling, "is_comparable", lambda value: True)
+    monkeypatch.setattr(private.scope, "is_comparable", lambda value: True)
     widget = thing(WIDGET).create({"spec": {"replicas": 1, "free": {"a": 1e-07}}})
     result = dict_ref(widget).update(scale_up, scope="/spec", attempts=1)
     assert (result.outcome, widget.replicas, len(relay.writes)) == ("updated", 2, 2)

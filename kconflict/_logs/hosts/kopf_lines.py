@@ -7,7 +7,7 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
-from kconflict._checks import lineage
+from kconflict._clients.base import lineage
 from kconflict._follow_up.table import Retry
 from kconflict._follow_up.watch import handler_run
 from kconflict._logs.chains import Found, exceptions_among, explain

@@ -39,7 +39,7 @@ async def _apply(
     if stored is not None and call.retries.attempts == 1:
         guard = guard | {"resourceVersion": stored.version}
     guarded = {**body, "metadata": body["metadata"] | guard}
-    done = await call.requests.write(call.address, "PATCH", call.address.path(), guarded, **query)
+    done = await call.requester.write(call.address, "PATCH", call.address.path(), guarded, **query)
     if done.meaning is Meaning.READ_AGAIN:
         return Again(done.error())
     if done.meaning is not Meaning.DONE:
@@ -53,7 +53,7 @@ async def _apply(
         return Again(None, "it is being deleted")
     ignored.warn_of_dropped(done, body, call.address)
     has_changed = _note_changes(call, query["fieldManager"], stored, written)
-    if "resourceVersion" in guard and not call.handle.adapter.dry_run:
+    if "resourceVersion" in guard and not call.client.adapter.dry_run:
         has_changed = written.version != stored.version
     return Ending(Outcome.UPDATED if has_changed else Outcome.UNCHANGED, written)
 
@@ -68,7 +68,7 @@ def _note_changes(call: Call, manager: str, stored: Stored, written: Stored) -> 
         return any(manager in owners_of(item, path, as_of=one.json) for one in (stored, written))
 
     ours = list(filter(is_ours, diff(stored.json, written.json)))
-    if ours and not call.handle.adapter.dry_run:
+    if ours and not call.client.adapter.dry_run:
         fights.note(call.address, Change(stored.json, written.json, ours), written.json)
     return bool(ours) or _entries(stored, manager) != _entries(written, manager)
 

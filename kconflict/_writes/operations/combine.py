@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from kconflict._errors import OutcomeUnknown
-from kconflict._json import spelling
-from kconflict._json.encode import Json
+from kconflict._json.encode import Json, go_json
 from kconflict._retry import Again
 from kconflict._transport.answers import Meaning
-from kconflict._transport.exchange import Exchange
+from kconflict._transport.requester import Exchange
 from kconflict._writes.call import Call, Ending
 from kconflict._writes.change import Change
 from kconflict._writes.operations.patch import Edit, Patch, plan
@@ -98,7 +97,7 @@ async def as_guest(call: Call, edit: Edit, seat: Seat) -> Ending | Again | None:
     finally:
         is_withdrawn = seat.claim()
     if not is_withdrawn:
-        await call.turn.wait(is_over, call.requests.write_timeout + 1)
+        await call.turn.wait(is_over, call.requester.write_timeout + 1)
     if not seat.has_verdict:
         seat.tell(None if is_withdrawn else _unanswered(call))
     return seat.ending()
@@ -106,7 +105,7 @@ async def as_guest(call: Call, edit: Edit, seat: Seat) -> Ending | Again | None:
 
 def _can_decode(call: Call, offered: Stored) -> bool:
     try:
-        call.handle.decode(offered.content)
+        call.client.decode(offered.content)
     except Exception:
         return False
     return True
@@ -144,13 +143,13 @@ class Batch:
                 self._tell(None)
         if not is_sealed:
             return None
-        if self.host.handle.adapter.is_async:
+        if self.host.client.adapter.is_async:
             # Cancelling the host must not cut off the others' write.
             self._sending = asyncio.ensure_future(self._send())
             busy = await asyncio.shield(self._sending)
         else:
             busy = await self._send()
-        if busy and not await self.host.requests.waited_out(busy):
+        if busy and not await self.host.requester.waited_out(busy):
             raise busy.error()
         return seat.ending()
 
@@ -158,7 +157,7 @@ class Batch:
         host, offer = self.host, self._stored
         for guest in guests_of(host):
             if self.wanted is not offer.json:
-                offer = Stored(spelling.dumps(self.wanted), self.wanted)
+                offer = Stored(go_json(self.wanted), self.wanted)
             self._seats.append(seat := Seat(self, guest, offer))
             guest.seat = seat
             guest.turn.gate.wake()
@@ -186,7 +185,7 @@ class Batch:
         scope = frozenset().union(*scopes) if len(scopes) == len(self._seats) else None
         patch, done = Patch(self.host, self._stored, change, scope), None
         try:
-            done = await patch.send(self.host.requests.write_once)
+            done = await patch.send(self.host.requester.write_once)
             if done.meaning is Meaning.WAIT:
                 self._tell(None)  # Or one that times out during the wait could not be left out.
                 return done
@@ -230,7 +229,7 @@ def guests_of(host: Call) -> Iterator[Call]:
     for guest in host.turn.behind():
         if room < 1 or guest.batch_size < 2 or guest.route != host.route:
             return
-        if guest.requests.write_timeout > host.requests.write_timeout:
+        if guest.requester.write_timeout > host.requester.write_timeout:
             return  # Or the host would cut its write short.
         if is_waiting(guest):
             room -= 1

@@ -3,8 +3,8 @@
 import functools
 
 from kconflict import _checks
+from kconflict._clients.registry import answer_of
 from kconflict._json.encode import Json
-from kconflict._recognise.client_errors import answer_of
 from kconflict._retry import Again
 from kconflict._transport import discovery
 from kconflict._writes.call import Call, Ending, Operation
@@ -52,11 +52,11 @@ async def _attempt(condition: Json, call: Call) -> Ending | Again:
         answer = answer_of(error.__cause__ or error)
         # RBAC answers before the server looks for the subresource.
         may_lack_it = not was_inline and answer is not None and answer.code in (403, 404)
-        if not may_lack_it or not await discovery.lacks_status(call.requests, call.address):
+        if not may_lack_it or not await discovery.lacks_status(call.requester, call.address):
             raise
     else:
         is_ignored = was_inline and _is_missing(condition, ending)
-        if not is_ignored or await discovery.lacks_status(call.requests, call.address):
+        if not is_ignored or await discovery.lacks_status(call.requester, call.address):
             return ending
     call.write_status_inline(not was_inline)
     return await update.attempt(edit, call)

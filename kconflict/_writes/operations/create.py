@@ -3,13 +3,13 @@
 import json
 from collections.abc import Awaitable, Callable
 
+from kconflict._clients.base import complaint
 from kconflict._errors import BadEdit
-from kconflict._json import spelling
-from kconflict._json.encode import Json, complaint
+from kconflict._json.encode import Json, go_json
 from kconflict._retry import Again
 from kconflict._transport import discovery
 from kconflict._transport.answers import Meaning
-from kconflict._transport.exchange import Exchange
+from kconflict._transport.requester import Exchange
 from kconflict._writes import ignored
 from kconflict._writes.call import Call, Ending, Gone, Operation
 from kconflict._writes.manifests import as_meant, manifest_for
@@ -56,7 +56,7 @@ async def complete(call: Call, manifest: object) -> Json:
     # kopf.adopt leaves `labels: {}`. Applied, that gives a custom object a new version each time.
     body["metadata"] = {key: value for key, value in body["metadata"].items() if value}
     # The official client's calls for custom objects know only the plural.
-    if "kind" not in body and (kind := await discovery.kind_of(call.requests, call.address)):
+    if "kind" not in body and (kind := await discovery.kind_of(call.requester, call.address)):
         body["kind"] = kind
     return body
 
@@ -94,14 +94,14 @@ def created(call: Call, body: Json, done: Exchange) -> Ending:
 
 
 async def _create(call: Call, body: Json) -> Ending | Again:
-    done = await call.requests.write(call.address, "POST", call.address.collection_path, body)
+    done = await call.requester.write(call.address, "POST", call.address.collection_path, body)
     return Again(done.error()) if done.meaning is Meaning.READ_AGAIN else created(call, body, done)
 
 
 def _template(call: Call, initial: object) -> Stored:
-    content = spelling.dumps(manifest_for(call.address, "initial", initial))
+    content = go_json(manifest_for(call.address, "initial", initial))
     try:
-        call.handle.decode(content)
+        call.client.decode(content)
     except Exception as error:
         problem = complaint(error)
     else:

@@ -26,11 +26,11 @@ def delete(only_if: Callback | None, propagation: str | None, grace: int | None)
     async def attempt(call: Call) -> Ending | Again:
         stored = await call.read()
         if only_if is not None:
-            current = call.handle.decode(stored.content)
+            current = call.client.decode(stored.content)
             if not await call_back(call, "only_if", only_if, current):
                 return Ending(Outcome.UNCHANGED, stored)
         body = options | {"preconditions": {"uid": stored.uid, "resourceVersion": stored.version}}
-        done = await call.requests.write(call.address, "DELETE", call.address.path(), body)
+        done = await call.requester.write(call.address, "DELETE", call.address.path(), body)
         if done.meaning is Meaning.READ_AGAIN:
             return Again(done.error())
         answer = call.stored(done)

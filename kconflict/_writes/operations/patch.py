@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kconflict._json.encode import Json
 from kconflict._retry import Again
 from kconflict._transport.answers import Meaning, is_denial
-from kconflict._transport.exchange import Exchange
+from kconflict._transport.requester import Exchange
 from kconflict._writes import fights, ignored
 from kconflict._writes.call import Call, Ending
 from kconflict._writes.change import Change
@@ -34,7 +34,7 @@ class Patch:
     async def write(self) -> Ending | Again | None:
         if not self.change.operations:
             return Ending(Outcome.UNCHANGED, self.stored)
-        return await self.conclude(await self.send(self.call.requests.write))
+        return await self.conclude(await self.send(self.call.requester.write))
 
     async def send(self, write: Callable[..., Awaitable[Exchange]]) -> Exchange:
         address, body = self.call.address, self._preconditions.around(self.change.operations)
@@ -74,7 +74,7 @@ class Patch:
     def _ending(self, done: Exchange) -> Ending:
         call, written = self.call, self.call.stored(done)
         _warn_of_dropped(call, self.change, done)
-        is_dry_run = call.handle.adapter.dry_run
+        is_dry_run = call.client.adapter.dry_run
         has_moved = written.version != self.stored.version
         # Neither a dry run nor removing the last finalizer moves the version. Beside a scope,
         # others move it too.
@@ -111,7 +111,7 @@ def _warn_of_dropped(call: Call, change: Change, done: Exchange) -> None:
 
 async def _has_status_subresource(call: Call) -> bool:
     """False also where RBAC hides the answer. The write's result then shows what was ignored."""
-    done = await call.requests.read(call.address, call.address.path("status"))
+    done = await call.requester.read(call.address, call.address.path("status"))
     if done.meaning is not Meaning.DONE and done.reply.status not in (403, 404):
         raise done.error()
     return done.meaning is Meaning.DONE

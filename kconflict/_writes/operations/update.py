@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 
 from kconflict import _checks
-from kconflict._json.encode import Json, as_mapping
+from kconflict._clients.registry import as_mapping
+from kconflict._json.encode import Json
 from kconflict._retry import Again
 from kconflict._writes import seen
 from kconflict._writes.call import Call, Ending, Operation

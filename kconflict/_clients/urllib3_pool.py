@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import urllib3
 
-from kconflict._transport.clients.base import Request
+from kconflict._clients.base import Request
 
 
 class _RetryUntil(urllib3.Retry):
-    """The user's retry settings, which end at a deadline."""
+    """These are the user's retry settings, but they end at a deadline."""
 
     deadline = math.inf
 
@@ -48,7 +48,7 @@ class _TimeoutUntil(urllib3.Timeout):
 
 
 class BoundedPool:
-    """Stands in for a PoolManager during one request."""
+    """This stands in for a PoolManager during one request."""
 
     def __init__(self, pool: urllib3.PoolManager, request: Request) -> None:
         self._pool = pool

@@ -4,7 +4,7 @@ from typing import Any
 
 import aiohttp
 
-from kconflict._transport.clients.base import Request
+from kconflict._clients.base import Request
 
 
 async def _fail_for_good(request: Any, send: Any) -> Any:
@@ -16,7 +16,7 @@ async def _fail_for_good(request: Any, send: Any) -> Any:
 
 
 class SendOnce:
-    """Stands in for a ClientSession during one write."""
+    """This stands in for a ClientSession during one write."""
 
     def __init__(self, session: Any, request: Request) -> None:
         self._session = session

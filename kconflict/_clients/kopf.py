@@ -1,0 +1,17 @@
+"""kopf's own client. Users do not write through it, but they do meet its errors."""
+
+from typing import Any
+
+from kconflict._clients.base import ClientLibrary, ErrorAnswer, lineage
+
+
+class KopfClient(ClientLibrary):
+    """This is how to read kopf's errors. It has no seam, as kopf's own requests retry nothing."""
+
+    packages = ("kopf",)
+    http_libraries = ("aiohttp",)
+
+    def answer_in(self, error: Any) -> ErrorAnswer | None:
+        if ("kopf", "APIError") not in lineage(error):
+            return None
+        return ErrorAnswer.of(error.status, error.args[-1] if error.args else None)

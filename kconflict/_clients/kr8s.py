@@ -1,0 +1,230 @@
+"""kr8s, sync and async."""
+
+import asyncio
+import functools
+import importlib
+import json
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from typing import Any, Self, TypeVar
+
+from kconflict import _checks
+from kconflict._address import Address
+from kconflict._clients.base import (
+    Adapter,
+    BoundClient,
+    ClientLibrary,
+    Decode,
+    ErrorAnswer,
+    Loan,
+    Look,
+    Method,
+    Reply,
+    Request,
+    Seam,
+    httpx_response,
+    lineage,
+    reply_of,
+    seen_in,
+)
+from kconflict._clients.wrappers import MAPS, WrapperLoan
+
+T = TypeVar("T")
+
+
+class _WatchedCall:
+    """This goes around the context manager that `call_api` returns, and looks at its response."""
+
+    def __init__(self, call: Any, look: Look) -> None:
+        self._call, self._look = call, look
+
+    async def __aenter__(self) -> Any:
+        try:
+            response = await self._call.__aenter__()
+        except Exception as error:
+            self._look(functools.partial(seen_in, getattr(error, "response", None)))
+            raise
+        self._look(functools.partial(seen_in, response))
+        return response
+
+    async def __aexit__(self, *exc_info: object) -> Any:
+        return await self._call.__aexit__(*exc_info)
+
+
+def _watched(call_api: Method, look: Look) -> Method:
+    return lambda *args, **kwargs: _WatchedCall(call_api(*args, **kwargs), look)
+
+
+class Kr8s(ClientLibrary):
+    """This is how to deal with kr8s."""
+
+    packages = ("kr8s",)
+    http_libraries = ("httpx", "httpx2")
+    client_name = "the API object of kr8s"
+    read_examples = ('kr8s.objects.Deployment.get, "web", namespace="default"',)
+    seams = (Seam("kr8s._api", "Api", "call_api", _watched),)
+
+    def answer_in(self, error: Any) -> ErrorAnswer | None:
+        if _is_a(error, "NotFoundError"):
+            return self.answer_in(error.__cause__) or ErrorAnswer(404, {})
+        if not _is_a(error, "ServerError"):
+            return None
+        stated = error.status.get("code") if isinstance(error.status, Mapping) else error.status
+        code = getattr(error.response, "status_code", stated)
+        return ErrorAnswer.of(code, error.status, str(error))
+
+    def contents_of(self, item: Any) -> Mapping[str, Any] | None:
+        return item.raw if _is_a(item, "APIObject") else None
+
+    def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode | None:
+        if not _is_a(item, "APIObject"):
+            return json.loads
+        cls = type(item)
+        return (
+            (lambda content: cls(json.loads(content), api=client)) if _is_a(client, "Api") else None
+        )
+
+    def lend(self, item: Any) -> Loan:
+        return _Kr8sLoan(item) if _is_a(item, "APIObject") else Loan()
+
+    def client_of(self, item: Any) -> object:
+        return getattr(item, "api", None) if _is_a(item, "APIObject") else None
+
+    def adapter_for(self, client: Any) -> Adapter | None:
+        return Kr8sAdapter(client, is_async=client._asyncio) if _is_a(client, "Api") else None
+
+    def bind_read(
+        self, owner: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> BoundClient | None:
+        """An object class's `get` is never called: it lists, and polls for 2 s before a 404."""
+        if method != "get" or not isinstance(owner, type):
+            return None
+        if not any(ancestor.__module__ == "kr8s._objects" for ancestor in owner.__mro__):
+            return None
+        return _bind(owner, *args, **kwargs)
+
+
+def _is_a(value: object, class_name: str) -> bool:
+    return ("kr8s", class_name) in lineage(value)
+
+
+def _bind(
+    cls: Any, name: Any = None, namespace: str | None = None, api: Any = None, **_: Any
+) -> BoundClient:
+    _checks.text("The object's name", name)
+    adapter = Kr8sAdapter(api, is_async=cls._asyncio)
+
+    async def locate(timeout: float) -> Address:
+        await adapter.connect(timeout)
+        group, _, version = cls.version.rpartition("/")
+        scope = (namespace or adapter.api.namespace) if cls.namespaced else None
+        return Address(
+            adapter.server, group, version, cls.endpoint, scope, name, kind=cls.kind
+        ).checked()
+
+    return BoundClient(adapter, lambda content: cls(json.loads(content), api=adapter.api), locate)
+
+
+class Kr8sAdapter(Adapter):
+    """Sends through the `call_api` of a kr8s API object."""
+
+    def __init__(self, api: Any, *, is_async: bool) -> None:
+        self.is_async = is_async
+        self._kr8s = importlib.import_module("kr8s")
+        self._given_api = self.api = api
+
+    @property
+    def server(self) -> str:
+        return str(self.api.auth.server)
+
+    @property
+    def sender(self) -> Hashable:
+        return id(self.api)
+
+    async def connect(self, timeout: float) -> None:
+        """As kr8s does without `api=`: take the client that it has cached at this moment."""
+        if self._given_api is None:
+            self.api = await self._run(self._cached_api, timeout)
+
+    async def send(self, request: Request) -> Reply:
+        return await self._run(self._send, request)
+
+    def error(self, request: Request, reply: Reply) -> Exception:
+        url = self.server.rstrip("/") + request.path
+        sent = importlib.import_module("httpx").Request(request.method, url)
+        _, status, text = ErrorAnswer.of(reply.status, reply.content, f"HTTP {reply.status}")
+        message = status.get("message", text)
+        error: Exception = self._kr8s.ServerError(
+            message, status or text, httpx_response(sent, reply)
+        )
+        if reply.status == 404 and request.method != "POST":
+            error, cause = self._kr8s.NotFoundError(message), error
+            error.__cause__ = cause
+        return error
+
+    async def _run(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
+        if self.is_async:
+            return await function(*args)
+        # Sync kr8s keeps its connections on an event loop in a thread of its own.
+        portal = importlib.import_module("kr8s._async_utils").Portal()
+        return portal.call(function, *args)  # type: ignore[no-any-return]
+
+    async def _cached_api(self, timeout: float) -> Any:
+        async with asyncio.timeout(timeout):  # A new client asks the server for its version.
+            return await self._kr8s.asyncio.api(_asyncio=self.is_async)
+
+    async def _send(self, request: Request) -> Reply:
+        # Left to check the status, kr8s logs in again after a 403, which closes the session under
+        # every other request. Only a 401 is worth that.
+        response = await self._call(request, raise_for_status=False)
+        if response.status_code == 401:
+            try:
+                response = await self._call(request, raise_for_status=True)
+            except self._kr8s.ServerError as error:
+                response = error.response
+        return reply_of(response)
+
+    async def _call(self, request: Request, *, raise_for_status: bool) -> Any:
+        base, _, url = request.path[1:].partition("/")
+        async with self.api.call_api(
+            request.method,
+            version="",
+            base=f"/{base}",
+            url=url,
+            params=dict(request.query),
+            content=request.content,
+            headers=request.headers,
+            timeout=request.timeout,
+            follow_redirects=request.is_read,
+            raise_for_status=raise_for_status,
+        ) as response:
+            return response
+
+
+class _Kr8sLoan(WrapperLoan):
+    """Where `labels` is missing, kr8s hands out a dict that belongs to nothing. This mends that."""
+
+    def __init__(self, item: Any) -> None:
+        super().__init__(item, "raw", ("async_patch", "async_delete"))
+        self._box: type = type(self.metadata)
+
+    def __enter__(self) -> Self:
+        if self._box is not dict:
+            object.__setattr__(self.metadata, "__class__", _making_maps(self._box))
+        return super().__enter__()
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._box is not dict:
+            object.__setattr__(self.metadata, "__class__", self._box)
+        super().__exit__()
+
+
+@functools.cache
+def _making_maps(box: Any) -> type:
+    """A subclass of `box` that adds `labels` or `annotations` when they are asked for."""
+
+    def get_item(self: Any, key: object, *args: Any, **kwargs: Any) -> Any:
+        if key in MAPS and key not in self:
+            self[key] = {}
+        return box.__getitem__(self, key, *args, **kwargs)
+
+    return type(box.__name__, (box,), {"__getitem__": get_item})

@@ -1,0 +1,149 @@
+"""lightkube's `Client` and `AsyncClient`."""
+
+import functools
+import importlib
+import json
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from kconflict._address import Address
+from kconflict._clients.base import (
+    Adapter,
+    BoundClient,
+    ClientLibrary,
+    Decode,
+    ErrorAnswer,
+    Look,
+    Method,
+    Reply,
+    Request,
+    Seam,
+    httpx_response,
+    known,
+    lineage,
+    reply_of,
+    seen_in,
+)
+
+
+def _watched(handle_response: Method, look: Look) -> Method:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        look(lambda: seen_in(args[2]))
+        return handle_response(*args, **kwargs)
+
+    return watched
+
+
+class Lightkube(ClientLibrary):
+    """This is how to deal with lightkube."""
+
+    packages = ("lightkube",)
+    http_libraries = ("httpx", "httpx2")
+    client_name = "a lightkube client"
+    read_examples = ('lightkube_client.get, Deployment, "web", namespace="default"',)
+    seams = (Seam("lightkube.core.generic_client", "GenericClient", "handle_response", _watched),)
+
+    def answer_in(self, error: Any) -> ErrorAnswer | None:
+        if not _is_a(error, "ApiError"):
+            return None
+        status = error.status if isinstance(error.status, Mapping) else error.status.to_dict()
+        code = status.get("code") or getattr(error.response, "status_code", None)
+        return ErrorAnswer.of(code, status)
+
+    def as_status(self, value: Any) -> object:
+        return value.to_dict() if _is_a(value, "Status") else value
+
+    def type_of(self, item: Any) -> tuple[str, str] | None:
+        if not _is_a(item, "Resource"):
+            return None
+        resource = importlib.import_module("lightkube.core.resource").api_info(type(item)).resource
+        return resource.api_version, resource.kind
+
+    def drops_attributes(self, mapping: Any) -> bool:
+        return _is_a(mapping, "Generic")
+
+    def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode:
+        return _decoder(type(item)) if _is_a(item, "Resource", "DictMixin") else json.loads
+
+    def adapter_for(self, client: Any) -> Adapter | None:
+        return LightkubeAdapter(client) if _is_a(client, "Client", "AsyncClient") else None
+
+    def bind_read(
+        self, owner: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> BoundClient | None:
+        if method != "get" or not _is_a(owner, "Client", "AsyncClient"):
+            return None
+        return _bind(owner, *args, **kwargs)
+
+    def lease_read(self, client: Any) -> Method:
+        resources = importlib.import_module("lightkube.resources.coordination_v1")
+        return functools.partial(client.get, resources.Lease)
+
+
+def _is_a(value: object, *class_names: str) -> bool:
+    return any(("lightkube", name) in lineage(value) for name in class_names)
+
+
+def _decoder(resource: Any) -> Decode:
+    return lambda content: resource.from_dict(json.loads(content))
+
+
+def _bind(client: Any, res: Any, name: str, *, namespace: str | None = None) -> BoundClient:
+    resources = importlib.import_module("lightkube.core.resource")
+    if not (isinstance(res, type) and issubclass(res, resources.Resource)):
+        raise TypeError("Its first argument has to be a lightkube resource class.")
+    adapter, info = LightkubeAdapter(client), resources.api_info(res)
+    owner = info.parent or info.resource
+    scoped = issubclass(res, resources.NamespacedResource | resources.NamespacedSubResource)
+    address = Address(
+        adapter.server,
+        owner.group,
+        owner.version,
+        info.plural,
+        (namespace or client.namespace) if scoped else None,
+        name,
+        info.action or "",
+        info.resource.kind,
+    )
+    return BoundClient(adapter, _decoder(res), known(address.checked()))
+
+
+class LightkubeAdapter(Adapter):
+    """Sends through the client's inner layer, because its `delete` takes no preconditions."""
+
+    def __init__(self, client: Any) -> None:
+        self._generic = client._client
+        self._http = self._generic._client
+        self.is_async = _is_a(client, "AsyncClient")
+        self.dry_run = bool(self._generic._dry_run)
+        self.own_timeout = self._http.timeout.read
+
+    @property
+    def server(self) -> str:
+        return str(self._http.base_url)
+
+    @property
+    def sender(self) -> Hashable:
+        return id(self._generic)
+
+    async def send(self, request: Request) -> Reply:
+        manager = None if request.is_read else self._generic._field_manager
+        built = self._http.build_request(
+            request.method,
+            request.path,
+            params={**({"fieldManager": manager} if manager else {}), **request.query},
+            content=request.content,
+            headers=request.headers,
+            timeout=request.timeout,
+        )
+        sent = self._http.send(built, **({} if request.is_read else {"follow_redirects": False}))
+        return reply_of(await sent if self.is_async else sent)
+
+    def error(self, request: Request, reply: Reply) -> Exception:
+        response = httpx_response(self._http.build_request(request.method, request.path), reply)
+        try:
+            self._generic.raise_for_status(response)
+        except Exception as error:
+            error.__cause__ = error.__context__ = None  # httpx's, for the same reply.
+            return error.with_traceback(None)
+        raise AssertionError("The reply is no error.")

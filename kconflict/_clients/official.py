@@ -1,0 +1,392 @@
+"""The official clients: kubernetes, kubernetes.aio and kubernetes_asyncio.
+
+They are generated from one OpenAPI template, so one module serves all three, with their typed
+calls, their calls for custom objects, and their dynamic clients.
+"""
+
+import copy
+import functools
+import importlib
+import inspect
+import json
+import re
+from collections.abc import Hashable, Mapping
+from http.client import responses
+from types import SimpleNamespace
+from typing import Any, NoReturn
+from urllib.parse import unquote
+
+from kconflict._address import Address
+from kconflict._clients.base import (
+    Adapter,
+    BoundClient,
+    ClientLibrary,
+    Decode,
+    ErrorAnswer,
+    Look,
+    Method,
+    Reply,
+    Request,
+    Seam,
+    SeenRequest,
+    complaint,
+    known,
+    lineage,
+    stand_in,
+)
+from kconflict._concurrency import BoundedMap
+
+_PACKAGES = ("kubernetes", "kubernetes_asyncio")
+_BEFORE_KIND = re.compile(r"^\w*?V\d+(?:(?:alpha|beta)\d+)?")  # As in CoreV1Event.
+_RAW = {"_preload_content": False, "_return_http_data_only": True}
+
+# The address and the model of each read call. A reconcile makes the same ref again and again, and
+# the client's checks are slow.
+_known_calls = BoundedMap[Hashable, tuple[Address, str | None]](1000)
+
+
+def _watched(request: Method, look: Look) -> Method:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            response = request(*args, **kwargs)
+        except Exception as error:
+            look(functools.partial(_seen, args, kwargs, error))
+            raise
+        look(functools.partial(_seen, args, kwargs, response))
+        return response
+
+    return watched
+
+
+def _watched_async(request: Method, look: Look) -> Method:
+    async def watched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            response = await request(*args, **kwargs)
+        except Exception as error:
+            look(functools.partial(_seen, args, kwargs, error))
+            raise
+        look(functools.partial(_seen, args, kwargs, response))
+        return response
+
+    return watched
+
+
+def _seen(args: tuple[Any, ...], kwargs: dict[str, Any], answer: Any) -> SeenRequest:
+    """`answer` is a response or an ApiException. Which one a 409 is depends on the release."""
+    method = args[1] if len(args) > 1 else kwargs["method"]
+    url = args[2] if len(args) > 2 else kwargs["url"]
+    query, body = kwargs.get("query_params"), kwargs.get("body")
+    headers = getattr(answer, "headers", None)
+    return SeenRequest(method.upper(), url, query, body, answer.status, headers)
+
+
+class Official(ClientLibrary):
+    """This is how to deal with the official clients."""
+
+    packages = _PACKAGES
+    client_name = "an ApiClient of kubernetes or kubernetes_asyncio"
+    read_examples = (
+        'apps.read_namespaced_deployment, "web", "default"',
+        'custom.get_namespaced_custom_object, "example.com", "v1", "default", "widgets", "web"',
+        'dynamic_resource.get, name="web", namespace="default"',
+    )
+    seams = (
+        Seam("kubernetes.client.rest", "RESTClientObject", "request", _watched),
+        Seam("kubernetes.aio.client.rest", "RESTClientObject", "request", _watched_async),
+        Seam("kubernetes_asyncio.client.rest", "RESTClientObject", "request", _watched_async),
+    )
+
+    def answer_in(self, error: Any) -> ErrorAnswer | None:
+        if not _is_a(error, "ApiException"):
+            return None
+        return ErrorAnswer.of(error.status, error.body, error.reason)
+
+    def body_of_409(self, error: Any) -> str | None:
+        is_own = type(error).__module__ == "kubernetes.client.exceptions"
+        is_409 = is_own and getattr(error, "status", None) == 409
+        return error.body if is_409 and isinstance(error.body, str) else None
+
+    def errors_collected_in(self, error: Any) -> list[BaseException]:
+        """`create_from_yaml` and `create_from_dict` collect theirs."""
+        return list(error.api_exceptions) if _is_a(error, "FailToCreateError") else []
+
+    def contents_of(self, item: Any) -> Mapping[str, Any] | None:
+        is_dynamic = _is_a(item, "ResourceInstance") or _is_a(item, "ResourceField")
+        return item.to_dict() if is_dynamic else None
+
+    def kind_of_class(self, item: Any) -> str | None:
+        return _kind_of_model(_model_of(item) or "")
+
+    def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode | None:
+        if (model := _model_of(item)) is None:
+            return json.loads
+        return adapter.decoder(model) if isinstance(adapter, OpenApiAdapter) else None
+
+    def adapter_for(self, client: Any) -> Adapter | None:
+        if _is_a(client, "DynamicClient"):
+            return DynamicAdapter(client.client)
+        return OpenApiAdapter(client) if _is_a(client, "ApiClient") else None
+
+    def bind_read(
+        self, owner: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> BoundClient | None:
+        # A dynamic client's `resource.get` is a partial of `DynamicClient.get`.
+        if method == "get" and _is_a(owner, "DynamicClient"):
+            return _bind_dynamic(owner, *args, **kwargs)
+        return _bind_generated(owner, method, args, kwargs)
+
+
+def _is_a(value: object, class_name: str) -> bool:
+    classes = lineage(value)
+    return (_PACKAGES[0], class_name) in classes or (_PACKAGES[1], class_name) in classes
+
+
+def _package_of(api_client: object) -> str:
+    """`kubernetes`, `kubernetes.aio` or `kubernetes_asyncio`."""
+    classes = lineage(api_client)
+    for root in _PACKAGES:
+        if cls := classes.get((root, "ApiClient")):
+            return cls.__module__.partition(".client")[0]
+    raise TypeError("It has no real ApiClient behind it.")
+
+
+def _model_of(item: object) -> str | None:
+    """The name of the generated model that `item` is, or extends."""
+    generated = (cls for cls in type(item).__mro__ if ".client.models." in cls.__module__)
+    return next((cls.__name__ for cls in generated), None)
+
+
+def _kind_of_model(model: str) -> str:
+    return _BEFORE_KIND.sub("", model)
+
+
+class OpenApiAdapter(Adapter):
+    """Sends through an ApiClient, which adds its host and credentials.
+
+    A stand-in for its connection pool does the rest. There are two generations of ApiClient: the
+    newer one (kubernetes 37) has `param_serialize`.
+    """
+
+    def __init__(self, api_client: Any, options: dict[str, Any] | None = None) -> None:
+        self._client = api_client
+        self._package = _package_of(api_client)
+        self._newer = hasattr(api_client, "param_serialize")
+        self.is_async = self._package != "kubernetes"
+
+        # Whatever the read call says about who is asking holds for the writes too.
+        options = options or {}
+        self._headers = dict(options.get("_headers") or options.get("header_params") or {})
+        self._auth = {key: options[key] for key in ("_request_auth",) if options.get(key)}
+        own = options.get("_request_timeout")
+        own = sum(own) if isinstance(own, tuple) and all(own) else own
+        self.own_timeout = own if isinstance(own, int | float) else None
+
+    @property
+    def server(self) -> str:
+        return self._client.configuration.host  # type: ignore[no-any-return]
+
+    @property
+    def sender(self) -> Hashable:
+        return id(self._client), repr((self._headers, self._auth))
+
+    async def send(self, request: Request) -> Reply:
+        return await self._send_async(request) if self.is_async else self._send(request)
+
+    def decoder(self, model: str) -> Decode:
+        deserialize = self._client.deserialize
+        if self._newer:
+            return lambda content: deserialize(content.decode(), model, "application/json")
+        return lambda content: deserialize(SimpleNamespace(data=content), model)
+
+    def error(self, request: Request, reply: Reply) -> Exception:
+        api_exception = importlib.import_module(f"{self._package}.client.exceptions").ApiException
+        response = SimpleNamespace(
+            status=reply.status,
+            reason=responses.get(reply.status, ""),
+            headers=reply.headers,
+            getheaders=lambda: reply.headers,
+            data=reply.content.decode(errors="replace"),
+        )
+        if not self._newer:
+            return api_exception(http_resp=response)  # type: ignore[no-any-return]
+        try:
+            raise api_exception.from_response(http_resp=response, body=response.data, data=None)
+        except api_exception as error:  # It raises the subclass that it picks.
+            return error.with_traceback(None)  # type: ignore[no-any-return]
+
+    def _arguments(self, request: Request) -> dict[str, Any]:
+        return {
+            "resource_path": request.path + request.query_string,
+            "method": request.method,
+            "header_params": request.over(self._headers),
+            "auth_settings": ["BearerToken"],
+            **self._auth,
+        }
+
+    def _with_pool(self, pool: object, request: Request) -> Any:
+        client, rest = self._client, self._client.rest_client
+        # The client's own retries would resend a write, or sleep past the deadline.
+        changes: dict[str, object] = {"_effective_retry_options": None}
+        if getattr(client.configuration, "client_go_retries", False):
+            changes["configuration"] = stand_in(client.configuration, client_go_retries=False)
+        return stand_in(
+            client,
+            rest_client=stand_in(rest, pool_manager=pool, **changes),
+            default_headers=request.over(client.default_headers),
+        )
+
+    def _send(self, request: Request) -> Reply:
+        from kconflict._clients.urllib3_pool import BoundedPool
+
+        pool = BoundedPool(self._client.rest_client.pool_manager, request)
+        client = self._with_pool(pool, request)
+        try:
+            if self._newer:
+                client.call_api(*client.param_serialize(**self._arguments(request)))
+            else:
+                client.call_api(**self._arguments(request), **_RAW)
+        except Exception as error:
+            if not getattr(error, "status", None) or pool.response is None:
+                raise  # Else it is the older generation, which raises for any answer but a 2xx.
+        return Reply(pool.response.status, pool.response.headers, pool.response.data)
+
+    async def _send_async(self, request: Request) -> Reply:
+        from kconflict._clients.aiohttp_pool import SendOnce
+
+        client, rest, arguments = self._client, self._client.rest_client, self._arguments(request)
+        if not request.is_read:
+            if rest.pool_manager is None:  # The newer generation makes it at its first request.
+                rest.pool_manager = rest._create_pool_manager()
+            client = self._with_pool(SendOnce(rest.pool_manager, request), request)
+        if self._newer:
+            serialised = client.param_serialize(**arguments)
+            if inspect.isawaitable(serialised):
+                serialised = await serialised
+            wrapped = await client.call_api(*serialised, _request_timeout=request.timeout)
+            response = wrapped.response
+        else:
+            response = await client.call_api(**arguments, **_RAW, _request_timeout=request.timeout)
+        return Reply(response.status, response.headers, await response.read())
+
+
+class DynamicAdapter(OpenApiAdapter):
+    """Sends as `OpenApiAdapter` does, but raises the dynamic client's own exceptions."""
+
+    def error(self, request: Request, reply: Reply) -> Exception:
+        errors = importlib.import_module(f"{self._package}.dynamic.exceptions")
+        return errors.api_exception(super().error(request, reply))  # type: ignore[no-any-return]
+
+
+def _bind_dynamic(
+    client: Any, resource: Any, name: Any = None, namespace: Any = None, **options: Any
+) -> BoundClient:
+    if resource.namespaced and not namespace:
+        raise TypeError(f"{resource.kind} is namespaced, so it needs namespace=.")
+    plural, _, subresource = resource.name.partition("/")
+    address = Address(
+        client.client.configuration.host,
+        resource.group or "",
+        resource.api_version,
+        plural,
+        namespace if resource.namespaced else None,
+        name,
+        subresource,
+        resource.kind,
+    )
+    return BoundClient(DynamicAdapter(client.client, options), json.loads, known(address.checked()))
+
+
+def _bind_generated(
+    api: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> BoundClient | None:
+    """For the generated `read_...` and `get_..._custom_object` methods."""
+    # The generated class, not a user's subclass: an override must not run for a probe.
+    method = _generated(type(api), name) if name.startswith(("read_", "get_")) else None
+    if method is None:
+        return None
+    _package_of(api.api_client)
+    raw = kwargs.get("async_req") or not kwargs.get("_preload_content", True)
+    if raw or name.endswith(("_with_http_info", "_without_preload_content")):
+        raise TypeError("It has to return the object itself, not a response.")
+
+    adapter = OpenApiAdapter(api.api_client, kwargs)
+    is_plain = all(type(value) is str for value in (*args, *kwargs.values()))
+    key = (adapter.server, method, args, *kwargs.items()) if is_plain else None
+    if (found := _known_calls.get(key)) is None:
+        found = _address_and_model(method, name, api, args, kwargs)
+        if key:
+            _known_calls.put(key, found)
+    address, model = found
+    return BoundClient(adapter, adapter.decoder(model) if model else json.loads, known(address))
+
+
+def _generated(api_class: type, name: str) -> Any:
+    for cls in api_class.__mro__:
+        is_generated = cls.__module__.startswith("kubernetes") and ".client.api." in cls.__module__
+        if is_generated and name in vars(cls):
+            return getattr(cls, name)
+    return None
+
+
+def _address_and_model(
+    method: Any, name: str, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Address, str | None]:
+    template, values, model = _probe(method, api, args, kwargs)
+    if name.startswith("get_"):
+        model = None
+    elif model is None:
+        returns = method.__annotations__["return"]
+        model = getattr(returns, "__name__", returns)
+    kind = model and _kind_of_model(model)
+    return _address_in(template, values, api.api_client.configuration.host, kind), model
+
+
+def _address_in(template: str, values: dict[str, Any], server: str, kind: str | None) -> Address:
+    """From an OpenAPI path such as `/api/v1/namespaces/{namespace}/pods/{name}/status`."""
+    head, named, subresource = template.partition("/{name}")
+    if not named:
+        raise TypeError("That call does not read one object. Pass a read_... or get_... call.")
+    steps = [values[s[1:-1]] if s.startswith("{") else unquote(s) for s in head.split("/")[1:]]
+    group, version = ("", steps[1]) if steps[0] == "api" else steps[1:3]
+    namespace = values["namespace"] if "{namespace}" in head else None
+    name = values["name"]
+    return Address(
+        server, group, version, steps[-1], namespace, name, subresource[1:], kind
+    ).checked()
+
+
+def _probe(method: Any, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    probe = copy.copy(api)
+    probe.api_client = _Interceptor(api.api_client)
+    # The newer clients edit the headers that they are given.
+    kwargs = {key: copy.copy(value) for key, value in kwargs.items()}
+    try:
+        call = method(probe, *args, **kwargs)
+        if inspect.iscoroutine(call):
+            call.send(None)
+    except _Intercepted as intercepted:
+        return intercepted.args
+    except ValueError as error:  # What pydantic makes of a missing or mistyped argument.
+        raise TypeError(f"Its arguments do not fit: {complaint(error)}") from None
+    raise TypeError("This version of the client is not understood.")
+
+
+class _Intercepted(Exception):
+    """This ends a probe, and carries the path template, its values, and any model's name."""
+
+
+class _Interceptor:
+    """This takes the ApiClient's place, to learn where a read would go without sending it."""
+
+    def __init__(self, api_client: object) -> None:
+        self._api_client = api_client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._api_client, name)
+
+    def param_serialize(self, *, resource_path: str, path_params: Any, **_: Any) -> NoReturn:
+        raise _Intercepted(resource_path, path_params, None)
+
+    def call_api(self, path: str, _method: str, values: Any, *_: Any, **options: Any) -> NoReturn:
+        model = options.get("response_type") or options.get("response_types_map", {}).get(200)
+        raise _Intercepted(path, values, model)

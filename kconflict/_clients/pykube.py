@@ -1,0 +1,114 @@
+"""pykube-ng. It has no read call that names one object, so its refs come from `of` alone."""
+
+import importlib
+import json
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from kconflict._clients.base import (
+    Adapter,
+    ClientLibrary,
+    Decode,
+    ErrorAnswer,
+    Loan,
+    Look,
+    Method,
+    Reply,
+    Request,
+    Seam,
+    lineage,
+    reply_of,
+    seen_in,
+    stand_in,
+)
+from kconflict._clients.wrappers import WrapperLoan
+
+
+def _watched(send: Method, look: Look) -> Method:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        response = send(*args, **kwargs)
+        look(lambda: seen_in(response))
+        return response
+
+    return watched
+
+
+class Pykube(ClientLibrary):
+    """This is how to deal with pykube-ng."""
+
+    packages = ("pykube",)
+    http_libraries = ("requests",)
+    client_name = "the HTTPClient of pykube"
+    seams = (Seam("pykube.http", "KubernetesHTTPAdapter", "send", _watched),)
+
+    def answer_in(self, error: Any) -> ErrorAnswer | None:
+        if _is_a(error, "HTTPError"):
+            return ErrorAnswer.of(error.code, {"message": str(error)})
+        return ErrorAnswer(404, {}) if _is_a(error, "ObjectDoesNotExist") else None
+
+    def headers_in(self, error: Any) -> object:
+        """Its error has no response, but that of requests, which it was handling, has."""
+        return super().headers_in(error.__context__)
+
+    def contents_of(self, item: Any) -> Mapping[str, Any] | None:
+        return item.obj if _is_a(item, "APIObject") else None
+
+    def type_of(self, item: Any) -> tuple[str, str] | None:
+        return (item.version, item.kind) if _is_a(item, "APIObject") else None
+
+    def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode | None:
+        if not _is_a(client, "HTTPClient"):
+            return None
+        cls = type(item)
+        return lambda content: cls(client, json.loads(content))
+
+    def lend(self, item: Any) -> Loan:
+        return WrapperLoan(item, "obj", ("patch", "delete"))
+
+    def client_of(self, item: Any) -> object:
+        return getattr(item, "api", None)
+
+    def adapter_for(self, client: Any) -> Adapter | None:
+        return PykubeAdapter(client) if _is_a(client, "HTTPClient") else None
+
+
+def _is_a(value: object, class_name: str) -> bool:
+    return ("pykube", class_name) in lineage(value)
+
+
+class PykubeAdapter(Adapter):
+    """Sends through the requests session of an `HTTPClient`."""
+
+    def __init__(self, api: Any) -> None:
+        self._api = api
+        self.dry_run = bool(api.dry_run)
+        self.own_timeout = api.timeout if isinstance(api.timeout, int | float) else None
+
+    @property
+    def server(self) -> str:
+        return str(self._api.url)
+
+    @property
+    def sender(self) -> Hashable:
+        return id(self._api)
+
+    async def send(self, request: Request) -> Reply:
+        session = self._api.session
+        if not request.is_read:  # The user's `max_retries` would resend it.
+            once = importlib.import_module("urllib3").Retry(0, read=False)
+            adapters = {at: stand_in(one, max_retries=once) for at, one in session.adapters.items()}
+            session = stand_in(session, adapters=adapters)
+        response = session.request(
+            request.method,
+            self.server.rstrip("/") + request.path + request.query_string,
+            data=request.content,
+            headers=request.headers,
+            timeout=request.timeout,
+            allow_redirects=request.is_read,
+        )
+        return reply_of(response)
+
+    def error(self, request: Request, reply: Reply) -> Exception:
+        _, status, text = ErrorAnswer.of(reply.status, reply.content, f"HTTP {reply.status}")
+        http_error = importlib.import_module("pykube.exceptions").HTTPError
+        return http_error(reply.status, status.get("message", text))  # type: ignore[no-any-return]

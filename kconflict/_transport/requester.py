@@ -1,0 +1,201 @@
+"""Send requests: `exchange` sends one, and a `Requester` repeats those that have done nothing."""
+
+import asyncio
+import json
+import math
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kconflict._address import Address
+from kconflict._clients.base import Adapter, Reply, Request
+from kconflict._concurrency import sleep
+from kconflict._errors import OutcomeUnknown
+from kconflict._json.encode import Json, go_json, go_json_patch
+from kconflict._retry import Deadline
+from kconflict._transport.answers import Meaning, meaning
+from kconflict._transport.redact import redacted
+
+# What a write sends. For a PATCH, a list is a JSON patch, and an object a manifest to apply.
+Body = Json | list[Json]
+
+_SHORTEST_REQUEST = 1.0
+_LONGEST_REQUEST = 300.0
+_LONGEST_FIRST_READ = 5.0
+_SHORTEST_WAIT = 0.05  # Also after `Retry-After: 0`.
+# Other warnings, a webhook's for one, may quote the object.
+_UNKNOWN_FIELD = re.compile(r'unknown field \\"((?:[^"\\]|\\\\)*+)\\"')
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Exchange:
+    """An exchange is a request, its reply, and what that reply means."""
+
+    adapter: Adapter
+    address: Address | None
+    request: Request
+    reply: Reply
+    body: Json  # Empty if the reply holds no JSON object.
+    meaning: Meaning
+
+    @property
+    def retry_after(self) -> float:
+        seconds = self.reply.headers.get("Retry-After", "").strip()
+        return float(seconds) if seconds.replace(".", "", 1).isdecimal() else 1
+
+    @property
+    def unknown_fields(self) -> list[str]:
+        """Those that the server says it has dropped."""
+        warnings = (text for name, text in self.reply.headers.items() if name.lower() == "warning")
+        return _UNKNOWN_FIELD.findall(", ".join(warnings))
+
+    def error(self) -> Exception:
+        """A new exception for any meaning but `DONE`: the client's own, or `OutcomeUnknown`."""
+        error: Exception
+        if self.reply.status < 300:
+            error = ValueError(
+                "The answer is no Kubernetes object. Is a proxy or a login page in the way?"
+            )
+        else:
+            error = self.adapter.error(self.request, redacted(self.reply, self.body))
+        if self.meaning is Meaning.UNKNOWN:
+            return _unknown(self.request, self.address, f"HTTP {self.reply.status}", error)
+        return error
+
+
+async def exchange(
+    adapter: Adapter,
+    address: Address | None,
+    method: str,
+    path: str,
+    timeout: float,
+    body: Body | None = None,
+    query: Mapping[str, str] | None = None,
+    *,
+    resend: bool = True,
+) -> Exchange:
+    """Send one request, as the user has set the client, and look its answer up in the table.
+
+    Raises only if no answer came: `OutcomeUnknown` for a write, else the client's error.
+    """
+    timeout, query = min(timeout, float(adapter.own_timeout or math.inf)), query or {}
+    if adapter.dry_run and method == "DELETE" and isinstance(body, dict):
+        body = body | {"dryRun": ["All"]}  # With a body, its query is ignored.
+    elif adapter.dry_run and method != "GET":
+        query = {**query, "dryRun": "All"}
+    request = Request(method, path, timeout, *_encoded(method, body), query, resend)
+    try:
+        reply = await _send(adapter, request)
+    except Exception as error:
+        if request.is_read:
+            raise
+        raise _unknown(request, address, type(error).__name__, error) from error
+    try:
+        answer = json.loads(reply.content)
+    except ValueError:
+        answer = None
+    answer = answer if isinstance(answer, dict) else {}
+    means = meaning(method, reply.status, answer, address)
+    return Exchange(adapter, address, request, reply, answer, means)
+
+
+def _encoded(method: str, body: Body | None) -> tuple[bytes | None, str]:
+    if isinstance(body, list):
+        return go_json_patch(body), "application/json-patch+json"
+    content = None if body is None else go_json(body)
+    return content, "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+
+
+async def _send(adapter: Adapter, request: Request) -> Reply:
+    if not adapter.is_async:
+        return await adapter.send(request)
+    # A net under the client's own timeout, which may apply to each read or each of its retries.
+    try:
+        async with asyncio.timeout(request.timeout + 0.1):
+            return await adapter.send(request)
+    except TimeoutError as error:
+        error.add_note(f"{request.method} {request.path} got no answer in time.")
+        raise
+
+
+def _unknown(
+    request: Request, address: Address | None, why: str, cause: Exception
+) -> OutcomeUnknown:
+    error = OutcomeUnknown(
+        f"The {request.method} of {address} got no usable answer ({why}), so it may or may not "
+        "have been applied. Read the object before you write it again."
+    )
+    error.__cause__ = cause
+    return error
+
+
+class Requester:
+    """A requester sends the requests of one call, within that call's deadline.
+
+    It repeats a request only if that has done nothing: the server was busy, or a read hung.
+    """
+
+    def __init__(self, adapter: Adapter, deadline: Deadline) -> None:
+        self.adapter = adapter
+        self.deadline = deadline
+        self._waits = 0  # How often the server was busy.
+
+    @property
+    def timeout(self) -> float:
+        """For a request that is not repeated."""
+        return _bounded(self.deadline.remaining)
+
+    @property
+    def write_timeout(self) -> float:
+        """All of the timeout, not what is left: cutting a write off makes its outcome unknown."""
+        return _bounded(self.deadline.policy.timeout or math.inf)
+
+    async def read(self, address: Address | None, path: str) -> Exchange:
+        while await self.waited_out(done := await self._read(address, path)):
+            pass
+        return done
+
+    async def write(
+        self, address: Address, method: str, path: str, body: Body, **query: str
+    ) -> Exchange:
+        while await self.waited_out(
+            done := await self.write_once(address, method, path, body, **query)
+        ):
+            pass
+        return done
+
+    async def write_once(
+        self, address: Address, method: str, path: str, body: Body, **query: str
+    ) -> Exchange:
+        return await exchange(self.adapter, address, method, path, self.write_timeout, body, query)
+
+    async def waited_out(self, done: Exchange) -> bool:
+        """Wait as long as a busy server asks. False if it does not, or if there is no time."""
+        if done.meaning is not Meaning.WAIT:
+            return False
+        self._waits += 1
+        seconds = self.deadline.allow_wait(max(done.retry_after, _SHORTEST_WAIT), self._waits)
+        if seconds is not None:
+            await sleep(seconds, is_async=self.adapter.is_async)
+        return seconds is not None
+
+    async def _read(self, address: Address | None, path: str) -> Exchange:
+        """A connection can die silently. The client drops one that timed out, and takes another."""
+        patience = min(self.deadline.remaining / 4, _LONGEST_FIRST_READ)
+        while True:
+            left = min(self.deadline.remaining, _LONGEST_REQUEST)
+            is_last = left <= max(2 * patience, _SHORTEST_REQUEST)
+            timeout = _bounded(left) if is_last else patience
+            began = time.monotonic()
+            try:
+                return await exchange(self.adapter, address, "GET", path, timeout)
+            except Exception:
+                if is_last or time.monotonic() - began < 0.9 * timeout:
+                    raise
+            patience *= 2  # Or the server is only slow.
+
+
+def _bounded(seconds: float) -> float:
+    """The timeout for a request that should have `seconds`."""
+    return min(max(seconds, _SHORTEST_REQUEST), _LONGEST_REQUEST)
