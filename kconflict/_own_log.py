@@ -1,8 +1,10 @@
 """The library's own log lines: a constant message plus fields."""
 
 import logging
-import sys
 from typing import Any
+
+from kconflict import _stack
+from kconflict._stack import Site
 
 LOGGER = logging.getLogger("kconflict")
 
@@ -17,13 +19,11 @@ def log(
 ) -> None:
     """Write to a stdlib, structlog or loguru logger."""
     if not isinstance(to, logging.Logger) or to.isEnabledFor(level):
-        caller = sys._getframe(1)
-        site = caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name
-        log_at(site, to, level, message, fields, exc_info)
+        log_at(_stack.caller().site, to, level, message, fields, exc_info)
 
 
 def log_at(
-    site: tuple[str, int, str],
+    site: Site,
     to: Any,
     level: int,
     message: str,
@@ -31,7 +31,7 @@ def log_at(
     exc_info: BaseException | None = None,
     unprinted: dict[str, object] | None = None,
 ) -> None:
-    """As if from `site`: a file, a line and a function."""
+    """Log as if from `site`. The `unprinted` fields go on the record, but not into its text."""
     everything = fields | (unprinted or {})
     # The usual formats of the stdlib and loguru print no extras, so these go into the text too.
     template = message + "".join(f" {name}=%s" for name in fields)
@@ -48,7 +48,7 @@ def log_at(
 
 
 def _to_stdlib(
-    site: tuple[str, int, str],
+    site: Site,
     to: Any,
     level: int,
     template: str,

@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar, cast, overload
 
 import tenacity
 
@@ -31,7 +31,9 @@ _test_limits: list[int] = []
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class RetryPolicy:
+    """These are the limits that the user has set for one call. See `retry_on_conflict`."""
+
     timeout: float | None
     attempts: int | None
     max_wait: float
@@ -47,9 +49,9 @@ class Policy:
 
 
 class Deadline:
-    """What is left of a policy's time."""
+    """A deadline starts with a call, and tells how much of its policy's time is left."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: RetryPolicy) -> None:
         self.policy = policy
         self.started = time.monotonic()
 
@@ -66,33 +68,32 @@ class Deadline:
         return seconds if seconds < self.remaining else None
 
 
-class Again(NamedTuple):
-    """What an attempt returns to ask for another. Raising a stale conflict does the same."""
+class RetryNeeded(NamedTuple):
+    """An attempt returns this to ask for another. Raising a stale conflict does the same."""
 
-    conflict: Exception | None
+    conflict: Exception | None  # The cause of `RetriesExhausted`, if this attempt is the last.
     reason: str = ""  # What is being waited for, if it is no conflict.
-    at_once: bool = False  # Someone else does the waiting.
+    at_once: bool = False  # Another writer does the backing off for this one.
 
 
 class Retries:
-    """The attempts of one call. tenacity runs them, and asks here when to stop and to wait."""
+    """This counts the attempts of one call, and tells tenacity when to wait and when to stop."""
 
-    def __init__(
-        self, deadline: Deadline, operation: _telemetry.Operation, subject: Address | str
-    ) -> None:
+    def __init__(self, deadline: Deadline, span: _telemetry.Span, subject: Address | str) -> None:
         self.attempts = 0
-        self.rivals: set[str] = set()
+        self.rivals: set[str] = set()  # The field managers that were seen writing.
         self._deadline = deadline
-        self._operation = operation
+        self._span = span
         self._subject = subject
         self._attempt_started = deadline.started
-        self._again: Again | None = None
+        self._again: RetryNeeded | None = None  # Why the last attempt asked for another, if it did.
 
-    def run(self, attempt: Callable[[], Any]) -> Any:
-        return tenacity.Retrying(sleep=time.sleep, **self._rules())(attempt)
+    def run(self, attempt: Callable[[], R | RetryNeeded]) -> R:
+        """Call `attempt` until it needs no retry. Raises `RetriesExhausted` at the limits."""
+        return cast(R, tenacity.Retrying(sleep=time.sleep, **self._rules())(attempt))
 
-    async def run_async(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
-        return await tenacity.AsyncRetrying(sleep=asyncio.sleep, **self._rules())(attempt)
+    async def run_async(self, attempt: Callable[[], Awaitable[R | RetryNeeded]]) -> R:
+        return cast(R, await tenacity.AsyncRetrying(sleep=asyncio.sleep, **self._rules())(attempt))
 
     def begin_attempt(self) -> None:
         self.attempts += 1
@@ -114,7 +115,9 @@ class Retries:
     def _rules(self) -> dict[str, Any]:
         return {
             # Every exception goes on to `stop`, as tenacity retries its own TryAgain unasked.
-            "retry": lambda state: state.outcome.failed or type(state.outcome.result()) is Again,
+            "retry": lambda state: (
+                state.outcome.failed or type(state.outcome.result()) is RetryNeeded
+            ),
             "after": self._note_failure,
             "wait": self._backoff,
             "stop": self._must_stop,
@@ -127,9 +130,9 @@ class Retries:
             self._again = state.outcome.result()
         else:
             error = state.outcome.exception()
-            self._again = Again(error) if is_conflict(error) else None
+            self._again = RetryNeeded(error) if is_conflict(error) else None
         if self._again and not self._again.reason:
-            self._operation.conflicted(self._conflicting()[0])
+            self._span.conflicted(self._conflicting()[0])
 
     def _backoff(self, state: tenacity.RetryCallState) -> float:
         if _test_limits or self._again is None or self._again.at_once:
@@ -222,11 +225,11 @@ def retry_on_conflict(
         RetriesExhausted: The conflicts outlasted `timeout` or `attempts`.
         TypeError, ValueError: A bad option, a generator, or a `def` that returns an awaitable.
     """
-    decorate = functools.partial(_decorate, Policy(timeout, attempts, max_wait))
+    decorate = functools.partial(_decorate, RetryPolicy(timeout, attempts, max_wait))
     return decorate if function is ... else decorate(function)
 
 
-def _decorate(policy: Policy, function: Callable[..., Any]) -> Callable[..., Any]:
+def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[..., Any]:
     _checks.function("@retry_on_conflict", function)
     # Never repr(): that of a partial shows its arguments, which may be whole objects.
     name = getattr(function, "__qualname__", type(function).__qualname__)
@@ -237,8 +240,8 @@ def _decorate(policy: Policy, function: Callable[..., Any]) -> Callable[..., Any
 
     module = getattr(function, "__module__", None) or type(function).__module__
 
-    def span() -> _telemetry.Operation:
-        return _telemetry.Operation("retry", {"code.function.name": f"{module}.{name}"})
+    def new_span() -> _telemetry.Span:
+        return _telemetry.Span("retry", {"code.function.name": f"{module}.{name}"})
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -250,8 +253,8 @@ def _decorate(policy: Policy, function: Callable[..., Any]) -> Callable[..., Any
             return result
 
         followed = Attempts(policy.max_wait)
-        with span() as operation:
-            retries = Retries(Deadline(policy), operation, f"{name}()")
+        with new_span() as span:
+            retries = Retries(Deadline(policy), span, f"{name}()")
             return retries.run(attempt)
 
     @functools.wraps(function)
@@ -262,8 +265,8 @@ def _decorate(policy: Policy, function: Callable[..., Any]) -> Callable[..., Any
                 return await function(*args, **kwargs)
 
         followed = Attempts(policy.max_wait)
-        with span() as operation:
-            retries = Retries(Deadline(policy), operation, f"{name}()")
+        with new_span() as span:
+            retries = Retries(Deadline(policy), span, f"{name}()")
             return await retries.run_async(attempt)
 
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))

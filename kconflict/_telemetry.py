@@ -46,10 +46,10 @@ def count_unretried(resource: str | None) -> None:
     _unretried.add(1, _labels(resource))
 
 
-class Operation:
-    """One span and one duration around a block. `subject` goes on the span alone.
+class Span:
+    """This records one span and one duration around a block. `subject` goes on the span alone.
 
-    Not a @contextmanager, which cannot pass on an exception that is a frozen dataclass.
+    It is no @contextmanager, which cannot pass on an exception that is a frozen dataclass.
     """
 
     def __init__(

@@ -160,7 +160,7 @@ def requeue_on_conflict(
     max_wait: float = 10,
     escalation: Escalation | _Default | None = _Default.FROM_FILTER,
 ) -> Any:
-    """Turn a handler's harmless conflict into a short `kopf.TemporaryError`, logged at DEBUG.
+    """QueueTicket a handler's harmless conflict into a short `kopf.TemporaryError`, logged at DEBUG.
 
     Put it below `@kopf.on...`. Where kopf would not run the handler again (`on.event`, index and
     admission handlers, `errors=PERMANENT` or `IGNORED`), the conflict passes through as an error.
@@ -229,7 +229,7 @@ def _wrap(handler: Callable[..., Any], options: _Options) -> Callable[..., Any]:
     return wrapper
 
 
-class _Run(_telemetry.Operation):
+class _Run(_telemetry.Span):
     """Around one run of a handler."""
 
     def __init__(

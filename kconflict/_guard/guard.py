@@ -85,11 +85,11 @@ class ReconcileGuard:
             raise TypeError('Pass a key such as "default/web", not the object itself.')
         outcome = ReconcileOutcome()
         subject = {"kconflict.key": str(key)}
-        with self._watchdog.running(key), _telemetry.Operation("reconcile", subject) as operation:
+        with self._watchdog.running(key), _telemetry.Span("reconcile", subject) as span:
             try:
                 yield outcome
             except Exception as error:
-                outcome.requeue_after = self._report(key, error, operation)
+                outcome.requeue_after = self._report(key, error, span)
             else:
                 self._conflicts.end(key)
                 self._failures.end(key)
@@ -103,7 +103,7 @@ class ReconcileGuard:
         """Whether the loop is making progress. Cheap, and safe from any thread."""
         return self._watchdog.check()
 
-    def _report(self, key: Hashable, error: Exception, operation: _telemetry.Operation) -> float:
+    def _report(self, key: Hashable, error: Exception, span: _telemetry.Span) -> float:
         fields: dict[str, object] = {"key": key}
         level = logging.ERROR
         if found := explain(error):
@@ -114,13 +114,13 @@ class ReconcileGuard:
             fields |= decision.fields if decision else {"keep_level": True}
             if decision and decision.downgrade:
                 level = logging.DEBUG
-            operation.conflicted(found[0].conflict.resource)
-            operation.ended("requeued")
+            span.conflicted(found[0].conflict.resource)
+            span.ended("requeued")
         else:
             delay = requeue_delay(self._failures.add(key).length, first=1, cap=300)
         shown = error if level == logging.ERROR else None
         if shown is not None:
-            operation.failed(error)
+            span.failed(error)
         log(level, "Reconciler error", to=self._logger, exc_info=shown, **fields)
         return delay
 

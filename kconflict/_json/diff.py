@@ -1,12 +1,54 @@
-"""The JSON patch (RFC 6902) that turns one document into another, in linear time."""
+"""JSON patches (RFC 6902): the pointers in them, and the patch between two documents."""
 
-from typing import Any
+import functools
+from dataclasses import dataclass
+from typing import Any, Self
 
 from kconflict._json.encode import Json
-from kconflict._json.pointer import child
 
+Path = tuple[str, ...]  # The keys that a JSON pointer such as /spec/replicas leads through.
+
+ABSENT: Any = type("Absent", (), {})()  # Unlike None, which is a null.
 # The server takes 10,000 operations. Past this many, a container is sent whole.
 _MAX_OPERATIONS = 250
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Change:
+    """A change is the difference that an edit makes to a document."""
+
+    before: Json
+    after: Json
+    operations: list[Json]  # The patch from one to the other. Finding it takes linear time.
+
+    @classmethod
+    def between(cls, before: Json, after: Json) -> Self:
+        return cls(before, after, diff(before, after))
+
+    @property
+    def paths(self) -> set[Path]:
+        """The fields that it touches."""
+        return set(map(self.field_of, self.operations))
+
+    @property
+    def wanted(self) -> Json:
+        """`after`, with only the fields that it touches."""
+        touched: Json = {}
+        for *parents, last in self.paths:
+            if (value := value_at(self.after, (*parents, last))) is not ABSENT:
+                part = touched
+                for key in parents:
+                    part = part.setdefault(key, {})
+                part[last] = value
+        return touched
+
+    def field_of(self, operation: Json) -> Path:
+        """A list counts as one field."""
+        return walk(self.before, steps(operation["path"]))[0]
+
+    def shows_in(self, written: Json) -> bool:
+        """Whether any field that it touches is no longer as it was."""
+        return not all(same(value_at(self.before, at), value_at(written, at)) for at in self.paths)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -68,3 +110,44 @@ def _diff_lists(old: list[Any], new: list[Any], path: str) -> list[Json]:
     for index in range(shared, new_end):
         operations.append({"op": "add", "path": f"{path}/{index}", "value": new[index]})
     return operations
+
+
+def steps(pointer: str) -> Path:
+    return tuple(key.replace("~1", "/").replace("~0", "~") for key in pointer.split("/")[1:])
+
+
+def child(pointer: str, key: str) -> str:
+    return f"{pointer}/{key.replace('~', '~0').replace('/', '~1')}"
+
+
+def pointer_to(path: Path) -> str:
+    return functools.reduce(child, path, "")
+
+
+def walk(document: Any, path: Path) -> tuple[Path, Any]:
+    """How far `path` leads through objects, and what is there.
+
+    It ends at a missing key, and at a list, since an index does not stay with its element.
+    """
+    for depth, key in enumerate(path):
+        if not isinstance(document, dict):
+            return path[:depth], document
+        if key not in document:
+            return path[: depth + 1], ABSENT
+        document = document[key]
+    return path, document
+
+
+def value_at(document: Any, path: Path) -> Any:
+    reached, value = walk(document, path)
+    return value if reached == path else ABSENT
+
+
+def resolve(document: Any, path: Path) -> Any:
+    """The value at `path`, through lists too."""
+    for key in path:
+        if isinstance(document, list) and key.isdecimal() and int(key) < len(document):
+            document = document[int(key)]
+        else:
+            document = document.get(key, ABSENT) if isinstance(document, dict) else ABSENT
+    return document

@@ -1,10 +1,11 @@
-"""One method call of a ref: its options, its turn, its attempts, and the uid that it pins."""
+"""One method call of a ref: its deadline, its turn, its attempts, and the uid that it pins.
+
+This knows no operation. Each of those says what one attempt does, and `Call` runs the attempts.
+"""
 
 import logging
-import math
-from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 from kconflict import _checks, _telemetry
 from kconflict._address import Address
@@ -12,44 +13,96 @@ from kconflict._clients.base import BoundClient
 from kconflict._concurrency import run_sync
 from kconflict._errors import ObjectReplaced
 from kconflict._follow_up import table
+from kconflict._json.encode import Json
 from kconflict._own_log import log
-from kconflict._retry import Again, Deadline, Policy, Retries
+from kconflict._retry import Deadline, Retries, RetryNeeded, RetryPolicy
 from kconflict._transport import discovery
 from kconflict._transport.answers import Meaning
 from kconflict._transport.requester import Exchange, Requester
-from kconflict._writes import seen
-from kconflict._writes.queue import Turn
+from kconflict._writes.queue import QueueTicket
 from kconflict._writes.result import Outcome, WriteResult
 from kconflict._writes.rivals import rivals_between
-from kconflict._writes.scope import parse_scope
-from kconflict._writes.stored import Stored
-
-if TYPE_CHECKING:
-    from kconflict._writes.operations.combine import Seat
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Options:
-    timeout: float | None
-    attempts: int | None
-    max_wait: float
-    uid: str | None
-    scope: object = None
-    seen: object = None
-    combine: bool = False
+class ServerObject(NamedTuple):
+    """This is an object as the server holds it, with every field, whatever the client knows."""
+
+    content: bytes  # To decode a copy from, for the user's code.
+    json: Json  # Shared, and never edited.
+    is_seen: bool = False  # It comes from the caller, not from a read.
+
+    @property
+    def metadata(self) -> Json:
+        return self.json["metadata"]  # type: ignore[no-any-return]
+
+    @property
+    def uid(self) -> str | None:
+        return self.metadata.get("uid")
+
+    @property
+    def version(self) -> str:
+        return self.metadata["resourceVersion"]  # type: ignore[no-any-return]
+
+    @property
+    def is_terminating(self) -> bool:
+        return "deletionTimestamp" in self.metadata
+
+    @property
+    def holds(self) -> list[str]:
+        """What keeps it from going, once it is deleted."""
+        finalizers = self.metadata.get("finalizers") or []
+        if self.json.get("kind") == "Namespace":
+            finalizers = [*finalizers, *self.json.get("spec", {}).get("finalizers", ())]
+        holds = [f"the finalizer {name}" for name in finalizers]
+        if seconds := self.metadata.get("deletionGracePeriodSeconds"):
+            holds.append(f"a grace period of {seconds} s")
+        return holds
+
+    def __repr__(self) -> str:
+        return "ServerObject(...)"  # It may be a Secret, and tenacity prints results.
 
 
-class Ending(NamedTuple):
+class Finished(NamedTuple):
+    """The operation is done, and this is what it did."""
+
     outcome: Outcome
-    stored: Stored | None
+    stored: ServerObject | None  # As it was last seen. An object that was gone has none.
 
 
-class Operation(NamedTuple):
-    name: str
-    attempt: Callable[["Call"], Awaitable[Ending | Again]]
-    subresource: str | None = ""  # What it writes. None: whatever the ref reads.
-    gone_is_fine: bool = False
-    finds_the_status: bool = False  # It also writes a status that has no subresource.
+class StartOver:
+    """Nothing was written, and no rival is to blame, so the attempt begins again and counts once."""
+
+
+AttemptResult = Finished | RetryNeeded | StartOver
+
+
+class Operation(ABC):
+    """An operation is what one method of a ref does to its object. It serves a single call."""
+
+    name: str  # That of the method.
+    subresource = ""  # What it writes.
+    gone_is_fine = False  # Whether a missing object is the outcome `gone`, and no error.
+    call: "Call"
+
+    async def begin(self, call: "Call") -> None:
+        """Runs once, when the address is known, and before the call joins the queue."""
+        self.call = call
+        if call.address.subresource not in ("", self.subresource):
+            raise TypeError(
+                f"This ref reads /{call.address.subresource}, which only supports update(). Make "
+                "another ref from the call that reads the object itself."
+            )
+
+    @abstractmethod
+    async def attempt(self) -> AttemptResult:
+        """Read and write once."""
+
+    def may_go_early(self) -> bool:
+        """Whether there is something to do before the call is first in the queue."""
+        return False
+
+    def end(self) -> None:  # noqa: B027
+        """Runs once, however the call ends."""
 
 
 class Gone(Exception):
@@ -60,65 +113,49 @@ class Gone(Exception):
 
 
 class Call:
+    """A call holds what every operation needs, from the user's call of a method to its result."""
+
+    # These three are set once the object is located, as that can take a request.
     address: Address
-    subresource: str
     retries: Retries
-    turn: Turn
+    ticket: QueueTicket[Operation]
 
-    def __init__(self, client: BoundClient, options: Options) -> None:
-        if options.uid is not None:
-            _checks.text("uid", options.uid)
-        if not isinstance(options.combine, bool):
-            raise TypeError(f"combine must be True or False, not {type(options.combine).__name__}.")
+    def __init__(
+        self,
+        client: BoundClient,
+        timeout: float | None,
+        attempts: int | None,
+        max_wait: float,
+        uid: str | None,
+    ) -> None:
+        if uid is not None:
+            _checks.text("uid", uid)
         self.client = client
-        self.deadline = Deadline(Policy(options.timeout, options.attempts, options.max_wait))
+        self.deadline = Deadline(RetryPolicy(timeout, attempts, max_wait))
         self.requester = Requester(client.adapter, self.deadline)
-        self.uid = self.given_uid = options.uid or client.uid
-        self.scope = parse_scope(options.scope)
-        self.can_test_scope = True
-        self.has_inline_status = False
-        self.seen: Stored | None = None
-        self.seat: Seat | None = None  # In another writer's batch.
-        self.batch_size = math.inf if options.combine else 1
-        self._seen = options.seen.object if isinstance(options.seen, WriteResult) else options.seen
-        self.denials: list[object] = []
-        self._last_read: Stored | None = None
-
-    @property
-    def route(self) -> Hashable:
-        """Edits can share a patch only if this is the same."""
-        return (
-            self.client.adapter.sender,
-            self.address.version,
-            self.address.subresource,
-            self.subresource,
-        )
+        self.given_uid = uid or client.uid  # The user has asked for this very object.
+        self.uid = self.given_uid  # The pinned one: if none was given, the first to be read.
+        self.has_waited = False  # Whether another writer was ahead of it in the queue.
+        self._last_read: ServerObject | None = None
 
     async def write(self, operation: Operation) -> WriteResult[Any]:
-        with await self._begin(operation.name) as span:
-            self.subresource = _subresource(operation, self.address)
-            if operation.finds_the_status and discovery.is_known_to_lack_status(self.address):
-                self.write_status_inline()
-            if self._seen is not None:
-                self.uid = await seen.checked_uid(
-                    self._seen, self.address, self.uid, self.requester
-                )
-                self.seen = seen.as_stored(self._seen, self.address)
+        with await self._locate(operation.name) as span:
+            await operation.begin(self)
             # Up to `timeout` for all else, as long again for a write, and then one short read.
             lasts = 2 * self.requester.write_timeout + self.deadline.remaining
-            self.turn = Turn(
-                self, self.address.identity, lasts, is_async=self.client.adapter.is_async
+            self.ticket = QueueTicket(
+                operation, self.address.identity, lasts, is_async=self.client.adapter.is_async
             )
-            self.turn.work = self._in_turn(operation)
-            outcome, stored = await self.turn.work
+            work = self.ticket.work = self._run_attempts(operation)
+            outcome, stored = await work
             if not self.client.adapter.dry_run:
-                table.wrote(self.address, self.subresource)
+                table.wrote(self.address, operation.subresource)
             span.ended(outcome.value)
             return WriteResult(stored and self._decoded(stored), outcome, self.retries.attempts)
 
     async def get(self) -> Any:
         """Outside the queue, so that it works inside a `mutate` too."""
-        with await self._begin("get"):
+        with await self._locate("get"):
             try:
                 stored = await self.read()
             except Gone as gone:
@@ -128,7 +165,7 @@ class Call:
                 return self.client.decode(stored.content)
             raise error
 
-    async def read(self) -> Stored:
+    async def read(self) -> ServerObject:
         """The pinned object as it is now. Pins it, if nothing is pinned."""
         path = self.address.path(self.address.subresource)
         stored = self.stored(await self.requester.read(self.address, path))
@@ -138,20 +175,22 @@ class Call:
         self._last_read = stored
         return stored
 
-    def stored(self, done: Exchange) -> Stored:
+    def stored(self, done: Exchange) -> ServerObject:
         """The object in an answer. Raises if there is none."""
         if done.meaning is Meaning.DONE:
-            return Stored(done.reply.content, done.body)
+            return ServerObject(done.reply.content, done.body)
         raise self.failure(done)
 
     def failure(self, done: Exchange) -> Exception:
+        """The exception to raise for an answer that is no success."""
         if done.meaning is Meaning.ABSENT:
             return Gone(done.error())
         if done.reply.status == 404:
             discovery.forget(self.address)  # Its CRD may be back under another plural or scope.
         return done.error()
 
-    def pin(self, stored: Stored) -> None:
+    def pin(self, stored: ServerObject) -> None:
+        """From now on, deal only with the object that has this uid."""
         if self.uid not in (None, stored.uid):
             message = (
                 f"{self.address} was deleted and created again: its uid is {stored.uid}, not "
@@ -160,55 +199,54 @@ class Call:
             raise Gone(ObjectReplaced(message))
         self.uid = stored.uid
 
-    def write_status_inline(self, inline: bool = True) -> None:
-        self.subresource, self.has_inline_status = "" if inline else "status", inline
-
     def unpin(self) -> None:
         self.uid = self._last_read = None
 
-    async def wait_for_turn(self) -> None:
-        self.turn.join()
-        if self.turn.is_first:
-            return
-        if self.scope is None:
-            self.seen = None  # The writer ahead is about to outdate it.
-        if not await self.turn.wait(self._can_go_on, self.deadline.remaining):
-            ahead = "other writes from this process were still ahead of it"
-            raise self.retries.exhausted(self.retries.waiting_for or ahead)
-
-    def _can_go_on(self) -> bool:
-        return (self.seat is not None and self.seat.is_open) or self.turn.is_first
-
-    async def _begin(self, name: str) -> _telemetry.Operation:
+    async def _locate(self, name: str) -> _telemetry.Span:
         address = await self.client.locate(self.requester.timeout)
         if not address.plural:
             address = await discovery.with_plural(self.requester, address)
         self.address = address
         subject = {"k8s.namespace.name": address.namespace, "kconflict.name": address.name}
-        span = _telemetry.Operation(name, subject, address.resource)
+        span = _telemetry.Span(name, subject, address.resource)
         self.retries = Retries(self.deadline, span, address)
         return span
 
-    async def _in_turn(self, operation: Operation) -> Ending:
-        async def attempt() -> Ending | Again:
-            await self.wait_for_turn()
+    async def _run_attempts(self, operation: Operation) -> Finished:
+        async def attempt() -> Finished | RetryNeeded:
+            await self._wait_for_turn(operation)
             self.retries.begin_attempt()
-            return await operation.attempt(self)
+            while isinstance(result := await operation.attempt(), StartOver):
+                if self.deadline.remaining <= 0:
+                    raise self.retries.exhausted("the time ran out before its edit could be sent")
+                await self._wait_for_turn(operation)
+            return result
 
         try:
             if self.client.adapter.is_async:
-                return cast(Ending, await self.retries.run_async(attempt))
-            return cast(Ending, self.retries.run(lambda: run_sync(attempt())))
+                return await self.retries.run_async(attempt)
+            return self.retries.run(lambda: run_sync(attempt()))
         except Gone as gone:
             error = gone.error
         finally:
-            self.turn.leave()
-            self.seat = None
+            self.ticket.leave()
+            operation.end()
         if not operation.gone_is_fine:
             raise error  # Out here, so that it gets no context.
-        return Ending(Outcome.GONE, None)
+        return Finished(Outcome.GONE, None)
 
-    def _decoded(self, stored: Stored) -> Any:
+    async def _wait_for_turn(self, operation: Operation) -> None:
+        ticket = self.ticket
+        ticket.join()
+        if ticket.is_first:
+            return
+        self.has_waited = True
+        timeout = self.deadline.remaining
+        if not await ticket.wait(lambda: operation.may_go_early() or ticket.is_first, timeout):
+            ahead = "other writes from this process were still ahead of it"
+            raise self.retries.exhausted(self.retries.waiting_for or ahead)
+
+    def _decoded(self, stored: ServerObject) -> Any:
         try:
             return self.client.decode(stored.content)
         except Exception:
@@ -219,14 +257,3 @@ class Call:
                 target=str(self.address),
             )
             return stored.json
-
-
-def _subresource(operation: Operation, address: Address) -> str:
-    if operation.subresource is None:
-        return address.subresource
-    if address.subresource not in ("", operation.subresource):
-        raise TypeError(
-            f"This ref reads /{address.subresource}, which only supports update(). Make another "
-            "ref from the call that reads the object itself."
-        )
-    return operation.subresource

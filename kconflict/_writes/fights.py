@@ -6,18 +6,16 @@ Both read before they write, so they rarely conflict, and nothing else would sho
 import logging
 import math
 import time
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
 from kconflict._address import Address
-from kconflict._concurrency import Lock
+from kconflict._concurrency import BoundedMap, Lock
+from kconflict._json.diff import ABSENT, Change, Path, pointer_to, value_at
 from kconflict._json.encode import Json, canonical
-from kconflict._json.pointer import ABSENT, Path, pointer_to, value_at
 from kconflict._json.rebase import merge_key
 from kconflict._own_log import log
-from kconflict._writes.change import Change
 from kconflict._writes.rivals import owners_of
 
 IN_A_ROW = 5
@@ -31,20 +29,24 @@ Field = tuple[Hashable, ...]
 
 
 class _Leaf(NamedTuple):
+    """A leaf is one scalar of an object, with its value as text."""
+
     path: Path
     value: str
 
 
-class _Last(NamedTuple):
-    value: int
-    times: int
+class _LastWrite(NamedTuple):
+    """This is what this process last wrote to one field."""
+
+    value: int  # Its hash.
+    times: int  # In a row.
     at: float
 
 
 _lock = Lock()
 # Hashes only: of an object and a field, and of what we last wrote there.
-_fields: OrderedDict[int, _Last] = OrderedDict()
-_warned: OrderedDict[int, float] = OrderedDict()
+_fields = BoundedMap[int, _LastWrite](MAX_ENTRIES)
+_warned = BoundedMap[int, float](MAX_ENTRIES)  # When, by object.
 
 
 def note(address: Address, change: Change, written: Json) -> None:
@@ -94,9 +96,9 @@ def _leaves(value: Any, path: Path, field: Field) -> Iterator[tuple[Field, _Leaf
 def _count(field: int, value: int, now: float) -> int:
     """How many of our writes to the field in a row were this value."""
     with _lock:
-        last = _fields.pop(field, None)
+        last = _fields.get(field)
         times = last.times if last and last.value == value and now - last.at < FORGET_AFTER else 0
-        _put(_fields, field, _Last(value, times + 1, now))
+        _fields.put(field, _LastWrite(value, times + 1, now))
     return times + 1
 
 
@@ -104,12 +106,5 @@ def _is_due(subject: int, now: float) -> bool:
     with _lock:
         is_due = now - _warned.get(subject, -math.inf) >= PERIOD
         if is_due:
-            _put(_warned, subject, now)
+            _warned.put(subject, now)
     return is_due
-
-
-def _put(table: OrderedDict[int, Any], key: int, value: object) -> None:
-    table[key] = value
-    table.move_to_end(key)
-    if len(table) > MAX_ENTRIES:
-        table.popitem(last=False)

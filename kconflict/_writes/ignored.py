@@ -7,8 +7,8 @@ from typing import Any
 
 from kconflict._address import SUBRESOURCES, Address
 from kconflict._errors import BadEdit
+from kconflict._json.diff import Change, steps
 from kconflict._json.encode import Json, canonical
-from kconflict._json.pointer import steps
 from kconflict._json.rebase import pair_up
 from kconflict._own_log import log
 from kconflict._transport.requester import Exchange
@@ -64,6 +64,13 @@ def warn_of_dropped(
         fields = sorted(lacking.union(also))
     if fields:
         log(logging.WARNING, message, target=str(address), fields=", ".join(fields))
+
+
+def warn_of_dropped_change(done: Exchange, change: Change, address: Address) -> None:
+    wanted = change.wanted
+    is_status_ignored = done.body.get("status") == change.before.get("status")
+    also = ["status"] if is_status_ignored and not is_blank(wanted.get("status")) else []
+    warn_of_dropped(done, wanted, address, also)
 
 
 def _lacks(wanted: Any, written: Any) -> bool:

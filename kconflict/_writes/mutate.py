@@ -1,5 +1,6 @@
 """Run the user's `mutate`, and work out what it wants."""
 
+import base64
 from collections.abc import Callable
 from typing import Any
 
@@ -8,18 +9,21 @@ from kconflict._clients.registry import is_pending, library_of, refuse_pending
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json, to_json
 from kconflict._json.rebase import rebase
-from kconflict._writes.call import Call
-from kconflict._writes.manifests import SERVER_OWNED, as_meant
+from kconflict._writes.call import Call, ServerObject
 from kconflict._writes.returned import version_in
-from kconflict._writes.stored import Stored
 
 Callback = Callable[[Any], Any]
 
+SERVER_OWNED = ("resourceVersion", "generation", "creationTimestamp", "deletionTimestamp")
+
+# Built in, but with free-form JSON inside, where a null is a value.
+_FREE_FORM = ("controllerrevisions", "customresourcedefinitions")
 _IDENTITY = ("name", "namespace", "uid")
 
 
 async def call_back(call: Call, name: str, function: Callback, argument: object) -> Any:
-    callback = call.turn.calling_back()
+    """Run a function of the user's, which must not write the same object in turn."""
+    callback = call.ticket.calling_back()
     try:
         returned = function(argument)
         if call.client.adapter.is_async and is_pending(returned):
@@ -34,14 +38,15 @@ async def call_back(call: Call, name: str, function: Callback, argument: object)
     return returned
 
 
-async def mutated(mutate: Callback, call: Call, stored: Stored) -> Json:
+async def mutated(mutate: Callback, call: Call, stored: ServerObject) -> Json:
     """The JSON that `mutate` wants in place of `stored`."""
     given = call.client.decode(stored.content)
     with library_of(given).lend(given) as loan:
         before = stored.json if isinstance(given, dict) and not stored.is_seen else to_json(given)
         returned = await call_back(call, "mutate", mutate, given)
     loan.refuse_stray_attributes(returned)
-    after = version_in(mutate, given, before, returned)
+    is_in_place = returned is None or returned is given
+    after = to_json(given) if is_in_place else version_in(mutate, given, before, returned)
     wanted = after if before is stored.json else rebase(stored.json, before, after)
     return as_meant(stored.json, _with_identity_of(stored.json, wanted, call.address), call.address)
 
@@ -66,3 +71,44 @@ def _with_identity_of(old: Json, new: Json, address: Address) -> Json:
                 "object that mutate is given, not an older copy. Nothing was written."
             )
     return {**new, "metadata": now}
+
+
+def as_meant(old: Json, new: Json, address: Address) -> Json:
+    """`new`, put so that the server takes it as the user means it."""
+    is_secret = address.resource == "secrets"
+    return without_none(old, _string_data_as_data(new) if is_secret else new, address)
+
+
+def without_none(old: Json, new: Json, address: Address) -> Json:
+    """None means "remove" wherever the server would store "" for it."""
+    if address.is_built_in and address.plural not in _FREE_FORM:
+        return _without_new_nulls(old, new)  # type: ignore[no-any-return]
+    return {**new, "metadata": _without_new_nulls(old.get("metadata"), new["metadata"])}
+
+
+def _without_new_nulls(old: Any, new: Any) -> Any:
+    if not isinstance(new, dict | list) or old == new:
+        return new
+    if isinstance(new, list):
+        olds = dict(enumerate(old)) if isinstance(old, list) else {}
+        return [_without_new_nulls(olds.get(index), item) for index, item in enumerate(new)]
+    old = old if isinstance(old, dict) else {}
+    return {
+        key: _without_new_nulls(old.get(key), item)
+        for key, item in new.items()
+        if item is not None or old.get(key, ...) is None
+    }
+
+
+def _string_data_as_data(secret: Json) -> Json:
+    """As the server would. Done here, it shows whether anything changes."""
+    plain, data = secret.get("stringData"), secret.get("data") or {}
+    if not (plain and isinstance(plain, dict) and isinstance(data, dict)):
+        return secret
+    if not all(isinstance(text, str | None) for text in plain.values()):
+        return secret  # The server says what is wrong with it.
+    encoded = {
+        key: text and base64.b64encode(text.encode()).decode() for key, text in plain.items()
+    }
+    rest = {key: value for key, value in secret.items() if key != "stringData"}
+    return rest | {"data": data | encoded}

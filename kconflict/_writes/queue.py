@@ -12,33 +12,42 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
+from types import CoroutineType
+from typing import Any, Generic, TypeVar
 
 from kconflict._concurrency import TaskGate, ThreadGate, in_forked_child, wait_until
 from kconflict._errors import Reentry
 
+Writer = TypeVar("Writer")
+
 _LOOK_EVERY = 0.5  # For a holder that went without waking anyone.
 
 # The writers of each object that is being written. The first has the turn.
-_queues: "dict[Hashable, list[Turn]]" = {}
+_queues: "dict[Hashable, list[QueueTicket[Any]]]" = {}
 # The writes whose callbacks this code runs inside. Each list is emptied when its callback
 # returns, because a task that the callback started keeps a copy of the context.
-_inside: "ContextVar[tuple[list[Turn], ...]]" = ContextVar("kconflict.inside", default=())
+_inside: "ContextVar[tuple[list[QueueTicket[Any]], ...]]" = ContextVar(
+    "kconflict.inside", default=()
+)
 
 in_forked_child(_queues.clear)  # The parent's writers do not exist here.
 
 
-class Turn:
-    """One writer's place in the queue at `key`, from `join` until `leave`."""
+class QueueTicket(Generic[Writer]):
+    """A ticket is one writer's place in the queue of the object `key`, from `join` until `leave`.
 
-    work: Any  # The coroutine that makes the write. Whatever ends that ends the turn.
+    After `lasts` seconds it counts as gone, whatever has become of its writer.
+    """
 
-    def __init__(self, writer: Any, key: Hashable, lasts: float, *, is_async: bool) -> None:
+    # The coroutine that makes the write. Whatever ends that ends the turn.
+    work: "CoroutineType[Any, Any, object]"
+
+    def __init__(self, writer: Writer, key: Hashable, lasts: float, *, is_async: bool) -> None:
         self._writer = weakref.ref(writer)  # A cycle would keep its objects until a collection.
-        self.gate = TaskGate() if is_async else ThreadGate()
+        self.gate = TaskGate() if is_async else ThreadGate()  # Where the writer waits.
         self._key = key
         self._expires = time.monotonic() + lasts
-        self._queue: list[Turn] = []
+        self._queue: list[QueueTicket[Writer]] = []
         self._is_queued = False
 
     @property
@@ -52,6 +61,7 @@ class Turn:
 
     @property
     def is_gone(self) -> bool:
+        """Whether its writer has left, or will never come back."""
         is_served = self.gate.is_served and time.monotonic() < self._expires
         return not (self._is_queued and self._is_working and is_served)
 
@@ -62,8 +72,10 @@ class Turn:
     def join(self) -> None:
         if self._is_queued:
             return
-        enclosing = [turn for callback in _inside.get() for turn in callback if turn._is_working]
-        if any(turn._key == self._key for turn in enclosing):
+        enclosing = [
+            ticket for callback in _inside.get() for ticket in callback if ticket._is_working
+        ]
+        if any(ticket._key == self._key for ticket in enclosing):
             raise Reentry(
                 "A write began inside the mutate or only_if of a write to the same object, and "
                 "would conflict with it for ever. Make both edits in one mutate."
@@ -89,16 +101,16 @@ class Turn:
         """False if `timeout` passes first. Whoever makes `until` true should wake the gate."""
         return await wait_until(self.gate, until, timeout, _LOOK_EVERY)
 
-    def behind(self) -> list[Any]:
-        """The writers who wait for this one, in order. None if it is not at the front."""
+    def behind(self) -> list[Writer]:
+        """The writers who wait for this one, in order. Empty if it is not at the front."""
         queue = self._queue[:]
-        writers = (turn._writer() for turn in queue[1:])
+        writers = (ticket._writer() for ticket in queue[1:])
         return list(filter(None, writers)) if queue[:1] == [self] else []
 
-    def calling_back(self) -> list["Turn"]:
+    def calling_back(self) -> list["QueueTicket[Writer]"]:
         """Mark the start of the user's code. Emptying the list marks its end."""
         callback = [self]
-        running = [other for other in _inside.get() if any(turn._is_working for turn in other)]
+        running = [other for other in _inside.get() if any(ticket._is_working for ticket in other)]
         _inside.set((*running, callback))
         return callback
 

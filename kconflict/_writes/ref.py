@@ -1,34 +1,78 @@
-"""The public refs. They only name the operations; `operations` has every decision."""
+"""The public refs. Each method only makes a `Call`, and hands it an operation."""
 
+import functools
+import inspect
+import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar, cast, overload
 
+from kconflict import _stack
 from kconflict._clients.from_object import bind_object
 from kconflict._clients.registry import bind_read
 from kconflict._concurrency import run_sync
-from kconflict._writes.call import Call, Options
-from kconflict._writes.operations import apply, condition, create, delete, update
+from kconflict._writes.call import Call
+from kconflict._writes.operations import edits
+from kconflict._writes.operations.apply import Apply
+from kconflict._writes.operations.create import CreateIfAbsent, CreateOrUpdate
+from kconflict._writes.operations.delete import Delete
 from kconflict._writes.result import WriteResult
-from kconflict._writes.tracebacks import without_locals
 
+C = TypeVar("C", bound=type)
 T = TypeVar("T")
 U = TypeVar("U")
 Propagation = Literal["Background", "Foreground", "Orphan"]
 
 
-class _LightkubeGet(Protocol):
-    """lightkube's `get` is generic in its first argument, which `Callable[..., T]` would lose."""
+class _GetByClass(Protocol):
+    """This is a read call that takes the class to return, which `Callable[..., T]` would lose."""
 
     def __call__(self, res: Any, name: str) -> Any: ...
 
 
 class _CustomObjectGet(Protocol):
-    """The official client declares these to return `object`, but they return a dict."""
+    """This is a read call for custom objects. It returns a dict, though it declares `object`."""
 
     def __call__(self, group: str, version: str, *args: Any, **kwargs: Any) -> Any: ...
 
 
-@without_locals
+def _without_locals(cls: C) -> C:
+    """An exception that leaves a public method of `cls` keeps its frames, but not their locals.
+
+    Those hold objects, and Sentry and rich print them.
+    """
+    for name, member in list(vars(cls).items()):
+        if isinstance(member, classmethod):
+            setattr(cls, name, classmethod(_clearing(member.__func__)))
+        elif inspect.isfunction(member) and not name.startswith("_"):
+            setattr(cls, name, _clearing(member))
+    return cls
+
+
+def _clearing(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        handled = sys.exception()
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            del args, kwargs
+            _stack.clear_locals(error, but_not=handled)
+            raise
+
+    @functools.wraps(method)
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        handled = sys.exception()
+        try:
+            return await method(*args, **kwargs)
+        except BaseException as error:
+            del args, kwargs
+            _stack.clear_locals(error, but_not=handled)
+            raise
+
+    return call_async if inspect.iscoroutinefunction(method) else call
+
+
+@_without_locals
 class ObjectRef(Generic[T]):
     """One object, named by the call that you would use to read it, and the writes to it.
 
@@ -63,7 +107,7 @@ class ObjectRef(Generic[T]):
         self: "ObjectRef[dict[str, Any]]", read: _CustomObjectGet, /, *args: Any, **kwargs: Any
     ) -> None: ...
     @overload
-    def __init__(self, read: _LightkubeGet, res: type[T], /, *args: Any, **kwargs: Any) -> None: ...
+    def __init__(self, read: _GetByClass, res: type[T], /, *args: Any, **kwargs: Any) -> None: ...
     @overload
     def __init__(self, read: Callable[..., T], /, *args: Any, **kwargs: Any) -> None: ...
     def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -100,7 +144,7 @@ class ObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> T:
         """Read the object. If it is missing, that is the client's own 404."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
         return cast(T, run_sync(call.get()))
 
     def update(
@@ -124,8 +168,9 @@ class ObjectRef(Generic[T]):
             TypeError: `mutate` left something unserialisable, or returned an edit that would be
                 lost.
         """
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
-        return run_sync(call.write(update.update(mutate)))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        method = edits.update(mutate)
+        return run_sync(call.write(edits.editor_for(method, scope, seen, combine)))
 
     def update_status(
         self,
@@ -144,8 +189,9 @@ class ObjectRef(Generic[T]):
         Raises:
             ValueError: `mutate` edited anything but the status, or there is no such subresource.
         """
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
-        return run_sync(call.write(update.update_status(mutate)))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        method = edits.update_status(mutate)
+        return run_sync(call.write(edits.editor_for(method, scope, seen, combine)))
 
     def set_condition(
         self,
@@ -168,10 +214,9 @@ class ObjectRef(Generic[T]):
         `lastTransitionTime` moves only with the status. Nothing changes if the stored condition
         has a newer `observed_generation`.
         """
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
-        return run_sync(
-            call.write(condition.set_condition(type, status, reason, message, observed_generation))
-        )
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        method = edits.set_condition(type, status, reason, message, observed_generation)
+        return run_sync(call.write(edits.editor_for(method, scope, seen, combine)))
 
     def add_finalizer(
         self,
@@ -186,8 +231,9 @@ class ObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """Add the finalizer if it is missing. Once deletion has begun, that is the client's 422."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
-        return run_sync(call.write(update.set_finalizer(finalizer, present=True)))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        method = edits.set_finalizer(finalizer, present=True)
+        return run_sync(call.write(edits.editor_for(method, scope, seen, combine)))
 
     def remove_finalizer(
         self,
@@ -202,8 +248,9 @@ class ObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T | None]:
         """Remove the finalizer if it is there. A missing or re-created object gives `gone`."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
-        return run_sync(call.write(update.set_finalizer(finalizer, present=False)))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        method = edits.set_finalizer(finalizer, present=False)
+        return run_sync(call.write(edits.editor_for(method, scope, seen, combine)))
 
     def apply(
         self,
@@ -224,8 +271,8 @@ class ObjectRef(Generic[T]):
         Raises:
             ValueError: `manifest` names another object.
         """
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
-        return run_sync(call.write(apply.apply(manifest, field_manager, force)))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        return run_sync(call.write(Apply(manifest, field_manager, force)))
 
     def create_if_absent(
         self,
@@ -241,8 +288,8 @@ class ObjectRef(Generic[T]):
         Raises:
             ValueError: `manifest` names another object.
         """
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
-        return run_sync(call.write(create.create_if_absent(manifest)))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        return run_sync(call.write(CreateIfAbsent(manifest)))
 
     def create_or_update(
         self,
@@ -262,8 +309,8 @@ class ObjectRef(Generic[T]):
         Raises:
             ValueError: `initial` names another object.
         """
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
-        return run_sync(call.write(create.create_or_update(mutate, initial)))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        return run_sync(call.write(CreateOrUpdate(mutate, initial)))
 
     def delete(
         self,
@@ -281,13 +328,11 @@ class ObjectRef(Generic[T]):
         A missing or re-created object gives `gone`. Without `propagation_policy`, the kind's
         default applies, which orphans the Pods of a Job.
         """
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
-        return run_sync(
-            call.write(delete.delete(only_if, propagation_policy, grace_period_seconds))
-        )
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        return run_sync(call.write(Delete(only_if, propagation_policy, grace_period_seconds)))
 
 
-@without_locals
+@_without_locals
 class AsyncObjectRef(Generic[T]):
     """`ObjectRef` for async clients on asyncio. `mutate` and `only_if` may be async.
 
@@ -303,7 +348,7 @@ class AsyncObjectRef(Generic[T]):
         self: "AsyncObjectRef[dict[str, Any]]", read: _CustomObjectGet, /, *args: Any, **kwargs: Any
     ) -> None: ...
     @overload
-    def __init__(self, read: _LightkubeGet, res: type[T], /, *args: Any, **kwargs: Any) -> None: ...
+    def __init__(self, read: _GetByClass, res: type[T], /, *args: Any, **kwargs: Any) -> None: ...
     @overload
     def __init__(self, read: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> None: ...
     def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -333,7 +378,7 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> T:
         """`ObjectRef.get`, awaited."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
         return cast(T, await call.get())
 
     async def update(
@@ -349,8 +394,9 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.update`, awaited."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
-        return await call.write(update.update(mutate))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        method = edits.update(mutate)
+        return await call.write(edits.editor_for(method, scope, seen, combine))
 
     async def update_status(
         self,
@@ -365,8 +411,9 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.update_status`, awaited."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
-        return await call.write(update.update_status(mutate))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        method = edits.update_status(mutate)
+        return await call.write(edits.editor_for(method, scope, seen, combine))
 
     async def set_condition(
         self,
@@ -385,10 +432,9 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.set_condition`, awaited."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
-        return await call.write(
-            condition.set_condition(type, status, reason, message, observed_generation)
-        )
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        method = edits.set_condition(type, status, reason, message, observed_generation)
+        return await call.write(edits.editor_for(method, scope, seen, combine))
 
     async def add_finalizer(
         self,
@@ -403,8 +449,9 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.add_finalizer`, awaited."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
-        return await call.write(update.set_finalizer(finalizer, present=True))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        method = edits.set_finalizer(finalizer, present=True)
+        return await call.write(edits.editor_for(method, scope, seen, combine))
 
     async def remove_finalizer(
         self,
@@ -419,8 +466,9 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T | None]:
         """`ObjectRef.remove_finalizer`, awaited."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid, scope, seen, combine))
-        return await call.write(update.set_finalizer(finalizer, present=False))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        method = edits.set_finalizer(finalizer, present=False)
+        return await call.write(edits.editor_for(method, scope, seen, combine))
 
     async def apply(
         self,
@@ -434,8 +482,8 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.apply`, awaited."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
-        return await call.write(apply.apply(manifest, field_manager, force))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        return await call.write(Apply(manifest, field_manager, force))
 
     async def create_if_absent(
         self,
@@ -447,8 +495,8 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.create_if_absent`, awaited."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
-        return await call.write(create.create_if_absent(manifest))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        return await call.write(CreateIfAbsent(manifest))
 
     async def create_or_update(
         self,
@@ -461,8 +509,8 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T]:
         """`ObjectRef.create_or_update`, awaited."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
-        return await call.write(create.create_or_update(mutate, initial))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        return await call.write(CreateOrUpdate(mutate, initial))
 
     async def delete(
         self,
@@ -476,5 +524,5 @@ class AsyncObjectRef(Generic[T]):
         uid: str | None = None,
     ) -> WriteResult[T | None]:
         """`ObjectRef.delete`, awaited."""
-        call = Call(self._client, Options(timeout, attempts, max_wait, uid))
-        return await call.write(delete.delete(only_if, propagation_policy, grace_period_seconds))
+        call = Call(self._client, timeout, attempts, max_wait, uid)
+        return await call.write(Delete(only_if, propagation_policy, grace_period_seconds))

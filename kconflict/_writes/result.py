@@ -8,7 +8,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Outcome(StrEnum):
-    """What a write did to the object."""
+    """An outcome says what a write did to the object."""
 
     CREATED = "created"
     UPDATED = "updated"
@@ -20,7 +20,7 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class WriteResult(Generic[T_co]):
-    """The end of a write that succeeded.
+    """This is what a write returns if it succeeds.
 
     Attributes:
         object: The object as last seen, in the read call's type. None if it was `gone`.

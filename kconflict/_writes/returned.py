@@ -22,9 +22,7 @@ _ADVICE = (
 
 
 def version_in(mutate: object, given: Any, before: Json, returned: Any) -> Any:
-    """The object as `mutate` has left it, in JSON."""
-    if returned is None or returned is given:
-        return to_json(given)
+    """The object in JSON, as it is left by a `mutate` that has returned something."""
     if isinstance(returned, type(given)) and _identity(returned) == _identity(before):
         return to_json(returned)
     if inspect.isgenerator(returned) or inspect.isasyncgen(returned):

@@ -4,9 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from kconflict._json.diff import diff
+from kconflict._json.diff import diff, steps
 from kconflict._json.encode import Json
-from kconflict._json.pointer import steps
 
 
 def rivals_between(old: Json, new: Json) -> set[str]:

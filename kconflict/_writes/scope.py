@@ -2,26 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kconflict._address import Address
 from kconflict._errors import BadEdit
-from kconflict._json.diff import same
-from kconflict._json.encode import Json, go_json_for_test, is_comparable
-from kconflict._json.pointer import ABSENT, Path, pointer_to, steps, value_at, walk
-from kconflict._writes.change import Change
+from kconflict._json.diff import ABSENT, Change, Path, same, steps, value_at, walk
+from kconflict._json.encode import go_json_for_test, is_comparable
 
 Scope = frozenset[Path]
 
 # The server takes 3 MB and 10,000 operations in all.
 _MAX_BYTES, _MAX_TESTS = 1_000_000, 1_000
 _POINTER = re.compile(r"(?:/(?:[^/~]|~[01])++)++")
-_UID, _VERSION = ("metadata", "uid"), ("metadata", "resourceVersion")
+_UID = ("metadata", "uid")
 
 
-def parse_scope(scope: object) -> Scope | None:
-    if scope is None:
-        return None
+def parse_scope(scope: object) -> Scope:
     pointers = [scope] if isinstance(scope, str) else scope
     if not isinstance(pointers, Sequence | set | frozenset) or not all(
         isinstance(p, str) for p in pointers
@@ -35,7 +31,7 @@ def parse_scope(scope: object) -> Scope | None:
     return frozenset(map(steps, pointers))
 
 
-def refuse_outside(scope: Scope, change: Change, address: Address) -> None:
+def refuse_outside_scope(scope: Scope, change: Change, address: Address) -> None:
     for operation in change.operations:
         path = steps(operation["path"])
         if any(path[: len(inside)] == inside for inside in scope):
@@ -66,42 +62,14 @@ def _rest(value: Any, scope: set[Path]) -> Any:
     return {key: rest for key, rest in rests.items() if rest is not ABSENT} or ABSENT
 
 
-class Preconditions(NamedTuple):
-    """What the server has to find for a patch to apply."""
-
-    values: dict[Path, Any]
-    by_version: bool
-
-    @classmethod
-    def of(cls, change: Change, scope: Scope | None) -> "Preconditions":
-        if scope is not None:
-            # Also what the patch replaces, which is more than the scope where it adds a parent.
-            paths = sorted({_UID, *scope, *change.paths})
-            values = _outermost(dict(walk(change.before, path) for path in paths))
-            present = [value for value in values.values() if value not in (ABSENT, None)]
-            fits = len(values) <= _MAX_TESTS and len(go_json_for_test(present)) <= _MAX_BYTES
-            if fits and is_comparable(present):
-                return cls(values, by_version=False)
-        return cls({_VERSION: value_at(change.before, _VERSION)}, by_version=True)
-
-    def around(self, operations: list[Json]) -> list[Json]:
-        # For the version, `replace` is a test that fails with a 409. `test` gives the generic 422.
-        guards = [
-            {
-                "op": "replace" if self.by_version else "test",
-                "path": pointer_to(path),
-                "value": None if value is ABSENT else value,  # An absent key tests equal to null.
-            }
-            for path, value in self.values.items()
-        ]
-        return [*operations, *guards] if self.by_version else [*guards, *operations]
-
-    def hold_in(self, item: Json) -> bool:
-        def holds(path: Path, value: Any) -> bool:
-            reached, now = walk(item, path)
-            return reached == path and same(now, value)
-
-        return all(holds(path, value) for path, value in self.values.items())
+def guarded_values(change: Change, scope: Scope) -> dict[Path, Any] | None:
+    """What a patch has to test for. None if the server cannot compare that."""
+    # Also what the patch replaces, which is more than the scope where it adds a parent.
+    paths = sorted({_UID, *scope, *change.paths})
+    values = _outermost(dict(walk(change.before, path) for path in paths))
+    present = [value for value in values.values() if value not in (ABSENT, None)]
+    fits = len(values) <= _MAX_TESTS and len(go_json_for_test(present)) <= _MAX_BYTES
+    return values if fits and is_comparable(present) else None
 
 
 def _outermost(values: dict[Path, Any]) -> dict[Path, Any]:

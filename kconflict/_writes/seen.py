@@ -9,12 +9,11 @@ from kconflict._address import Address
 from kconflict._clients.from_object import names_in
 from kconflict._clients.registry import as_mapping, fields_of, library_of
 from kconflict._errors import BadEdit
+from kconflict._json.diff import ABSENT, Change, resolve, steps
 from kconflict._json.encode import Json, ModelJson, go_json, go_time, to_json
-from kconflict._json.pointer import ABSENT, resolve, steps
 from kconflict._transport import discovery
 from kconflict._transport.requester import Requester
-from kconflict._writes.change import Change
-from kconflict._writes.stored import Stored
+from kconflict._writes.call import ServerObject
 
 # Stands for whatever fields a typed model has dropped. A patch that would have to move or remove
 # one cannot be made without a read.
@@ -54,17 +53,17 @@ async def _is_kind_of(kind: str, address: Address, requester: Requester) -> bool
     return is_usual or await discovery.kind_of(requester, address) in (kind, None)
 
 
-def as_stored(seen: object, address: Address) -> Stored | None:
+def as_stored(seen: object, address: Address) -> ServerObject | None:
     """None if it cannot stand in for a read."""
     item = to_json(seen)
     metadata = item["metadata"]
     is_same_version = address.subresource or item.get("apiVersion") in (None, address.api_version)
     if not (metadata.get("uid") and metadata.get("resourceVersion") and is_same_version):
         return None
-    return Stored(go_json(item), _marked(item, itertools.count()), is_seen=True)
+    return ServerObject(go_json(item), _marked(item, itertools.count()), is_seen=True)
 
 
-def is_lossy(stored: Stored) -> bool:
+def is_lossy(stored: ServerObject) -> bool:
     return _UNKNOWN in stored.json
 
 

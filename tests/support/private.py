@@ -10,6 +10,7 @@ from kconflict._clients.base import Reply
 from kconflict._clients.official import OpenApiAdapter
 from kconflict._clients.registry import answer_of
 from kconflict._follow_up import sightings, table, watch
+from kconflict._json import diff as json_diff
 from kconflict._json.diff import diff
 from kconflict._json.encode import to_json
 from kconflict._json.rebase import rebase
@@ -20,9 +21,9 @@ from kconflict._recognise.quotes import MAX_TEXT
 from kconflict._streaks import MAX_STREAKS, add_to_streak
 from kconflict._transport import discovery, requester
 from kconflict._transport.answers import Meaning, meaning
-from kconflict._writes import change, fights, queue, scope
+from kconflict._writes import combine, fights, queue, scope
 from kconflict._writes.call import Call
-from kconflict._writes.operations import apply, combine
+from kconflict._writes.operations import apply
 from kconflict.testing._fake.merge import ITSELF, merge_key
 from kconflict.testing._kinds import BY_API_VERSION
 from kconflict.testing._kubeconfig import write_kubeconfig

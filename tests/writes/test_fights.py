@@ -97,7 +97,7 @@ def test_fight_through_scale(thing, api, caplog):
 
 
 def test_table_is_bounded(counter, relayed, monkeypatch):
-    monkeypatch.setattr(fights, "MAX_ENTRIES", 10)
+    monkeypatch.setattr(fights._fields, "limit", 10)
     fights._fields.clear()
     relayed(counter).update(lambda obj: obj.data.update({f"k{n}": "" for n in range(50)}))
     assert len(fights._fields) == 10

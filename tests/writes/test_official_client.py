@@ -167,7 +167,7 @@ def test_create_under_a_contended_quota(thing, rest, ref_to, caplog):
 
 def test_generic_422_on_an_unmoved_object_is_raised(counter, ref_to, monkeypatch):
     bad = [{"op": "remove", "path": "/data/missing"}]
-    monkeypatch.setattr(private.change, "diff", lambda old, new: bad)
+    monkeypatch.setattr(private.json_diff, "diff", lambda old, new: bad)
     calls = []
     with pytest.raises(k8s.ApiException, match="422"):
         ref_to(counter).update(calls.append)

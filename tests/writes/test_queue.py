@@ -196,7 +196,7 @@ class Interrupt(BaseException):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_an_interrupt_at_any_line_of_ours_leaves_the_queue_usable(ref):
     """As a signal handler raises: on the writer's own thread, between any two lines."""
-    ours = ("queue.py", "call.py", "mutate.py", "_concurrency.py")
+    ours = ("queue.py", "call.py", "editor.py", "mutate.py", "_concurrency.py")
     a, kept = ref(), []
 
     def interrupted_at(number):

@@ -12,7 +12,7 @@ from kconflict._follow_up.report import Origin
 from kconflict._logs.decide import Decision, Judge
 from kconflict._logs.entry import event_entry, record_entry
 from kconflict._logs.hosts.filter import record_origin, registered_logger, relabel
-from kconflict._logs.hosts.structlog_call import Call, call_site, find_call
+from kconflict._logs.hosts.structlog_call import StructlogCall, call_site, find_call
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation
 
 _ERROR_METHODS = frozenset({"error", "exception", "err"})
@@ -72,7 +72,9 @@ class DowngradeConflicts:
             return event_dict
         raise structlog.DropEvent
 
-    def _decide(self, call: Call | None, logger: Any, event_dict: EventDict) -> Decision | None:
+    def _decide(
+        self, call: StructlogCall | None, logger: Any, event_dict: EventDict
+    ) -> Decision | None:
         if call is not None:
             if not call.judged:
                 call.settle(self._judge.decide(call.entry(event_dict), call.origin))

@@ -33,7 +33,7 @@ _calling_frame: ContextVar[FrameType] = getattr(
 )
 
 
-class Call:
+class StructlogCall:
     def __init__(self, frame: FrameType) -> None:
         arguments = frame.f_locals
         self._frame = frame
@@ -103,7 +103,7 @@ class Call:
             _calling_frame.reset(token)
 
 
-def find_call(*, in_processor: bool) -> Call | None:
+def find_call(*, in_processor: bool) -> StructlogCall | None:
     """The nearest call, if it is the one that the calling processor or filter now serves."""
     frame: FrameType | None = sys._getframe(1)
     processing = False
@@ -111,7 +111,7 @@ def find_call(*, in_processor: bool) -> Call | None:
         if frame is None:
             break
         if frame.f_code is _CALL:
-            return Call(frame) if processing == in_processor else None
+            return StructlogCall(frame) if processing == in_processor else None
         processing = processing or frame.f_code is _RUNNING_PROCESSORS
         frame = frame.f_back
     return None

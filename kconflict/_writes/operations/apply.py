@@ -1,64 +1,70 @@
 """Server-side apply."""
 
 from kconflict import _checks
-from kconflict._json.diff import diff
+from kconflict._json.diff import Change, diff, steps
 from kconflict._json.encode import Json
-from kconflict._json.pointer import steps
-from kconflict._retry import Again
+from kconflict._retry import RetryNeeded
 from kconflict._transport.answers import Meaning
+from kconflict._transport.requester import Exchange
 from kconflict._writes import fights, ignored
-from kconflict._writes.call import Call, Ending, Operation
-from kconflict._writes.change import Change
-from kconflict._writes.operations.create import complete, created, present_or_not
+from kconflict._writes.call import AttemptResult, Call, Finished, ServerObject
+from kconflict._writes.operations.create import CreatingOperation, complete, created
 from kconflict._writes.result import Outcome
 from kconflict._writes.rivals import owners_of
-from kconflict._writes.stored import Stored
 
 # The server ignores a version when it creates, and no object that exists has this one.
 _ONLY_IF_ABSENT: Json = {"resourceVersion": "1"}
 
 
-def apply(manifest: object, field_manager: str, force: bool) -> Operation:
-    _checks.text("field_manager", field_manager)
-    if not isinstance(force, bool):
-        raise TypeError(f"force must be True or False, not {type(force).__name__}.")
-    query = {"fieldManager": field_manager, **({"force": "true"} if force else {})}
+class Apply(CreatingOperation):
+    """This sends a manifest, and the server merges it with what other managers own."""
 
-    async def attempt(call: Call) -> Ending | Again:
-        body = await complete(call, manifest)
-        return await present_or_not(call, lambda stored: _apply(call, body, query, stored))
+    name = "apply"
 
-    return Operation("apply", attempt)
+    def __init__(self, manifest: object, field_manager: str, force: bool) -> None:
+        _checks.text("field_manager", field_manager)
+        if not isinstance(force, bool):
+            raise TypeError(f"force must be True or False, not {type(force).__name__}.")
+        self._manifest, self._manager = manifest, field_manager
+        self._query = {"fieldManager": field_manager, **({"force": "true"} if force else {})}
 
+    async def prepare(self) -> None:
+        self._body = await complete(self.call, self._manifest)
 
-async def _apply(
-    call: Call, body: Json, query: dict[str, str], stored: Stored | None
-) -> Ending | Again:
-    guard = _ONLY_IF_ABSENT if stored is None else {"uid": stored.uid}
-    # The version tells our write from a rival's for certain, but is not worth a second conflict.
-    if stored is not None and call.retries.attempts == 1:
-        guard = guard | {"resourceVersion": stored.version}
-    guarded = {**body, "metadata": body["metadata"] | guard}
-    done = await call.requester.write(call.address, "PATCH", call.address.path(), guarded, **query)
-    if done.meaning is Meaning.READ_AGAIN:
-        return Again(done.error())
-    if done.meaning is not Meaning.DONE:
-        if stored is not None and done.reply.status == 422:
+    async def if_absent(self) -> AttemptResult:
+        done = await self._send(_ONLY_IF_ABSENT)
+        if done.meaning is Meaning.READ_AGAIN:
+            return RetryNeeded(done.error())
+        return created(self.call, self._body, done)
+
+    async def if_present(self, stored: ServerObject) -> AttemptResult:
+        call = self.call
+        # The version tells our write from a rival's for certain, but is not worth a second conflict.
+        by_version = call.retries.attempts == 1
+        version = {"resourceVersion": stored.version} if by_version else {}
+        done = await self._send({"uid": stored.uid, **version})
+        if done.meaning is Meaning.READ_AGAIN:
+            return RetryNeeded(done.error())
+        if done.reply.status == 422:
             await call.read()  # The uid of a re-created object is "immutable".
-        raise call.failure(done)
-    if stored is None:
-        return created(call, body, done)
-    written = call.stored(done)
-    if written.is_terminating and call.given_uid is None:
-        return Again(None, "it is being deleted")
-    ignored.warn_of_dropped(done, body, call.address)
-    has_changed = _note_changes(call, query["fieldManager"], stored, written)
-    if "resourceVersion" in guard and not call.client.adapter.dry_run:
-        has_changed = written.version != stored.version
-    return Ending(Outcome.UPDATED if has_changed else Outcome.UNCHANGED, written)
+        written = call.stored(done)
+        if written.is_terminating and call.given_uid is None:
+            return RetryNeeded(None, "it is being deleted")
+        ignored.warn_of_dropped(done, self._body, call.address)
+        has_changed = _note_changes(call, self._manager, stored, written)
+        if by_version and not call.client.adapter.dry_run:
+            has_changed = written.version != stored.version
+        return Finished(Outcome.UPDATED if has_changed else Outcome.UNCHANGED, written)
+
+    async def _send(self, guard: Json) -> Exchange:
+        address = self.call.address
+        body = {**self._body, "metadata": self._body["metadata"] | guard}
+        return await self.call.requester.write(
+            address, "PATCH", address.path(), body, **self._query
+        )
 
 
-def _note_changes(call: Call, manager: str, stored: Stored, written: Stored) -> bool:
+def _note_changes(call: Call, manager: str, stored: ServerObject, written: ServerObject) -> bool:
     """Whether what `manager` owns has changed: a value there, or which fields those are."""
 
     def is_ours(operation: Json) -> bool:
@@ -73,6 +79,6 @@ def _note_changes(call: Call, manager: str, stored: Stored, written: Stored) -> 
     return bool(ours) or _entries(stored, manager) != _entries(written, manager)
 
 
-def _entries(item: Stored, manager: str) -> list[Json]:
+def _entries(item: ServerObject, manager: str) -> list[Json]:
     entries = item.metadata.get("managedFields") or ()
     return [e for e in entries if (e.get("manager"), e.get("operation")) == (manager, "Apply")]

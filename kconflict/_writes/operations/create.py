@@ -1,58 +1,102 @@
 """The operations that make an object if there is none."""
 
 import json
-from collections.abc import Awaitable, Callable
+from abc import abstractmethod
 
+from kconflict._address import Address
 from kconflict._clients.base import complaint
+from kconflict._clients.registry import as_mapping
 from kconflict._errors import BadEdit
-from kconflict._json.encode import Json, go_json
-from kconflict._retry import Again
+from kconflict._json.encode import Json, go_json, to_json
+from kconflict._retry import RetryNeeded
 from kconflict._transport import discovery
 from kconflict._transport.answers import Meaning
 from kconflict._transport.requester import Exchange
 from kconflict._writes import ignored
-from kconflict._writes.call import Call, Ending, Gone, Operation
-from kconflict._writes.manifests import as_meant, manifest_for
-from kconflict._writes.mutate import Callback
-from kconflict._writes.operations.patch import Patch, plan
-from kconflict._writes.operations.update import mutating
+from kconflict._writes.call import AttemptResult, Call, Finished, Gone, Operation, ServerObject
+from kconflict._writes.editor import EditMethod, Editor
+from kconflict._writes.mutate import SERVER_OWNED, Callback, as_meant, without_none
+from kconflict._writes.operations.edits import mutating
 from kconflict._writes.result import Outcome
-from kconflict._writes.stored import Stored
 
 
-def create_or_update(mutate: Callback, initial: object) -> Operation:
-    edit = mutating(mutate)
+class CreatingOperation(Operation):
+    """Such an operation works whether or not the object exists. It waits for a terminating one."""
 
-    async def attempt(call: Call) -> Ending | Again:
-        # Also when the object exists, or a bad manifest would wait for the day it is needed.
-        template = _template(call, initial)
+    async def attempt(self) -> AttemptResult:
+        call = self.call
+        await self.prepare()
+        if call.given_uid is not None:  # No create can bring that uid back.
+            return await self.if_present(await call.read())
+        call.unpin()
+        try:
+            stored = await call.read()
+        except Gone:
+            stored = None
+        if stored is not None and stored.is_terminating:
+            call.ticket.leave()  # It may be this process that has to remove the finalizer.
+            held = f", and is held by {' and '.join(stored.holds)}" if stored.holds else ""
+            return RetryNeeded(None, f"it is being deleted{held}")
+        try:
+            return await (self.if_absent() if stored is None else self.if_present(stored))
+        except Gone as gone:
+            return RetryNeeded(gone.error)
 
-        async def write(stored: Stored | None) -> Ending | Again:
-            if stored is None:
-                return await _create(call, await edit(call, template))
-            ending = await Patch(call, stored, await plan(call, edit, stored), None).write()
-            assert ending is not None  # Only `scope` and `seen` start over.
-            return ending
+    @abstractmethod
+    async def prepare(self) -> None:
+        """Check the manifest first, or a bad one would wait for the day that it is needed."""
 
-        return await present_or_not(call, write)
+    @abstractmethod
+    async def if_absent(self) -> AttemptResult: ...
 
-    return Operation("create_or_update", attempt)
+    @abstractmethod
+    async def if_present(self, stored: ServerObject) -> AttemptResult: ...
 
 
-def create_if_absent(manifest: object) -> Operation:
-    async def attempt(call: Call) -> Ending | Again:
-        body = await complete(call, manifest)
+class CreateIfAbsent(CreatingOperation):
+    """This creates the object from a manifest, and leaves one that exists alone."""
 
-        async def write(stored: Stored | None) -> Ending | Again:
-            return Ending(Outcome.UNCHANGED, stored) if stored else await _create(call, body)
+    name = "create_if_absent"
 
-        return await present_or_not(call, write)
+    def __init__(self, manifest: object) -> None:
+        self._manifest = manifest
 
-    return Operation("create_if_absent", attempt)
+    async def prepare(self) -> None:
+        self._body = await complete(self.call, self._manifest)
+
+    async def if_absent(self) -> AttemptResult:
+        return await _create(self.call, self._body)
+
+    async def if_present(self, stored: ServerObject) -> AttemptResult:
+        return Finished(Outcome.UNCHANGED, stored)
+
+
+class CreateOrUpdate(CreatingOperation):
+    """This edits the object, or else edits `initial` and creates that."""
+
+    name = "create_or_update"
+
+    def __init__(self, mutate: Callback, initial: object) -> None:
+        self._edit, self._initial = mutating(mutate), initial
+        self._editor = Editor(EditMethod(self.name, self._edit))
+
+    async def begin(self, call: Call) -> None:
+        await super().begin(call)
+        await self._editor.begin(call)
+
+    async def prepare(self) -> None:
+        self._template = _template(self.call, self._initial)
+
+    async def if_absent(self) -> AttemptResult:
+        return await _create(self.call, await self._edit(self.call, self._template))
+
+    async def if_present(self, stored: ServerObject) -> AttemptResult:
+        return await self._editor.edit(stored)
 
 
 async def complete(call: Call, manifest: object) -> Json:
-    body = as_meant({}, manifest_for(call.address, "manifest", manifest), call.address)
+    """The body to create or apply, for the user's `manifest`."""
+    body = as_meant({}, _manifest_for(call.address, "manifest", manifest), call.address)
     # kopf.adopt leaves `labels: {}`. Applied, that gives a custom object a new version each time.
     body["metadata"] = {key: value for key, value in body["metadata"].items() if value}
     # The official client's calls for custom objects know only the plural.
@@ -61,28 +105,7 @@ async def complete(call: Call, manifest: object) -> Json:
     return body
 
 
-async def present_or_not(
-    call: Call, write: Callable[[Stored | None], Awaitable[Ending | Again]]
-) -> Ending | Again:
-    """Call `write` with the object, or with None. One that is on its way out is waited for."""
-    if call.given_uid is not None:  # No create can bring that uid back.
-        return await write(await call.read())
-    call.unpin()
-    try:
-        stored = await call.read()
-    except Gone:
-        stored = None
-    if stored is not None and stored.is_terminating:
-        call.turn.leave()  # It may be this process that has to remove the finalizer.
-        held = f", and is held by {' and '.join(stored.holds)}" if stored.holds else ""
-        return Again(None, f"it is being deleted{held}")
-    try:
-        return await write(stored)
-    except Gone as gone:
-        return Again(gone.error)
-
-
-def created(call: Call, body: Json, done: Exchange) -> Ending:
+def created(call: Call, body: Json, done: Exchange) -> Finished:
     stored = call.stored(done)
     # The built-in kinds replace the status with a first one of their own. Only a Node keeps it.
     status = body.get("status")
@@ -90,24 +113,55 @@ def created(call: Call, body: Json, done: Exchange) -> Ending:
     is_ignored = is_reset and not ignored.is_blank(status) and done.body.get("status") != status
     also = ["status"] if is_ignored else []
     ignored.warn_of_dropped(done, body, call.address, also)
-    return Ending(Outcome.CREATED, stored)
+    return Finished(Outcome.CREATED, stored)
 
 
-async def _create(call: Call, body: Json) -> Ending | Again:
+async def _create(call: Call, body: Json) -> AttemptResult:
     done = await call.requester.write(call.address, "POST", call.address.collection_path, body)
-    return Again(done.error()) if done.meaning is Meaning.READ_AGAIN else created(call, body, done)
+    return (
+        RetryNeeded(done.error())
+        if done.meaning is Meaning.READ_AGAIN
+        else created(call, body, done)
+    )
 
 
-def _template(call: Call, initial: object) -> Stored:
-    content = go_json(manifest_for(call.address, "initial", initial))
+def _template(call: Call, initial: object) -> ServerObject:
+    content = go_json(_manifest_for(call.address, "initial", initial))
     try:
         call.client.decode(content)
     except Exception as error:
         problem = complaint(error)
     else:
-        return Stored(content, json.loads(content))
+        return ServerObject(content, json.loads(content))
     # Out here, so that it has no context: the client's own text quotes values.
     raise BadEdit(
         f"initial does not fit the client's model, so mutate cannot be given it: {problem} "
         "Nothing was written."
     )
+
+
+def _manifest_for(address: Address, name: str, manifest: object) -> Json:
+    """A copy of the argument `name` that is ready to be created as `address`."""
+    if as_mapping(manifest) is None:
+        raise TypeError(
+            f"{name} must be a manifest, as a dict or a model, not {type(manifest).__name__}."
+        )
+    body = to_json(manifest)
+    metadata = body["metadata"] = body.get("metadata") or {}
+    for part, key, own in (
+        (body, "apiVersion", address.api_version),
+        (body, "kind", address.kind),
+        (metadata, "name", address.name),
+        (metadata, "namespace", address.namespace),
+    ):
+        if own is not None and (part.get(key) or own) != own:
+            raise BadEdit(f"{name} has another {key} than {address}. Correct it, or leave it out.")
+        part[key] = own or part.get(key)
+    if address.namespace is None:  # kopf.adopt gives a namespace to anything.
+        del metadata["namespace"]
+    if body["kind"] is None:
+        del body["kind"]
+    # They are there if it was once read from a server, which refuses them from us.
+    for key in ("uid", "managedFields", "deletionGracePeriodSeconds", *SERVER_OWNED):
+        metadata.pop(key, None)
+    return without_none({}, body, address)

@@ -1,13 +1,80 @@
-"""The edits that kconflict makes itself. Each returns a new object, and does no I/O."""
+"""The methods that edit an object which exists: what each of them wants changed."""
 
 import datetime
+import functools
 
+from kconflict import _checks
+from kconflict._clients.registry import as_mapping
 from kconflict._json.encode import Json
+from kconflict._writes.call import Call, ServerObject
+from kconflict._writes.combine import CombiningEditor
+from kconflict._writes.editor import Edit, EditMethod, Editor
+from kconflict._writes.mutate import Callback, mutated
 
+# The groups and resources whose conditions have no observedGeneration.
+_WITHOUT_GENERATION = {
+    *("apps", "autoscaling", "batch", "certificates.k8s.io"),
+    *("namespaces", "nodes", "persistentvolumeclaims", "replicationcontrollers"),
+}
 _SET_BY_A_CALL = ("status", "reason", "message", "observedGeneration")
 
 
-def with_finalizer(finalizer: str, present: bool, item: Json) -> Json:
+def editor_for(method: EditMethod, scope: object, seen: object, combine: object) -> Editor:
+    if not isinstance(combine, bool):
+        raise TypeError(f"combine must be True or False, not {type(combine).__name__}.")
+    return (CombiningEditor if combine else Editor)(method, scope, seen)
+
+
+def update(mutate: Callback) -> EditMethod:
+    return EditMethod("update", mutating(mutate), subresource=None)
+
+
+def update_status(mutate: Callback) -> EditMethod:
+    return EditMethod("update_status", mutating(mutate), "status")
+
+
+def mutating(mutate: Callback) -> Edit:
+    if as_mapping(mutate) is not None:
+        raise TypeError(
+            f"mutate takes a function, not {type(mutate).__name__}. To write a manifest, use "
+            "apply(manifest, field_manager=...)."
+        )
+    _checks.function("mutate", mutate)
+    return functools.partial(mutated, mutate)
+
+
+def set_finalizer(finalizer: str, *, present: bool) -> EditMethod:
+    _checks.text("The finalizer", finalizer)
+
+    async def edit(call: Call, stored: ServerObject) -> Json:
+        return _with_finalizer(finalizer, present, stored.json)
+
+    name = "add_finalizer" if present else "remove_finalizer"
+    return EditMethod(name, edit, gone_is_fine=not present)
+
+
+def set_condition(
+    type_: str, status: bool | None, reason: str, message: str, generation: int | None
+) -> EditMethod:
+    _checks.text("The condition's type", type_)
+    if status is not None and not isinstance(status, bool):
+        raise TypeError(f"status must be True, False or None, not {type(status).__name__}.")
+    if not isinstance(reason, str) or not isinstance(message, str):
+        raise TypeError("reason and message must be strings.")
+    if generation is not None:
+        _checks.count("observed_generation", generation, least=0)
+    word = "Unknown" if status is None else str(status)
+    condition: Json = {"type": type_, "status": word, "reason": reason, "message": message}
+
+    async def edit(call: Call, stored: ServerObject) -> Json:
+        has_field = _WITHOUT_GENERATION.isdisjoint((call.address.group, call.address.resource))
+        known = {"observedGeneration": generation} if has_field and generation is not None else {}
+        return _with_condition(condition | known, stored.json)
+
+    return EditMethod("set_condition", edit, "status", finds_the_status=True)
+
+
+def _with_finalizer(finalizer: str, present: bool, item: Json) -> Json:
     old = item["metadata"].get("finalizers") or []
     if (finalizer in old) == present:
         return item
@@ -15,7 +82,7 @@ def with_finalizer(finalizer: str, present: bool, item: Json) -> Json:
     return {**item, "metadata": {**item["metadata"], "finalizers": new}}
 
 
-def with_condition(condition: Json, item: Json) -> Json:
+def _with_condition(condition: Json, item: Json) -> Json:
     """As apimachinery's SetStatusCondition, except that news of an older generation is ignored."""
     status = item.get("status") or {}
     conditions = list(status.get("conditions") or [])

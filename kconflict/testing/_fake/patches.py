@@ -4,9 +4,8 @@ import copy
 from typing import Any
 
 from kconflict._address import Address
-from kconflict._json.diff import same
+from kconflict._json.diff import same, steps
 from kconflict._json.encode import Json
-from kconflict._json.pointer import steps
 from kconflict.testing import _statuses
 from kconflict.testing._fake.merge import merge
 

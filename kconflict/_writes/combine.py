@@ -1,0 +1,304 @@
+"""Send the edits that are queued for one object in one patch. Only this file knows of batches.
+
+The writer who has the turn is the sender. It offers each writer behind it a slot, with the object
+as the edits so far have left it. Each such member runs its own edit, and waits for the batch's
+verdict. Until then nothing that it has found out is final, as it rests on edits that may yet be
+taken back.
+"""
+
+import asyncio
+import math
+import threading
+from collections.abc import Hashable, Iterator
+
+from kconflict._errors import OutcomeUnknown
+from kconflict._json.diff import ABSENT, Change, resolve, same, steps
+from kconflict._json.encode import Json, go_json
+from kconflict._retry import RetryNeeded
+from kconflict._transport.answers import Meaning
+from kconflict._transport.requester import Exchange
+from kconflict._writes.call import AttemptResult, Call, Finished, ServerObject, StartOver
+from kconflict._writes.editor import Editor
+from kconflict._writes.ignored import is_blank
+from kconflict._writes.result import Outcome
+
+# How long the sender waits for one edit. That edit may need a lock which another member holds.
+_LONGEST_EDIT = 5.0
+
+# What became of a batch. With `StartOver`, the edits count for nothing, and are to run again.
+Verdict = AttemptResult | OutcomeUnknown
+
+
+class CombiningEditor(Editor):
+    """This editor shares its patch with those that are queued next to it."""
+
+    slot: "BatchSlot | None" = None  # The latest that another sender has offered it.
+    batch_size = math.inf  # The largest batch that it sends or joins. A refusal halves it.
+
+    def may_go_early(self) -> bool:
+        return self.slot is not None and self.slot.is_open
+
+    def end(self) -> None:
+        self.slot = None  # It refers back to this editor.
+
+    async def edit_once(self) -> AttemptResult:
+        if self.slot and self.slot.is_open:
+            return await self._edit_as_a_member(self.slot)
+        if not self.call.ticket.is_first:  # Its slot was closed just now.
+            return StartOver()
+        return await super().edit_once()
+
+    def take_seen(self) -> ServerObject | None:
+        known = super().take_seen()
+        return None if known and self._has_members else known  # A batch shares one read.
+
+    async def edit(self, stored: ServerObject) -> AttemptResult:
+        change = await self.plan(stored)
+        # A terminating object goes with its last finalizer, and any edit after that one with it.
+        if self._has_members and not stored.is_terminating:
+            return await Batch(self, stored).run(change)
+        return await self.write(stored, change)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its caller still wants the edit."""
+        ticket = self.call.ticket
+        return not (ticket.is_gone or ticket.gate.is_cancelled) and self.call.deadline.remaining > 0
+
+    def members(self) -> Iterator["CombiningEditor"]:
+        """The writers next in line whose edits can go out with this one."""
+        room, route = self.batch_size - 1, self._route
+        for other in self.call.ticket.behind():
+            if room < 1 or not isinstance(other, CombiningEditor):
+                return
+            if other.batch_size < 2 or other._route != route:
+                return
+            if other.call.requester.write_timeout > self.call.requester.write_timeout:
+                return  # Or the sender would cut its write short.
+            if other.is_waiting:
+                room -= 1
+                yield other
+
+    @property
+    def _has_members(self) -> bool:
+        return self.batch_size > 1 and self.is_waiting and any(self.members())
+
+    @property
+    def _route(self) -> Hashable:
+        """Edits can share a patch only if this is the same."""
+        sender, address = self.call.client.adapter.sender, self.call.address
+        return sender, address.version, address.subresource, self.subresource
+
+    async def _edit_as_a_member(self, slot: "BatchSlot") -> AttemptResult:
+        call, batch = self.call, slot.batch
+
+        def is_over() -> bool:
+            return slot.verdict is not None or batch.is_abandoned
+
+        try:
+            try:
+                call.pin(slot.offered)
+                slot.result = await self.plan(slot.offered)
+            except Exception as error:
+                if _can_decode(call, slot.offered):
+                    slot.result = error
+                else:  # An earlier edit has a value that the server has yet to convert, as `cpu: 2`.
+                    slot.tell(StartOver())
+            batch.sender.call.ticket.gate.wake()
+            await call.ticket.wait(is_over, call.deadline.remaining)
+        finally:
+            is_withdrawn = slot.claim()
+        if not is_withdrawn:
+            await call.ticket.wait(is_over, call.requester.write_timeout + 1)
+        if slot.verdict is None:
+            slot.tell(StartOver() if is_withdrawn else _unanswered(call))
+        return slot.attempt_result()
+
+
+class BatchSlot:
+    """A slot is one writer's part in one batch."""
+
+    def __init__(self, batch: "Batch", editor: CombiningEditor, offered: ServerObject) -> None:
+        self.batch, self.editor = batch, editor
+        self.offered = offered  # The object with the edits before this one.
+        self.result: Change | Exception | None = None  # Of its edit, once that has run.
+        self.verdict: Verdict | None = None  # Until the batch has one.
+        # Taken once: by the sender to send the edit, or by its writer to take it back.
+        self._claim = threading.Lock()
+
+    def claim(self) -> bool:
+        return self._claim.acquire(blocking=False)
+
+    def tell(self, verdict: Verdict) -> None:
+        if self.verdict is None:
+            self.verdict = verdict
+            self.editor.call.ticket.gate.wake()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it waits for its writer to run the edit."""
+        return self.result is None and self.verdict is None
+
+    def is_answered(self) -> bool:
+        return not self.is_open or self.editor.call.ticket.is_gone
+
+    @property
+    def change(self) -> Change | None:
+        """That of an edit which has run, and has something to write."""
+        return self.result if isinstance(self.result, Change) and self.result.operations else None
+
+    def attempt_result(self) -> AttemptResult:
+        """What the batch's verdict means for this writer."""
+        verdict, result, sender = self.verdict, self.result, self.batch.sender
+        if verdict is None or result is None or isinstance(verdict, StartOver):
+            return StartOver()
+        if isinstance(verdict, RetryNeeded):
+            self.editor.call.retries.rivals |= sender.call.retries.rivals
+            return verdict._replace(at_once=self.editor is not sender)  # It backs off for all.
+        if isinstance(result, Exception):
+            raise result
+        if isinstance(verdict, OutcomeUnknown):
+            raise OutcomeUnknown(*verdict.args) from verdict.__cause__
+        return verdict if self.was_made(verdict) else Finished(Outcome.UNCHANGED, verdict.stored)
+
+    def was_made(self, finished: Finished) -> bool:
+        change, written = self.change, finished.stored
+        return bool(change and written and _had_effect(change, self.batch.wanted, written.json))
+
+
+class Batch:
+    """A batch gathers the edits behind its sender's, sends them, and tells each the verdict."""
+
+    def __init__(self, sender: CombiningEditor, stored: ServerObject) -> None:
+        self.sender = sender
+        self.wanted: Json = stored.json  # The object with all of the edits so far.
+        self._stored = stored
+        self._slots: list[BatchSlot] = []
+        self._sending: asyncio.Future[Exchange | None] | None = None
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether nobody is left to give a verdict."""
+        return self._sending.done() if self._sending else self.sender.call.ticket.is_gone
+
+    async def run(self, own: Change) -> AttemptResult:
+        call = self.sender.call
+        self._slots.append(slot := BatchSlot(self, self.sender, self._stored))
+        slot.result, self.wanted = own, own.after
+        is_sealed = False
+        try:
+            await self._gather()
+            is_sealed = self._seal()
+        finally:
+            if not is_sealed:
+                self._tell(StartOver())
+        if not is_sealed:
+            return StartOver()
+        if call.client.adapter.is_async:
+            # Cancelling the sender must not cut off the others' write.
+            self._sending = asyncio.ensure_future(self._send())
+            busy = await asyncio.shield(self._sending)
+        else:
+            busy = await self._send()
+        if busy and not await call.requester.waited_out(busy):
+            raise busy.error()
+        return slot.attempt_result()
+
+    async def _gather(self) -> None:
+        call, offer = self.sender.call, self._stored
+        for member in self.sender.members():
+            if self.wanted is not offer.json:
+                offer = ServerObject(go_json(self.wanted), self.wanted)
+            self._slots.append(slot := BatchSlot(self, member, offer))
+            member.slot = slot
+            member.call.ticket.gate.wake()
+            patience = min(call.deadline.remaining / 2, _LONGEST_EDIT)
+            if not await call.ticket.wait(slot.is_answered, patience) or slot.verdict is not None:
+                self._slots.pop().tell(StartOver())
+                return  # Those behind it keep their order.
+            if slot.result is None:
+                self._slots.pop().tell(StartOver())
+            elif slot.change:
+                self.wanted = slot.change.after
+
+    def _seal(self) -> bool:
+        """From here on no edit can be taken back. False if one has been."""
+        held = [(one.claim() and one.editor.is_waiting) or not one.change for one in self._slots]
+        return all(held)
+
+    async def _send(self) -> Exchange | None:
+        """Tell everyone the verdict. Returns the answer, if it is that of a busy server."""
+        change = Change.between(self._stored.json, self.wanted)
+        if not change.operations:
+            self._conclude(Finished(Outcome.UNCHANGED, self._stored))
+            return None
+        scopes = [slot.editor.scope for slot in self._slots if slot.editor.scope]
+        scope = frozenset().union(*scopes) if len(scopes) == len(self._slots) else None
+        sender, address = self.sender, self.sender.call.address
+        patch, done = sender.guarded(self._stored, change, scope), None
+        try:
+            path = address.path(sender.subresource)
+            done = await sender.call.requester.write_once(address, "PATCH", path, patch.body)
+            if done.meaning is Meaning.WAIT:
+                self._tell(StartOver())  # Or one that times out meanwhile could not be left out.
+                return done
+            self._conclude(await sender.conclude(patch, done))
+        except OutcomeUnknown as error:
+            self._tell(error)
+        except Exception:
+            if done is None or done.meaning in (Meaning.DONE, Meaning.UNKNOWN):
+                raise  # From a signal handler, say. The edits may be written, so none runs again.
+            self._split()
+        return None
+
+    def _conclude(self, verdict: Verdict) -> None:
+        if (
+            isinstance(verdict, Finished)
+            and verdict.outcome is Outcome.UNCHANGED
+            and any(slot.was_made(verdict) for slot in self._slots)
+        ):
+            self._split()  # They undo each other. Apart, each really is written.
+        self._tell(verdict)
+
+    def _split(self) -> None:
+        """Halve the batch, until the edit that the server refuses is alone and gets the error."""
+        for slot in self._slots:
+            slot.editor.batch_size = len(self._slots) // 2
+        self._tell(StartOver())
+
+    def _tell(self, verdict: Verdict) -> None:
+        for slot in self._slots:
+            slot.tell(verdict)
+        self._slots = []  # They refer back to this batch.
+
+
+def _can_decode(call: Call, offered: ServerObject) -> bool:
+    try:
+        call.client.decode(offered.content)
+    except Exception:
+        return False
+    return True
+
+
+def _unanswered(call: Call) -> OutcomeUnknown:
+    return OutcomeUnknown(
+        f"This edit of {call.address} was sent by another call, which got no answer to it in time, "
+        "so it may or may not have been applied. Read the object before you write it again."
+    )
+
+
+def _had_effect(change: Change, sent: Json, written: Json) -> bool:
+    """Whether `change` had an effect, as one of the edits that led to `sent`."""
+    for operation in change.operations:
+        path = steps(operation["path"])
+        if operation["op"] != "replace" and isinstance(resolve(change.before, path[:-1]), list):
+            path = path[:-1]  # The elements behind it have moved.
+        was, meant, asked, got = (
+            resolve(item, path) for item in (change.before, change.after, sent, written)
+        )
+        # The server leaves out a zero value, as it does a field that it does not know.
+        is_dropped = got is ABSENT and asked is not ABSENT and not is_blank(asked)
+        is_overwritten = not same(meant, asked)
+        if not is_dropped and (is_overwritten or not same(was, got)):
+            return True
+    return False

@@ -1,0 +1,230 @@
+"""Edit an object that exists: read it, work out the change, and send that as a guarded patch."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, Self
+
+from kconflict._clients.registry import answer_of
+from kconflict._json.diff import ABSENT, Change, Path, pointer_to, same, value_at, walk
+from kconflict._json.encode import Json
+from kconflict._retry import RetryNeeded
+from kconflict._transport import discovery
+from kconflict._transport.answers import Meaning, is_denial
+from kconflict._transport.requester import Exchange
+from kconflict._writes import fights, ignored, seen
+from kconflict._writes.call import AttemptResult, Call, Finished, Operation, ServerObject, StartOver
+from kconflict._writes.result import Outcome, WriteResult
+from kconflict._writes.scope import Scope, guarded_values, parse_scope, refuse_outside_scope
+
+# Gives the JSON that is wanted in place of an object.
+Edit = Callable[[Call, ServerObject], Awaitable[Json]]
+
+_SAME_DENIALS = 3
+_VERSION = ("metadata", "resourceVersion")
+
+
+class EditMethod(NamedTuple):
+    """This is how one of a ref's editing methods differs from the others."""
+
+    name: str
+    edit: Edit
+    subresource: str | None = ""  # What it writes. None: whatever the ref reads.
+    gone_is_fine: bool = False
+    finds_the_status: bool = False  # It also writes a status that has no subresource.
+
+
+class GuardedPatch(NamedTuple):
+    """This is a change, and the values that the server has to find for it to apply."""
+
+    stored: ServerObject  # What the change starts from.
+    change: Change
+    guards: dict[Path, Any]
+    by_version: bool  # Whether the guard is the resourceVersion, and not a scope.
+
+    @classmethod
+    def of(cls, stored: ServerObject, change: Change, scope: Scope | None) -> Self:
+        if scope is not None and (values := guarded_values(change, scope)) is not None:
+            return cls(stored, change, values, by_version=False)
+        return cls(stored, change, {_VERSION: value_at(change.before, _VERSION)}, by_version=True)
+
+    @property
+    def body(self) -> list[Json]:
+        # For the version, `replace` is a test that fails with a 409. `test` gives the generic 422.
+        guards = [
+            {
+                "op": "replace" if self.by_version else "test",
+                "path": pointer_to(path),
+                "value": None if value is ABSENT else value,  # An absent key tests equal to null.
+            }
+            for path, value in self.guards.items()
+        ]
+        operations = self.change.operations
+        return [*operations, *guards] if self.by_version else [*guards, *operations]
+
+    def guards_hold_in(self, current: ServerObject) -> bool:
+        def holds(path: Path, value: Any) -> bool:
+            reached, now = walk(current.json, path)
+            return reached == path and same(now, value)
+
+        return all(holds(path, value) for path, value in self.guards.items())
+
+
+class Editor(Operation):
+    """An editor carries out one edit, and owns all that is remembered between its attempts."""
+
+    def __init__(self, method: EditMethod, scope: object = None, seen: object = None) -> None:
+        self.name, self.gone_is_fine = method.name, method.gone_is_fine
+        self.scope = None if scope is None else parse_scope(scope)
+        self._method = method
+        self._can_test_scope = True  # Until the server has failed a test of values that it holds.
+        self._given_seen = seen.object if isinstance(seen, WriteResult) else seen
+        self._seen: ServerObject | None = None  # It stands in for the first read, if for any.
+        self._denied: list[list[Json] | None] = []  # For each refusal, what a webhook denied.
+        self._has_inline_status = False  # The status is written with the rest of the object.
+
+    async def begin(self, call: Call) -> None:
+        wanted = self._method.subresource
+        self.subresource = call.address.subresource if wanted is None else wanted
+        await super().begin(call)
+        if self._method.finds_the_status and discovery.is_known_to_lack_status(call.address):
+            self._write_status_inline(True)
+        if (given := self._given_seen) is not None:
+            call.uid = await seen.checked_uid(given, call.address, call.uid, call.requester)
+            self._seen = seen.as_stored(given, call.address)
+
+    async def attempt(self) -> AttemptResult:
+        if self._method.finds_the_status:
+            return await self._edit_wherever_the_status_is()
+        return await self.edit_once()
+
+    async def edit_once(self) -> AttemptResult:
+        if known := self.take_seen():
+            return await self._edit_seen(known)
+        return await self.edit(await self.call.read())
+
+    def take_seen(self) -> ServerObject | None:
+        known, self._seen = self._seen, None
+        is_outdated = self.call.has_waited and self.scope is None  # By the writer ahead.
+        return None if is_outdated else known
+
+    async def edit(self, stored: ServerObject) -> AttemptResult:
+        """Edit an object that was just read."""
+        return await self.write(stored, await self.plan(stored))
+
+    async def plan(self, stored: ServerObject) -> Change:
+        """Run the edit, and refuse what the server would ignore."""
+        address = self.call.address
+        change = Change.between(stored.json, await self._method.edit(self.call, stored))
+        if self.scope is not None:
+            refuse_outside_scope(self.scope, change, address)
+        sections = ignored.sections(change.operations)
+        if self.subresource:
+            ignored.refuse_outside(self.subresource, change.operations, address)
+        elif address.resource == "namespaces" and "spec" in sections:
+            raise ignored.namespace_spec(address)
+        elif "status" in sections and not self._has_inline_status and await self._serves_status():
+            raise ignored.status_needs_update_status(address)
+        return change
+
+    async def write(self, stored: ServerObject, change: Change) -> AttemptResult:
+        if not change.operations:
+            return Finished(Outcome.UNCHANGED, stored)
+        patch, address = self.guarded(stored, change, self.scope), self.call.address
+        path = address.path(self.subresource)
+        done = await self.call.requester.write(address, "PATCH", path, patch.body)
+        return await self.conclude(patch, done)
+
+    def guarded(self, stored: ServerObject, change: Change, scope: Scope | None) -> GuardedPatch:
+        return GuardedPatch.of(stored, change, scope if self._can_test_scope else None)
+
+    async def conclude(self, patch: GuardedPatch, done: Exchange) -> AttemptResult:
+        """What the answer to a patch comes to. Raises if it is a refusal that no rival caused."""
+        if done.meaning is Meaning.DONE:
+            return self._finished(patch, done)
+        if done.meaning is Meaning.READ_AGAIN:
+            return RetryNeeded(done.error())
+        if done.meaning is Meaning.READ_AND_COMPARE:
+            return await self._read_and_compare(patch, done)
+        if self.subresource == "status" and done.reply.status == 404:
+            await self.call.read()  # /status says "not found" for a missing subresource too.
+            raise ignored.no_status_subresource(self.call.address) from done.error()
+        raise self.call.failure(done)
+
+    async def _read_and_compare(self, patch: GuardedPatch, done: Exchange) -> AttemptResult:
+        """A failed `test` and a webhook's denial do not say whether a rival is to blame."""
+        stored, is_denied = patch.stored, is_denial(done.body)
+        if stored.is_seen or not (patch.by_version or is_denied):
+            current = await self.call.read()
+            if current.version != stored.version and not patch.guards_hold_in(current):
+                return RetryNeeded(done.error())
+            # Either `seen` is not quite what the server has, or it cannot compare these values.
+            self._can_test_scope = stored.is_seen
+            return StartOver()
+        # On a busy object the version has always moved. A denial that keeps coming is real.
+        sent = patch.change.operations
+        self._denied.append(sent if is_denied else None)
+        is_real = self._denied[-_SAME_DENIALS:] == [sent] * _SAME_DENIALS
+        if is_real or patch.guards_hold_in(await self.call.read()):
+            raise self.call.failure(done)
+        return RetryNeeded(done.error())
+
+    def _finished(self, patch: GuardedPatch, done: Exchange) -> Finished:
+        call, change, written = self.call, patch.change, self.call.stored(done)
+        ignored.warn_of_dropped_change(done, change, call.address)
+        is_dry_run = call.client.adapter.dry_run
+        has_moved = written.version != patch.stored.version
+        # Neither a dry run nor removing the last finalizer moves the version. Beside a scope,
+        # others move it too.
+        if is_dry_run or written.is_terminating or not patch.by_version:
+            has_moved = change.shows_in(written.json)
+        if has_moved and not is_dry_run:
+            fights.note(call.address, change, written.json)
+        return Finished(Outcome.UPDATED if has_moved else Outcome.UNCHANGED, written)
+
+    async def _edit_seen(self, stored: ServerObject) -> AttemptResult:
+        """Only a write is final. Any other verdict may rest on what is no longer true."""
+        failure = None
+        try:
+            change = seen.plain(await self.plan(stored))
+        except Exception as error:
+            change, failure = None, error
+        if change and change.operations:
+            return await self.write(stored, change)
+        current = await self.call.read()
+        if failure is not None and current.version == stored.version and not seen.is_lossy(stored):
+            raise failure
+        return await self.edit(current)
+
+    async def _edit_wherever_the_status_is(self) -> AttemptResult:
+        """A CRD can gain or lose /status, so a write that misses starts over the other way."""
+        call, was_inline = self.call, self._has_inline_status
+        try:
+            result = await self.edit_once()
+        except Exception as error:
+            answer = answer_of(error.__cause__ or error)
+            # RBAC answers before the server looks for the subresource.
+            may_lack_it = not was_inline and answer is not None and answer.code in (403, 404)
+            if not may_lack_it or not await discovery.lacks_status(call.requester, call.address):
+                raise
+        else:
+            is_ignored = was_inline and await self._had_no_effect(result)
+            if not is_ignored or await discovery.lacks_status(call.requester, call.address):
+                return result
+        self._write_status_inline(not was_inline)
+        return StartOver()
+
+    async def _had_no_effect(self, result: AttemptResult) -> bool:
+        if not isinstance(result, Finished) or result.outcome is Outcome.UPDATED:
+            return False
+        stored = result.stored
+        return stored is not None and await self._method.edit(self.call, stored) is not stored.json
+
+    def _write_status_inline(self, inline: bool) -> None:
+        self.subresource, self._has_inline_status = "" if inline else "status", inline
+
+    async def _serves_status(self) -> bool:
+        """False also where RBAC hides the answer. The write's result then shows what was ignored."""
+        address = self.call.address
+        done = await self.call.requester.read(address, address.path("status"))
+        if done.meaning is not Meaning.DONE and done.reply.status not in (403, 404):
+            raise done.error()
+        return done.meaning is Meaning.DONE
