@@ -8,9 +8,8 @@ from kconflict._errors import KConflictError, ObjectReplaced, OutcomeUnknown, Re
 from kconflict._guard.guard import ReconcileGuard, ReconcileOutcome
 from kconflict._guard.watchdog import Health
 from kconflict._leader.elector import AsyncLeaderElector, LeaderElector
-from kconflict._logs.hosts.filter import ConflictFilter
-from kconflict._logs.hosts.install import install
-from kconflict._logs.hosts.processor import DowngradeConflicts
+from kconflict._logs.integrations.processor import DowngradeConflicts
+from kconflict._logs.integrations.stdlib import ConflictFilter, install
 from kconflict._recognise.classify import classify, is_conflict
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind
 from kconflict._retry import retry_on_conflict

@@ -11,9 +11,8 @@ from kconflict import _errors, _retry, _streaks
 from kconflict._guard.guard import ReconcileOutcome
 from kconflict._guard.watchdog import Health
 from kconflict._logs.decide import Judge
-from kconflict._logs.hosts.filter import ConflictFilter
-from kconflict._logs.hosts.install import install
-from kconflict._logs.hosts.processor import DowngradeConflicts
+from kconflict._logs.integrations.processor import DowngradeConflicts
+from kconflict._logs.integrations.stdlib import ConflictFilter, install
 from kconflict._recognise.classify import classify, is_conflict
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind
 from kconflict._writes.result import Outcome, WriteResult

@@ -23,11 +23,11 @@ except ModuleNotFoundError as error:
 from kconflict import _checks, _telemetry
 from kconflict._clients.registry import refuse_pending
 from kconflict._follow_up import watch
-from kconflict._follow_up.sightings import locate
+from kconflict._follow_up.refusals import locate
 from kconflict._logs.chains import Found, explain
-from kconflict._logs.hosts.install import install as _install_filter
-from kconflict._logs.hosts.install import judge_of, pin_filter
-from kconflict._logs.hosts.kopf_lines import Counted
+from kconflict._logs.integrations.stdlib import install as _install_filter
+from kconflict._logs.integrations.stdlib import judge_of, pin_filter
+from kconflict._logs.kopf_lines import Counted
 from kconflict._own_log import log
 from kconflict._retry import requeue_delay
 from kconflict._streaks import (

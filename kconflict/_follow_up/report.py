@@ -5,7 +5,7 @@ import logging
 from typing import Any, NamedTuple
 
 from kconflict import _telemetry
-from kconflict._follow_up.sightings import Place
+from kconflict._follow_up.refusals import Place
 from kconflict._own_log import log_at
 
 _STDERR = logging.Logger("kconflict")  # It has no parent, so it writes to `logging.lastResort`.

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from kconflict._address import Address
 from kconflict._clients.registry import answer_of
 from kconflict._concurrency import Lock, in_forked_child
-from kconflict._follow_up import sightings
+from kconflict._follow_up import refusals
 from kconflict._follow_up.alarm import Alarm
+from kconflict._follow_up.refusals import Place, Sighting
 from kconflict._follow_up.report import Origin, Report
-from kconflict._follow_up.sightings import Place, Sighting
 from kconflict._recognise.classify import classify
 from kconflict._streaks import Escalation, Tally, end_streaks
 
@@ -115,7 +115,7 @@ class Attempts:
         elif _by_object and (conflict := classify(error)):
             while error.__cause__ is not None and answer_of(error) is None:
                 error = error.__cause__
-            if seen := sightings.locate(conflict, error, {}):
+            if seen := refusals.locate(conflict, error, {}):
                 self._failed(seen)
 
     def _failed(self, seen: Sighting) -> None:
@@ -147,7 +147,7 @@ def read(address: Address) -> None:
 
 def requested(place: Place, *, wrote: bool) -> None:
     """The object was read, or written successfully."""
-    sightings.requested(place, wrote=wrote)
+    refusals.requested(place, wrote=wrote)
     if wrote:
         end_streaks(place.resource, place.namespace, place.name, place.subresource)
     if _by_object:
@@ -183,7 +183,7 @@ def forget(owner: object = None) -> None:
 
 
 def _place_of(address: Address, subresource: str) -> Place:
-    server = sightings.server_of(address.server)
+    server = refusals.server_of(address.server)
     return Place(server, address.resource, address.namespace, address.name, subresource)
 
 

@@ -13,8 +13,8 @@ from urllib.parse import parse_qsl
 from kconflict._address import Address
 from kconflict._clients.registry import LIBRARIES
 from kconflict._concurrency import Lock
-from kconflict._follow_up import sightings, table
-from kconflict._follow_up.sightings import Place
+from kconflict._follow_up import refusals, table
+from kconflict._follow_up.refusals import Place
 
 # The server's own URL can have a path, as behind Rancher, so the last root is the API's.
 _ROOT = re.compile(r"(.*)((?<!/namespaces)/(?:api/v1|apis/[^/]+/[^/]+)/.+)")
@@ -88,7 +88,7 @@ def _saw(method: str, url: str, query: Any, body: Any, code: int, headers: objec
     if (place := _place(method, url, parameters, body)) is None:
         return
     if code == 409:
-        sightings.refused(place, headers, is_create=method == "POST")
+        refusals.refused(place, headers, is_create=method == "POST")
         table.refused(place, is_create=method == "POST")
     elif not is_write:
         table.requested(place, wrote=False)
@@ -112,7 +112,7 @@ def _place(method: str, url: str, parameters: dict[str, Any], body: Any) -> Plac
 def _parse(url: str) -> Place | None:
     if not (split := _ROOT.fullmatch(url)) or not (parts := Address.parse(split[2])):
         return None
-    server = sightings.server_of(split[1])
+    server = refusals.server_of(split[1])
     return Place(server, parts.resource, parts.namespace, parts.name, parts.subresource)
 
 

@@ -10,9 +10,9 @@ from kconflict._clients.base import ErrorAnswer, lineage
 from kconflict._clients.registry import answer_of, library_of
 from kconflict._recognise.classify import is_final
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer
-from kconflict._recognise.others import shows_another
 from kconflict._recognise.quotes import find_quotes
 from kconflict._recognise.text import is_calm
+from kconflict._recognise.wording import shows_another
 
 
 class Found(NamedTuple):

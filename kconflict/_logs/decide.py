@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from kconflict import _checks, _telemetry
 from kconflict._follow_up import table, watch
+from kconflict._follow_up.refusals import locate, whereabouts
 from kconflict._follow_up.report import Origin
-from kconflict._follow_up.sightings import locate, whereabouts
 from kconflict._follow_up.table import Retry, Terms
+from kconflict._logs import kopf_lines
 from kconflict._logs.chains import Found
 from kconflict._logs.entry import Entry
 from kconflict._logs.harmless import harmless_conflicts
-from kconflict._logs.hosts import kopf_lines
 from kconflict._recognise.kinds import ConflictInfo
 from kconflict._streaks import (
     DEFAULT_ESCALATION,

@@ -11,7 +11,7 @@ from kconflict._clients.registry import library_of
 from kconflict._logs.chains import class_names
 from kconflict._logs.entry import Entry, exception_in
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_status
-from kconflict._recognise.others import is_phrase
+from kconflict._recognise.wording import is_phrase
 
 _ERROR_FIELDS = frozenset({"error", "err", "exception", "exc", "errors", "exceptions"})
 _ERROR_KEY = re.compile(

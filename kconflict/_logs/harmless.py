@@ -9,9 +9,9 @@ from kconflict._logs import fields, quoting
 from kconflict._logs.chains import Found, explain
 from kconflict._logs.entry import Entry, exception_in
 from kconflict._logs.evidence import Doubt, Evidence, is_error_key
-from kconflict._recognise.others import names_exception, shows_another
 from kconflict._recognise.quotes import MAX_TEXT, find_quotes
 from kconflict._recognise.text import conflicts_in, is_calm, is_calm_around, is_plain
+from kconflict._recognise.wording import names_exception, shows_another
 
 _MESSAGE_FIELDS = frozenset({"message", "msg", "reason"})
 # These log an exception only when it has escaped from the code that could have retried.

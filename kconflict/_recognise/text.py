@@ -4,9 +4,8 @@ import functools
 import re
 
 from kconflict._recognise.kinds import ConflictInfo, all_stale
-from kconflict._recognise.others import is_phrase, shows_another
 from kconflict._recognise.quotes import MAX_TEXT, Quotes, find_quotes
-from kconflict._recognise.wording import adds_failure, vetoes
+from kconflict._recognise.wording import adds_failure, is_phrase, shows_another, vetoes
 
 TRACEBACK = "Traceback (most recent call last):"
 

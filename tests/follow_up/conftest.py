@@ -6,7 +6,7 @@ import pytest
 from kubernetes.client import ApiException, CoreV1Api
 
 from tests.support.objects import CONFIG_MAP, write_stale
-from tests.support.private import sightings, streaks, table
+from tests.support.private import refusals, streaks, table
 
 log = logging.getLogger("operator")
 
@@ -15,7 +15,7 @@ log = logging.getLogger("operator")
 def wait(monkeypatch):
     """Moves the table's and the streaks' clock on. The thread's clock stays, so it sleeps."""
     table.forget()
-    sightings._refusals.clear()
+    refusals._refusals.clear()
     stopped = types.SimpleNamespace(now=time.monotonic(), monotonic=lambda: stopped.now)
     for module in (table, streaks):
         monkeypatch.setattr(module, "time", stopped)

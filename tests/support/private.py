@@ -9,7 +9,7 @@ from kconflict._address import Address
 from kconflict._clients.base import Reply
 from kconflict._clients.official import OpenApiAdapter
 from kconflict._clients.registry import answer_of
-from kconflict._follow_up import sightings, table, watch
+from kconflict._follow_up import refusals, table, watch
 from kconflict._json import diff as json_diff
 from kconflict._json.diff import diff
 from kconflict._json.encode import to_json

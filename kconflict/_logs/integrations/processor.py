@@ -11,8 +11,8 @@ from structlog.typing import EventDict
 from kconflict._follow_up.report import Origin
 from kconflict._logs.decide import Decision, Judge
 from kconflict._logs.entry import event_entry, record_entry
-from kconflict._logs.hosts.filter import record_origin, registered_logger, relabel
-from kconflict._logs.hosts.structlog_call import StructlogCall, call_site, find_call
+from kconflict._logs.integrations.stdlib import record_origin, registered_logger, relabel
+from kconflict._logs.integrations.structlog_call import StructlogCall, call_site, find_call
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation
 
 _ERROR_METHODS = frozenset({"error", "exception", "err"})

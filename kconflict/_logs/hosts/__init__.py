@@ -1,1 +1,0 @@
-"""Where records come from: the stdlib, structlog and kopf."""
