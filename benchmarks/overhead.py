@@ -20,7 +20,7 @@ import kconflict
 from benchmarks.contention import create_counter
 from tests.support.errors import STALE, conflict
 from tests.support.helpers import api_client
-from tests.support.private import MAX_TEXT, Reply, diff, rebase, table, to_json, watch
+from tests.support.private import MAX_TEXT, Reply, diff, official, rebase, table, to_json, watch
 
 
 def fastest(*cases, number, repeat=60):
@@ -102,7 +102,7 @@ def watched_request(kubeconfig):
     undo = kconflict.install()
     logging.getLogger("benchmark").error("failed", exc_info=conflict())
     answer = types.SimpleNamespace(status=200)
-    wrapped = watch._openapi(lambda *args, **kwargs: answer)
+    wrapped = official._watched(lambda *args, **kwargs: answer, watch._look)
     url = f"{core.api_client.configuration.host}/api/v1/namespaces/default/configmaps/{name}"
     urls = (f"{url}-{n}" for n in itertools.count())  # So that none is in a cache.
     [wrapper] = fastest(plainly(lambda: wrapped(None, "PATCH", next(urls), body=body)), number=100)

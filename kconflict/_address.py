@@ -85,6 +85,11 @@ class Address(NamedTuple):
         return self.server.rstrip("/"), self.resource, self.namespace, self.name
 
     @property
+    def key(self) -> tuple[str, str, str | None, str, str]:
+        """`identity` and the subresource: equal for two writes if one can repeat the other."""
+        return *self.identity, self.subresource
+
+    @property
     def collection_path(self) -> str:
         scope = f"/namespaces/{quote(self.namespace, safe='')}" if self.namespace else ""
         return f"{api_path(self.api_version)}{scope}/{self.plural}"

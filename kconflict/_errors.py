@@ -2,7 +2,7 @@
 
 
 class KConflictError(Exception):
-    """Base of kconflict's errors. None of them is retried or downgraded."""
+    """All of kconflict's errors extend this one. None of them is retried or downgraded."""
 
 
 class RetriesExhausted(KConflictError):
@@ -28,7 +28,7 @@ class OutcomeUnknown(KConflictError):
 
 
 class BadEdit(KConflictError, ValueError):
-    """An edit or a manifest that the server would ignore or cannot take. Nothing was written."""
+    """The server would ignore this edit or manifest, or cannot take it. Nothing was written."""
 
 
 class Reentry(KConflictError, RuntimeError):

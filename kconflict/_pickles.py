@@ -10,7 +10,7 @@ from types import ModuleType
 from kconflict import _errors, _retry, _streaks
 from kconflict._guard.guard import ReconcileOutcome
 from kconflict._guard.watchdog import Health
-from kconflict._logs.decide import Judge
+from kconflict._logs.decide import DowngradePolicy
 from kconflict._logs.integrations.processor import DowngradeConflicts
 from kconflict._logs.integrations.stdlib import ConflictFilter, install
 from kconflict._recognise.classify import classify, is_conflict
@@ -27,9 +27,9 @@ _RELEASED = {
     "_errors.RetriesExhausted": _errors.RetriesExhausted,
     "_guard.guard.ReconcileOutcome": ReconcileOutcome,
     "_guard.watchdog.Health": Health,
-    "_logs.decide.Judge": Judge,
+    "_logs.decide.Judge": DowngradePolicy,
     "_logs.hosts.install.install": install,
-    "_logs.judge.Judge": Judge,
+    "_logs.judge.Judge": DowngradePolicy,
     "_logs.processor.DowngradeConflicts": DowngradeConflicts,
     "_logs.stdlib.ConflictFilter": ConflictFilter,
     "_logs.stdlib.install": install,
@@ -41,7 +41,7 @@ _RELEASED = {
     "_retry.retry_on_conflict": _retry.retry_on_conflict,
     "_streaks.Escalation": _streaks.Escalation,
     "_streaks.Streaks": _streaks.Streaks,
-    "_streaks.Tally": _streaks.Tally,
+    "_streaks.Tally": _streaks.StreakCount,
     "_streaks._Streak": _streaks._Streak,
     "_writes.result.Outcome": Outcome,
     "_writes.result.WriteResult": WriteResult,

@@ -18,7 +18,7 @@ from kconflict import _checks, _telemetry
 from kconflict._address import Address
 from kconflict._clients.registry import refuse_pending
 from kconflict._errors import RetriesExhausted
-from kconflict._follow_up.table import Attempts
+from kconflict._follow_up.table import FollowedAttempts
 from kconflict._own_log import log
 from kconflict._recognise.classify import classify, is_conflict
 
@@ -252,7 +252,7 @@ def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[...
                 refuse_pending(result, returned_awaitable)
             return result
 
-        followed = Attempts(policy.max_wait)
+        followed = FollowedAttempts(policy.max_wait)
         with new_span() as span:
             retries = Retries(Deadline(policy), span, f"{name}()")
             return retries.run(attempt)
@@ -264,7 +264,7 @@ def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[...
             with followed:
                 return await function(*args, **kwargs)
 
-        followed = Attempts(policy.max_wait)
+        followed = FollowedAttempts(policy.max_wait)
         with new_span() as span:
             retries = Retries(Deadline(policy), span, f"{name}()")
             return await retries.run_async(attempt)

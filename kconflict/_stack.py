@@ -58,8 +58,8 @@ def caller() -> Frame:
 
 def running(
     code: CodeType | None, within: int, *, marker: CodeType | None
-) -> tuple[Frame, bool] | None:
-    """The nearest call of `code`, `within` so many frames, and whether `marker` runs below it."""
+) -> tuple[Frame | None, bool]:
+    """Any call of `code` `within` so many frames, and whether `marker` runs below that."""
     raw: FrameType | None = sys._getframe(2)
     is_marked = False
     for _ in range(within):
@@ -69,7 +69,7 @@ def running(
             return Frame(raw), is_marked
         is_marked = is_marked or raw.f_code is marker
         raw = raw.f_back
-    return None
+    return None, False
 
 
 def site_outside(packages: Container[str], frame: Frame) -> Site:

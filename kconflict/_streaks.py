@@ -3,14 +3,14 @@
 import math
 import time
 import weakref
-from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from kconflict import _checks
-from kconflict._concurrency import Lock
+from kconflict._address import Address
+from kconflict._concurrency import BoundedMap, Lock
 
 MAX_STREAKS = 30_000
 
@@ -19,7 +19,7 @@ _lock = Lock()  # One for all tables.
 
 @dataclass(frozen=True)
 class Escalation:
-    """When conflicts that do not stop become a real failure.
+    """This says when conflicts that do not stop become a real failure.
 
     Conflicts on one object form a streak. Once it has `after` conflicts and has lasted `lasting`
     seconds, one record per `lasting` seconds keeps its ERROR level. A streak ends with a
@@ -60,37 +60,39 @@ def check_escalation(escalation: object) -> None:
         raise TypeError("escalation must be a kconflict.Escalation(...), or None to turn it off.")
 
 
-class Tally(NamedTuple):
+class StreakCount(NamedTuple):
+    """This is where a streak stands after one more conflict."""
+
     length: int
-    escalated: bool
+    escalated: bool  # Whether the record of this conflict is to stay an error.
 
 
 @dataclass(slots=True)
 class _Streak:
+    """A streak is a row of conflicts with no success in between."""
+
     started: float
-    seen: float
-    reported: float = -math.inf
+    seen: float  # The time of its last conflict.
+    reported: float = -math.inf  # When it last escalated.
     length: int = 0
 
 
 class Streaks:
-    """A bounded, thread-safe table of streaks. The longest unseen one makes room."""
+    """This is a bounded, thread-safe table of streaks. The longest unseen one makes room."""
 
     def __init__(self, forget_after: float = math.inf) -> None:
         self._forget_after = forget_after
         # By the key's hash, so that an entry has a fixed size and keeps nothing alive.
-        self._table: OrderedDict[int, _Streak] = OrderedDict()
+        self._table = BoundedMap[int, _Streak](MAX_STREAKS)
 
-    def add(self, key: Hashable, escalation: Escalation | None = None) -> Tally:
+    def add(self, key: Hashable, escalation: Escalation | None = None) -> StreakCount:
         slot = hash(key)
         with _lock:
             now = time.monotonic()
             streak = self._table.get(slot)
             if streak is None or now - streak.seen > self._forget_after:
-                streak = self._table[slot] = _Streak(started=now, seen=now)
-            self._table.move_to_end(slot)
-            if len(self._table) > MAX_STREAKS:
-                self._table.popitem(last=False)
+                streak = _Streak(started=now, seen=now)
+            self._table.put(slot, streak)
             streak.seen = now
             streak.length += 1
             escalated = (
@@ -100,7 +102,7 @@ class Streaks:
             )
             if escalated:
                 streak.reported = now
-            return Tally(streak.length, escalated)
+            return StreakCount(streak.length, escalated)
 
     def __len__(self) -> int:
         return len(self._table)
@@ -114,23 +116,32 @@ _object_streaks: weakref.WeakSet[Streaks] = weakref.WeakSet()
 
 
 def object_streaks(forget_after: float = math.inf) -> Streaks:
-    """A table by (resource, namespace, name, subresource), whose streaks a write ends."""
+    """A table by `streak_key`, whose streaks a write ends."""
     streaks = Streaks(forget_after)
     with _lock:
         _object_streaks.add(streaks)
     return streaks
 
 
-def add_to_streak(escalation: Escalation | None, key: Hashable) -> Tally:
-    return escalation._streaks.add(key, escalation) if escalation else Tally(1, escalated=False)
+def add_to_streak(escalation: Escalation | None, key: Hashable) -> StreakCount:
+    return (
+        escalation._streaks.add(key, escalation) if escalation else StreakCount(1, escalated=False)
+    )
 
 
-def end_streaks(resource: str, namespace: str | None, name: str, subresource: str | None) -> None:
+def streak_key(address: Address) -> tuple[str | None, ...]:
+    """Where no request was seen, the server is unknown, and so is the subresource."""
+    subresource = address.subresource if address.server else None
+    return address.resource, address.namespace, address.name, subresource
+
+
+def end_streaks(address: Address) -> None:
     """The object was written, so whatever conflicted with it before was not stuck."""
-    # Where the request was not seen, its subresource is unknown, and perhaps its namespace.
-    unknown = (resource, namespace, name, None), (resource, None, name, None)
+    resource, namespace, name, _ = key = streak_key(address)
+    # A conflict whose request was not seen has no subresource, and perhaps no namespace.
+    keys = key, (resource, namespace, name, None), (resource, None, name, None)
     with _lock:
         for streaks in list(_object_streaks):
             if streaks:
-                for key in ((resource, namespace, name, subresource), *unknown):
+                for key in keys:
                     streaks.end(key)

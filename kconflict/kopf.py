@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import logging
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -24,19 +23,20 @@ from kconflict import _checks, _telemetry
 from kconflict._clients.registry import refuse_pending
 from kconflict._follow_up import watch
 from kconflict._follow_up.refusals import locate
-from kconflict._logs.chains import Found, explain
+from kconflict._logs.chains import FoundConflict, explain
 from kconflict._logs.integrations.stdlib import install as _install_filter
-from kconflict._logs.integrations.stdlib import judge_of, pin_filter
-from kconflict._logs.kopf_lines import Counted
+from kconflict._logs.integrations.stdlib import pin_filter, policy_of
+from kconflict._logs.kopf_lines import CountedRequeue
 from kconflict._own_log import log
 from kconflict._retry import requeue_delay
 from kconflict._streaks import (
     DEFAULT_ESCALATION,
     Escalation,
+    StreakCount,
     Streaks,
-    Tally,
     check_escalation,
     object_streaks,
+    streak_key,
 )
 
 __all__ = ["install", "requeue_on_conflict"]
@@ -46,6 +46,8 @@ R = TypeVar("R")
 
 
 class _Default(Enum):
+    """This marks an option that was not given, where None has a meaning of its own."""
+
     FROM_FILTER = "the escalation of install()"
 
 
@@ -65,18 +67,22 @@ _warned: set[tuple[str, str]] = set()
 _DECORATED = "_kconflict_requeues"  # functools.wraps passes it on to any wrapper around ours.
 
 
-class _Requeue(Counted, kopf.TemporaryError):
-    pass
+class _Requeue(CountedRequeue, kopf.TemporaryError):
+    """A handler raises this in place of its conflict, so that kopf runs it again soon."""
 
 
-class _Options(NamedTuple):
+class _RequeueOptions(NamedTuple):
+    """These are the options of `requeue_on_conflict` for one handler."""
+
     max_wait: float
     escalation: Escalation | _Default | None
     pins_filter: bool = True  # install() has a filter on every logger, and takes it off again.
 
 
 @dataclasses.dataclass
-class _Installation:
+class _KopfInstallation:
+    """This is what `install()` has set up, and can undo."""
+
     max_wait: float
     undo_filter: Callable[[], None]
 
@@ -87,7 +93,7 @@ class _Installation:
             self.undo_filter()
 
 
-_installation: _Installation | None = None
+_installation: _KopfInstallation | None = None
 
 
 def install(
@@ -110,35 +116,24 @@ def install(
     """
     global _installation
     _checks.seconds("max_wait", max_wait)
-    _wrap_every_handler()
+    if not watch.adjust_kopf_handlers(_with_requeuing):
+        raise RuntimeError(
+            f"kconflict.kopf.install() needs {'.'.join(watch.KOPF_SEAM)}, which this kopf does not "
+            "have. Use kconflict.install() and @requeue_on_conflict, or upgrade kconflict."
+        )
     undo_filter = _install_filter(level, match_text, escalation, retry_within)
     if _installation is None or _installation.undo_filter != undo_filter:
-        _installation = _Installation(max_wait, undo_filter)
+        _installation = _KopfInstallation(max_wait, undo_filter)
     _installation.max_wait = max_wait
     return _installation.undo
 
 
-def _wrap_every_handler() -> None:
-    """At the one function that runs them all. The wrapper stays, and is inert after an undo."""
-    module_name, name = watch.KOPF_SEAM
-    invoke: Any = getattr(sys.modules.get(module_name), name, None)
-    if not callable(invoke) or "handler" not in inspect.signature(invoke).parameters:
-        raise RuntimeError(
-            f"kconflict.kopf.install() needs {module_name}.{name}, which this kopf does not have. "
-            "Use kconflict.install() and @requeue_on_conflict, or upgrade kconflict."
-        )
-    if hasattr(invoke, _DECORATED):
-        return
-
-    @functools.wraps(invoke)
-    async def invoke_requeuing(*, handler: Any, **kwargs: Any) -> Any:
-        if (installation := _installation) and not _is_decorated(handler.fn):
-            options = _Options(installation.max_wait, _Default.FROM_FILTER, pins_filter=False)
-            handler = dataclasses.replace(handler, fn=_wrap(handler.fn, options))
-        return await invoke(handler=handler, **kwargs)
-
-    setattr(invoke_requeuing, _DECORATED, True)
-    setattr(sys.modules[module_name], name, invoke_requeuing)
+def _with_requeuing(handler: Any) -> Any:
+    """What kopf is to run in place of `handler`. After an undo, that is `handler` itself."""
+    if (installation := _installation) is None or _is_decorated(handler.fn):
+        return handler
+    options = _RequeueOptions(installation.max_wait, _Default.FROM_FILTER, pins_filter=False)
+    return dataclasses.replace(handler, fn=_wrap(handler.fn, options))
 
 
 def _is_decorated(function: Any) -> bool:
@@ -160,7 +155,7 @@ def requeue_on_conflict(
     max_wait: float = 10,
     escalation: Escalation | _Default | None = _Default.FROM_FILTER,
 ) -> Any:
-    """QueueTicket a handler's harmless conflict into a short `kopf.TemporaryError`, logged at DEBUG.
+    """Turn a handler's harmless conflict into a short `kopf.TemporaryError`, logged at DEBUG.
 
     Put it below `@kopf.on...`. Where kopf would not run the handler again (`on.event`, index and
     admission handlers, `errors=PERMANENT` or `IGNORED`), the conflict passes through as an error.
@@ -176,14 +171,14 @@ def requeue_on_conflict(
     _checks.seconds("max_wait", max_wait)
     if not isinstance(escalation, _Default):
         check_escalation(escalation)
-    decorate = functools.partial(_decorate, _Options(max_wait, escalation))
+    decorate = functools.partial(_decorate, _RequeueOptions(max_wait, escalation))
     return decorate if handler is ... else decorate(handler)
 
 
-def _decorate(options: _Options, handler: Callable[..., Any]) -> Callable[..., Any]:
+def _decorate(options: _RequeueOptions, handler: Callable[..., Any]) -> Callable[..., Any]:
     _checks.function("@requeue_on_conflict", handler)
     pin_filter(_OBJECTS_LOGGER)
-    judge_of(_OBJECTS_LOGGER).watch()
+    policy_of(_OBJECTS_LOGGER).watch()
     key = (id(handler), options)
     if any(handler is wrapper for wrapper in _wrappers.values()):
         return handler
@@ -202,10 +197,10 @@ def _decorate(options: _Options, handler: Callable[..., Any]) -> Callable[..., A
     return wrapper
 
 
-def _wrap(handler: Callable[..., Any], options: _Options) -> Callable[..., Any]:
+def _wrap(handler: Callable[..., Any], options: _RequeueOptions) -> Callable[..., Any]:
     name, inner = _name_of(handler), _innermost(handler)
     module = getattr(inner, "__module__", None) or type(inner).__module__
-    requeuing = functools.partial(_Run, module, name, options)
+    requeuing = functools.partial(_HandlerRun, module, name, options)
 
     @functools.wraps(handler)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -229,11 +224,11 @@ def _wrap(handler: Callable[..., Any], options: _Options) -> Callable[..., Any]:
     return wrapper
 
 
-class _Run(_telemetry.Span):
-    """Around one run of a handler."""
+class _HandlerRun(_telemetry.Span):
+    """This goes around one run of a handler, and turns its conflict into a requeue."""
 
     def __init__(
-        self, module: str, name: str, options: _Options, kwargs: Mapping[str, Any]
+        self, module: str, name: str, options: _RequeueOptions, kwargs: Mapping[str, Any]
     ) -> None:
         self._name, self._options = name, options
         self._kwargs = kwargs
@@ -260,7 +255,7 @@ class _Run(_telemetry.Span):
         finally:
             super().__exit__(_type, error, _traceback)
 
-    def _requeue(self, found: Found, error: BaseException) -> _Requeue:
+    def _requeue(self, found: FoundConflict, error: BaseException) -> _Requeue:
         self.conflicted(found.conflict.resource)
         self.ended("requeued")
         if _snapshot(self._kwargs.get("patch")) != self._patch:
@@ -274,19 +269,19 @@ class _Run(_telemetry.Span):
         if self._options.pins_filter:
             pin_filter(logger)
         own = self._options.escalation
-        escalation = judge_of(_OBJECTS_LOGGER).escalation if isinstance(own, _Default) else own
-        tally = self._add_to_streak(found, escalation)
-        delay = requeue_delay(tally.length, first=_FIRST_DELAY, cap=self._options.max_wait)
+        escalation = policy_of(_OBJECTS_LOGGER).escalation if isinstance(own, _Default) else own
+        streak = self._add_to_streak(found, escalation)
+        delay = requeue_delay(streak.length, first=_FIRST_DELAY, cap=self._options.max_wait)
         requeue = _Requeue(found.conflict.message or "409 Conflict", delay=delay)
-        requeue.streak = tally, escalation
-        if tally.escalated:
+        requeue.streak = streak, escalation
+        if streak.escalated:
             self.failed(error)
         return requeue
 
-    def _add_to_streak(self, found: Found, escalation: Escalation | None) -> Tally:
+    def _add_to_streak(self, found: FoundConflict, escalation: Escalation | None) -> StreakCount:
         is_daemon = type(self._handler).__name__ == "DaemonHandler"
-        if is_daemon and (seen := locate(*found, self._kwargs)):
-            return _daemon_streaks.add(seen.place[1:], escalation)
+        if is_daemon and (located := locate(*found, self._kwargs)):
+            return _daemon_streaks.add(streak_key(located.address), escalation)
         return _streaks.add(self._key, escalation)
 
 

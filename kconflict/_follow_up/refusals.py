@@ -6,70 +6,65 @@ Only the request does, so the latest 409s are remembered until one of them is lo
 
 import itertools
 import re
+import sys
 import threading
 import time
 import weakref
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kconflict._address import usual_plural
+from kconflict._address import Address, usual_plural
 from kconflict._clients.registry import library_of
-from kconflict._concurrency import Lock
+from kconflict._concurrency import BoundedMap, Lock
 from kconflict._recognise.kinds import ConflictInfo
 
-_MAX_REFUSALS = 1000
 _MAX_AGE = 30  # Seconds for which a mere text is taken to be about a 409 that was seen.
 _SCHEME_AND_DEFAULT_PORT = re.compile(r"^https?://|:(?:80|443)(?=/|$)")
 
 
-class Place(NamedTuple):
-    """What a write went to. The server and the subresource are None where no request was seen."""
+class LocatedConflict(NamedTuple):
+    """This is a logged conflict, with as much as is known of the write that met it."""
 
-    server: str | None
-    resource: str
-    namespace: str | None
-    name: str
-    subresource: str | None
-
-
-class Sighting(NamedTuple):
-    place: Place
-    identity: object  # Equal for two records of one 409. It keeps no exception alive.
-    certain: bool  # False if it is only text.
-    retried: bool = False  # Between the 409 and the record; and likewise:
-    touched: bool = False
+    # If no request was seen, it has no server, and could be in any subresource. It then has a
+    # namespace only if the record does.
+    address: Address
+    identity: Hashable  # Equal for two records of one 409. It keeps no exception alive.
+    is_certain: bool  # False if it is only text.
+    was_retried: bool = False  # Between the 409 and the record, the write was made after all.
+    was_requested: bool = False  # In that time, there was some request for the object.
 
 
 @dataclass
 class _History:
-    """When an object was last requested, and written, by subresource."""
+    """This says when an object that has met a 409 was last requested and written."""
 
-    touched: int = 0
-    written: dict[str | None, int] = field(default_factory=dict)
+    requested: int = 0  # Times are numbers from `_moments`.
+    written: dict[str, int] = field(default_factory=dict)  # By subresource.
 
 
 @dataclass(slots=True)
 class _Refusal:
-    place: Place
+    """A refusal is a 409 that a client's seam has seen, whether or not it is ever logged."""
+
+    address: Address
     is_create: bool
     headers: object  # Only held so that its id stays its own.
     history: _History
     moment: int
     time: float
     thread: int
-    logged: bool = False
+    is_logged: bool = False
 
     @property
-    def retried(self) -> bool:
-        return self.history.written.get(self.place.subresource, 0) > self.moment
+    def was_retried(self) -> bool:
+        return self.history.written.get(self.address.subresource, 0) > self.moment
 
 
 _lock = Lock()
-_moments = itertools.count(1)
-_refusals: OrderedDict[int, _Refusal] = OrderedDict()
-_histories = weakref.WeakValueDictionary[tuple[object, ...], _History]()
+_moments = itertools.count(1)  # Unlike a clock, this orders any two events.
+_refusals = BoundedMap[int, _Refusal](1000)  # By the id of the response's headers.
+_histories = weakref.WeakValueDictionary[Hashable, _History]()  # Each lives with its refusals.
 
 
 def server_of(url: str) -> str:
@@ -77,41 +72,39 @@ def server_of(url: str) -> str:
     return _SCHEME_AND_DEFAULT_PORT.sub("", url.lower()).rstrip("/")
 
 
-def refused(place: Place, headers: object, *, is_create: bool) -> None:
+def note_refusal(address: Address, headers: object, *, is_create: bool) -> None:
     """A write got a 409. The response's `headers` are what the client's exception will hold."""
     headers = object() if headers is None else headers
     with _lock:
-        history = _histories.setdefault(place[:4], _History())
+        history = _histories.setdefault(address.identity, _History())
         when = next(_moments), time.monotonic(), threading.get_ident()
-        _refusals[id(headers)] = _Refusal(place, is_create, headers, history, *when)
-        if len(_refusals) > _MAX_REFUSALS:
-            _refusals.popitem(last=False)
+        _refusals.put(id(headers), _Refusal(address, is_create, headers, history, *when))
 
 
-def requested(place: Place, *, wrote: bool) -> None:
-    if (history := _histories.get(place[:4])) is not None:
-        history.touched = next(_moments)
+def note_request(address: Address, *, wrote: bool) -> None:
+    if (history := _histories.get(address.identity)) is not None:
+        history.requested = next(_moments)
         if wrote:
-            history.written[place.subresource] = history.touched
+            history.written[address.subresource] = history.requested
 
 
 def locate(
     conflict: ConflictInfo, error: BaseException | None, fields: Mapping[str, object]
-) -> Sighting | None:
+) -> LocatedConflict | None:
     """None if no object is named. A record's `fields` give the namespace if no request does."""
-    refusal = _refusals.get(id(library_of(error).headers_in(error))) if error is not None else None
+    refusal = None if error is None else _refusals.get(id(library_of(error).headers_in(error)))
     if refusal is None:
         if not conflict.resource or not conflict.name:
             return None
-        namespace, _ = whereabouts(fields)
-        place = Place(None, _plural(conflict.resource), namespace, conflict.name, None)
-        if not _refusals or (refusal := _likeliest(place)) is None:
-            return Sighting(
-                place, place if error is None else weakref.ref(error), error is not None
-            )
-    refusal.logged = True
-    touched = refusal.history.touched > refusal.moment
-    return Sighting(refusal.place, refusal.moment, True, refusal.retried, touched)
+        named = _address_in_status(conflict.resource, whereabouts(fields)[0], conflict.name)
+        if not _refusals or (refusal := _likeliest(named)) is None:
+            identity = named if error is None else weakref.ref(error)
+            return LocatedConflict(named, identity, is_certain=error is not None)
+    refusal.is_logged = True
+    was_requested = refusal.history.requested > refusal.moment
+    return LocatedConflict(
+        refusal.address, refusal.moment, True, refusal.was_retried, was_requested
+    )
 
 
 def whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
@@ -125,7 +118,7 @@ def whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
     return key.partition("/")[0] if isinstance(key, str) and key.count("/") == 1 else None, None
 
 
-def _likeliest(named: Place) -> _Refusal | None:
+def _likeliest(named: Address) -> _Refusal | None:
     """The recent 409 that a text is about. One that was retried is no guess worth making."""
     oldest, thread = time.monotonic() - _MAX_AGE, threading.get_ident()
     on_quota = named.resource == "resourcequotas"
@@ -135,18 +128,17 @@ def _likeliest(named: Place) -> _Refusal | None:
         (
             refusal
             for refusal in recent
-            if (refusal.place.name == named.name and refusal.place.resource == named.resource)
+            if (refusal.address.name == named.name and refusal.address.resource == named.resource)
             or (on_quota and refusal.is_create)
-            if not refusal.retried
+            if not refusal.was_retried
         ),
-        key=lambda r: (r.place.namespace == named.namespace, not r.logged, r.thread == thread),
+        key=lambda r: (r.address.namespace == named.namespace, not r.is_logged, r.thread == thread),
         default=None,
     )
 
 
-def _plural(resource: str) -> str:
-    """A failed precondition names the kind, as in `Deployment.apps`."""
-    if resource.islower():
-        return resource
-    kind, dot, group = resource.lower().partition(".")
-    return f"{usual_plural(kind)}{dot}{group}"
+def _address_in_status(resource: str, namespace: str | None, name: str) -> Address:
+    plural, _, group = resource.lower().partition(".")
+    if not resource.islower():  # A failed precondition names the kind, as in `Deployment.apps`.
+        plural = usual_plural(plural)
+    return Address("", sys.intern(group), "", sys.intern(plural), namespace, name)

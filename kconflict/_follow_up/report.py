@@ -5,34 +5,37 @@ import logging
 from typing import Any, NamedTuple
 
 from kconflict import _telemetry
-from kconflict._follow_up.refusals import Place
+from kconflict._address import Address
 from kconflict._own_log import log_at
+from kconflict._stack import Site
 
 _STDERR = logging.Logger("kconflict")  # It has no parent, so it writes to `logging.lastResort`.
 
 
 class Origin(NamedTuple):
-    """Where a record was logged. It holds nothing of what the record said."""
+    """The origin is where a record was logged. It holds nothing of what the record said."""
 
-    logger: Any
-    site: tuple[str, int, str]  # The file, the line and the function.
-    k8s_ref: dict[str, Any] | None = None
+    logger: object  # Of the stdlib, structlog or loguru.
+    site: Site
+    k8s_ref: dict[str, Any] | None = None  # The object that kopf was handling.
 
 
 class Report(NamedTuple):
-    place: Place
+    """A report tells the user that a downgraded conflict has had no retry in time."""
+
+    address: Address
     origin: Origin
     doubt: str | None  # Why there may have been a retry after all.
 
     def send(self) -> None:
-        place, origin = self.place, self.origin
+        address, origin = self.address, self.origin
         fields: dict[str, object] = {
-            "conflict_resource": place.resource,
-            "conflict_name": place.name,
-            "logged_at": f"{origin.site[0]}:{origin.site[1]}",
+            "conflict_resource": address.resource,
+            "conflict_name": address.name,
+            "logged_at": f"{origin.site.file}:{origin.site.line}",
         }
-        if place.namespace:
-            fields["conflict_namespace"] = place.namespace
+        if address.namespace:
+            fields["conflict_namespace"] = address.namespace
         level, message = logging.ERROR, "A conflict was never retried"
         if self.doubt:
             level, message = logging.WARNING, "A conflict was perhaps never retried"
@@ -42,7 +45,7 @@ class Report(NamedTuple):
             # kopf can post an Event only from its own tasks.
             unprinted |= {"k8s_ref": origin.k8s_ref, "k8s_skip": True}
         with contextlib.suppress(Exception):
-            _telemetry.count_unretried(place.resource)
+            _telemetry.count_unretried(address.resource)
         # A processor or a filter may need context that only the original record had.
         for logger in (origin.logger, _STDERR):
             with contextlib.suppress(Exception):

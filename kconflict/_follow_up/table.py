@@ -1,107 +1,346 @@
-"""The downgraded conflicts that still wait for their retry."""
+"""The downgraded conflicts that still wait for their retry.
 
-import logging
+The table has one entry for each object and subresource, which is in one of four states:
+
+    a conflict is downgraded ──> WAITING ── deadline ──> WARNED or REPORTED
+                                    │  ^──── a further conflict is logged ───┘
+           the conflicts escalate   v
+                                ESCALATED ── deadline ──> removed
+
+In any state, a successful write removes the entry. So does the success of every run that it is
+owed.
+"""
+
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple
 
 from kconflict._address import Address
 from kconflict._clients.registry import answer_of
 from kconflict._concurrency import Lock, in_forked_child
 from kconflict._follow_up import refusals
 from kconflict._follow_up.alarm import Alarm
-from kconflict._follow_up.refusals import Place, Sighting
+from kconflict._follow_up.refusals import LocatedConflict
 from kconflict._follow_up.report import Origin, Report
 from kconflict._recognise.classify import classify
-from kconflict._streaks import Escalation, Tally, end_streaks
+from kconflict._streaks import Escalation, StreakCount, end_streaks
 
 MAX_ENTRIES = 10_000
-_MAX_EACH = 100  # The runs, and the loose 409s, of one entry. Past that, only a write settles it.
+_MAX_OWED = 200  # To one entry. Past that, only a write settles it.
+_A_WRITE = object()  # What an entry is owed in place of too many other things.
 # An object is stuck at this many conflicts without a write, unless they all came in one burst:
 # within this share of `retry_within`.
 _STUCK_AFTER, _BURST = 10, 2 / 3
-_TOO_MANY = object()
 
 
-class Retry(NamedTuple):
-    """The run that a conflict failed: a handler's on one object, a guard key's, or one call's."""
+class Rerun(NamedTuple):
+    """A conflict has failed a run, which is to be made again. Its success counts as the retry."""
 
-    run: Hashable
+    run: Hashable  # A kopf handler's on one object, a guard key's, or a decorated call's.
     delay: float = 0
-    announced: bool = True  # So the next process takes it up, if this one ends.
+    is_announced: bool = True  # So the next process takes it up, if this one ends.
 
 
-class Terms(NamedTuple):
-    """Who follows a conflict, and for how long."""
+class FollowUpPolicy(NamedTuple):
+    """This says who follows a conflict, and for how long."""
 
-    owner: object
-    within: float
+    owner: object  # Undoing it drops its entries.
+    within: float  # The user's `retry_within`.
     escalation: Escalation | None
 
 
+class _State(Enum):
+    """This says whether an entry still waits, and what the user has heard of it."""
+
+    WAITING = auto()  # It will be reported at its deadline.
+    ESCALATED = auto()  # A record has stayed an ERROR, so its deadline has nothing to add.
+    # After its report, an entry stays only to count, in case the object conflicts again.
+    WARNED = auto()
+    REPORTED = auto()
+
+
+_OPEN = (_State.WAITING, _State.ESCALATED)
+
+
 @dataclass(slots=True, eq=False)
-class _Entry:
-    place: Place
-    terms: Terms
-    since: float  # The first conflict, or the last ERROR.
-    origin: Origin | None = None  # None once reported. The entry then only keeps the count.
+class _FollowedObject:
+    """This is an entry of the table: an object whose downgraded conflicts no write has followed."""
+
+    address: Address
+    policy: FollowUpPolicy
+    origin: Origin  # Where its report goes.
+    since: float  # The time of the first conflict, or of the last ERROR.
+    state: _State = _State.WAITING
     deadline: float = 0
-    conflicts: int = 0
-    unlogged: int = 0  # The 409s since the last record.
-    swallowed: bool = False  # The last 409 was not logged, and has failed no run.
-    certain: bool = False
-    touched: bool = False
-    told: int = logging.NOTSET  # The level at which the user has heard of it.
-    # The logged 409s that have failed no run, so that only a write makes up for them.
-    loose: tuple[object, ...] = ()
-    runs: dict[Hashable, bool] = field(default_factory=dict)  # And whether each was announced.
+    # What has to happen for it to be settled without a write, and whether that was announced. A key
+    # is a run that has to succeed, or a logged 409 that has failed no run so far.
+    owed: dict[Hashable, bool] = field(default_factory=dict)
+    logged: int = 0  # How many of its conflicts were.
+    unlogged: int = 0  # How many 409s it has met since the last record.
+    is_swallowed: bool = False  # The last 409 was not logged, and has failed no run.
+    is_certain: bool = False  # There was a client's exception or a 409, and not only text.
+    was_requested: bool = False  # Since the last 409, though not in a way that settles it.
+
+    def is_stuck(self, conflicts: int, now: float) -> bool:
+        _, within, escalation = self.policy
+        # After an ERROR, the pace of the next ones is the escalation's to set.
+        pause = escalation.lasting if escalation and self.state is not _State.WAITING else 0
+        return conflicts >= _STUCK_AFTER and now - self.since >= within * _BURST + pause
+
+    def doubt(self, now: float) -> str | None:
+        """Why there may have been a retry after all, if there may."""
+        if not self.is_certain:
+            return "only its text was seen, so a retry would not be"
+        if self.was_requested and not self.is_stuck(self.unlogged + 1, now):
+            return "the object was only read again, or written through another subresource"
+        return None
+
+    @property
+    def is_left_to_the_next_process(self) -> bool:
+        return bool(self.owed) and all(self.owed.values())
+
+    def may_be_in(self, subresource: str) -> bool:
+        return not self.address.server or self.address.subresource == subresource
 
 
-_lock = Lock()
-_entries: dict[_Entry, None] = {}
-_reported: dict[_Entry, None] = {}  # These make room, oldest first.
-_by_object: dict[tuple[object, ...], list[_Entry]] = {}
-_by_run: dict[Hashable, list[_Entry]] = {}
-_by_loose: dict[object, _Entry] = {}
+class _Index(dict[Hashable, tuple[_FollowedObject, ...]]):
+    """An index finds the entries that have a key in common."""
+
+    def add(self, key: Hashable, entry: _FollowedObject) -> None:
+        self[key] = (*self.get(key, ()), entry)
+
+    def discard(self, key: Hashable, entry: _FollowedObject) -> None:
+        if others := tuple(one for one in self.pop(key, ()) if one is not entry):
+            self[key] = others
 
 
-def follow(
-    seen: Sighting, terms: Terms, tally: Tally, retry: Retry | None, origin: Callable[[], Origin]
-) -> Tally | None:
-    """Wait for the retry of a conflict. Returns whether it escalates; None if it does not fit."""
-    if seen.retried:
-        return tally
-    with _lock:
-        if _alarm.exited:
-            return None
-        now = time.monotonic()
-        # A conflict that was logged and then raised is one conflict.
-        entry = _by_loose.get(seen.identity) if retry else None
-        if entry is None:
-            if (entry := _find(seen.place, terms) or _add(seen.place, terms, now)) is None:
+class FollowUpTable:
+    """The table holds the entries, moves them from state to state, and reports them in time."""
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._entries: dict[_FollowedObject, None] = {}
+        self._closed: dict[_FollowedObject, None] = {}  # These make room, oldest first.
+        self._by_object = _Index()
+        self._by_owed = _Index()
+        self._alarm = Alarm(self.report_overdue, self._report_at_exit)
+        in_forked_child(self.forget)  # They are the parent's to report.
+
+    # What is logged.
+
+    def follow(
+        self,
+        conflict: LocatedConflict,
+        policy: FollowUpPolicy,
+        streak: StreakCount,
+        rerun: Rerun | None,
+        origin: Callable[[], Origin],
+    ) -> StreakCount | None:
+        """Wait for the retry of a conflict. Says whether it escalates; None if it does not fit."""
+        if conflict.was_retried:
+            return streak
+        with self._lock:
+            if self._alarm.exited:
                 return None
-            entry.conflicts += 1
-        elif entry.told and terms.escalation and now - entry.since < terms.escalation.lasting:
-            tally = Tally(tally.length, escalated=False)  # It has had its ERROR.
-        if entry.origin is None:
-            tally = _reopen(entry, tally, origin(), now)
-        entry.unlogged, entry.swallowed, entry.touched = 0, False, seen.touched
-        entry.certain |= seen.certain
-        if retry:
-            _tie(entry, seen.identity, retry)
-        else:
-            _add_loose(entry, seen.identity)
-        _extend(entry, now + terms.within + (retry.delay if retry else 0))
-        if not tally.escalated and _is_stuck(entry, entry.conflicts, now):
-            tally = Tally(entry.conflicts, escalated=True)
-        if tally.escalated:
-            entry.since, entry.told = now, logging.ERROR
-        return tally
+            now, quiet = time.monotonic(), streak._replace(escalated=False)
+            if rerun and (logged_already := self._by_owed.get(conflict.identity)):
+                entry = logged_already[-1]  # Logged and then raised, it is still one conflict.
+                pause = policy.escalation.lasting if policy.escalation else 0
+                if entry.state is _State.ESCALATED and now - entry.since < pause:
+                    streak = quiet  # It has had its ERROR.
+            elif (found := self._find_or_add(conflict.address, policy, origin, now)) is None:
+                return None
+            else:
+                entry = found
+                entry.logged += 1
+            if entry.state is _State.REPORTED:  # The deadline reports it, so escalation need not.
+                entry.since, streak = now, quiet
+            if entry.state not in _OPEN:
+                entry.state, entry.origin = _State.WAITING, origin()
+                del self._closed[entry]
+            entry.unlogged, entry.is_swallowed = 0, False
+            entry.was_requested = conflict.was_requested
+            entry.is_certain |= conflict.is_certain
+            self._owe(entry, conflict, rerun)
+            self._extend(entry, now + policy.within + (rerun.delay if rerun else 0))
+            if not streak.escalated and entry.is_stuck(entry.logged, now):
+                streak = StreakCount(entry.logged, escalated=True)
+            if streak.escalated:
+                entry.state, entry.since = _State.ESCALATED, now
+            return streak
+
+    # What becomes of runs.
+
+    def failed(self, error: BaseException, rerun: Rerun) -> None:
+        """A run has raised `error`. If that is a conflict in the table, its rerun can settle it."""
+        if not self._entries or (info := classify(error)) is None:
+            return
+        while error.__cause__ is not None and answer_of(error) is None:
+            error = error.__cause__
+        if (conflict := refusals.locate(info, error, {})) is None:
+            return
+        with self._lock:
+            for entry in self._open_at(conflict.address):
+                if entry.is_swallowed or conflict.identity in entry.owed:
+                    entry.is_swallowed = False
+                    self._owe(entry, conflict, rerun)
+                    self._extend(entry, time.monotonic() + entry.policy.within + rerun.delay)
+
+    def succeeded(self, run: Hashable) -> None:
+        if run in self._by_owed:
+            with self._lock:
+                for entry in self._by_owed.pop(run, ()):
+                    entry.owed.pop(run, None)
+                    if not (entry.owed or entry.is_swallowed):
+                        self._remove(entry)
+
+    # What is requested.
+
+    def ref_wrote(self, address: Address) -> None:
+        """An `ObjectRef` write ended well, or found nothing to do."""
+        self.requested(address._replace(server=refusals.server_of(address.server)), wrote=True)
+
+    def ref_read(self, address: Address) -> None:
+        self.requested(address._replace(server=refusals.server_of(address.server)), wrote=False)
+
+    def requested(self, address: Address, *, wrote: bool) -> None:
+        """The object was read, or written successfully."""
+        refusals.note_request(address, wrote=wrote)
+        if wrote:
+            end_streaks(address)
+        if self._entries:
+            with self._lock:
+                for entry in self._about(address):
+                    if wrote and entry.may_be_in(address.subresource):
+                        self._remove(entry)
+                    else:
+                        entry.was_requested = True
+
+    def refused(self, address: Address, headers: object, *, is_create: bool) -> None:
+        """A write got a 409. A further one shows that something retries, even if it is unlogged."""
+        refusals.note_refusal(address, headers, is_create=is_create)
+        with self._lock:
+            now = time.monotonic()
+            for entry in self._open_at(address):
+                entry.unlogged += 1
+                if not is_create:  # Code branches on AlreadyExists.
+                    entry.is_swallowed, entry.was_requested, entry.is_certain = True, False, True
+                if entry.is_stuck(entry.unlogged + 1, now):
+                    entry.deadline = now
+                    self._alarm.set(now)
+                else:
+                    self._extend(entry, now + entry.policy.within)
+
+    # The end of the wait.
+
+    def report_overdue(self) -> None:
+        now = time.monotonic()
+        self._report(lambda entry: entry.deadline <= now)
+
+    def _report_at_exit(self) -> None:
+        now = time.monotonic()
+        self._report(lambda entry: entry.deadline <= now or not entry.is_left_to_the_next_process)
+
+    def forget(self, owner: object = None) -> None:
+        """Drop the entries of `owner`, or all."""
+        with self._lock:
+            for entry in list(self._entries):
+                if owner is None or entry.policy.owner is owner:
+                    self._remove(entry)
+
+    def _report(self, is_due: Callable[[_FollowedObject], bool]) -> None:
+        reports = []
+        with self._lock:
+            for entry in filter(is_due, list(self._entries)):
+                if entry.state is _State.WAITING:
+                    reports.append(self._close(entry))
+                elif entry.state is _State.ESCALATED:
+                    self._remove(entry)
+            if deadlines := [one.deadline for one in list(self._entries) if one.state in _OPEN]:
+                self._alarm.set(min(deadlines))
+        for report in reports:  # Without the lock, as a handler can block, or log.
+            report.send()
+
+    def _close(self, entry: _FollowedObject) -> Report:
+        doubt = entry.doubt(time.monotonic())
+        entry.state = _State.WARNED if doubt else _State.REPORTED
+        self._owe_nothing(entry)
+        self._closed[entry] = None
+        return Report(entry.address, entry.origin, doubt)
+
+    # The entries and their indexes. The caller holds the lock.
+
+    def _about(self, address: Address) -> list[_FollowedObject]:
+        """The entries for an object, with those that do not know its server or its namespace."""
+        resource, _, name = key = _object_key(address)
+        keys = {key, (resource, None, name)}
+        found = [entry for key in keys for entry in self._by_object.get(key, ())]
+        return [entry for entry in found if entry.address.server in ("", address.server)]
+
+    def _open_at(self, address: Address) -> list[_FollowedObject]:
+        about = self._about(address)
+        return [one for one in about if one.state in _OPEN and one.may_be_in(address.subresource)]
+
+    def _find_or_add(
+        self, address: Address, policy: FollowUpPolicy, origin: Callable[[], Origin], now: float
+    ) -> _FollowedObject | None:
+        """None if the table is full of entries that still wait."""
+        for entry in self._by_object.get(_object_key(address), ()):
+            if entry.address.key == address.key and entry.policy.owner is policy.owner:
+                return entry
+        if len(self._entries) >= MAX_ENTRIES:
+            if not self._closed:
+                return None
+            self._remove(next(iter(self._closed)))
+        self._alarm.set(now + policy.within)  # First, as it raises if there is no thread for it.
+        entry = _FollowedObject(address, policy, origin(), since=now)
+        self._entries[entry] = None
+        self._by_object.add(_object_key(address), entry)
+        return entry
+
+    def _remove(self, entry: _FollowedObject) -> None:
+        self._entries.pop(entry, None)
+        self._closed.pop(entry, None)
+        self._owe_nothing(entry)
+        self._by_object.discard(_object_key(entry.address), entry)
+
+    def _extend(self, entry: _FollowedObject, deadline: float) -> None:
+        if deadline > entry.deadline:
+            entry.deadline = deadline
+            self._alarm.set(deadline)
+
+    def _owe(self, entry: _FollowedObject, conflict: LocatedConflict, rerun: Rerun | None) -> None:
+        """Note what can make up for `conflict`: the run that it has failed, or else a write."""
+        if _A_WRITE in entry.owed:
+            return
+        if rerun and entry.owed.pop(conflict.identity, None) is not None:
+            self._by_owed.discard(conflict.identity, entry)
+        key = rerun.run if rerun else conflict.identity
+        if key not in entry.owed:
+            is_full = not rerun and len(self._by_owed) >= 2 * MAX_ENTRIES
+            if is_full or len(entry.owed) >= _MAX_OWED:
+                self._owe_nothing(entry)
+                entry.owed[_A_WRITE] = False
+                return
+            self._by_owed.add(key, entry)
+        entry.owed[key] = rerun is not None and rerun.is_announced
+
+    def _owe_nothing(self, entry: _FollowedObject) -> None:
+        while entry.owed:
+            self._by_owed.discard(entry.owed.popitem()[0], entry)
 
 
-class Attempts:
-    """Around each attempt of a call. A later one settles what an earlier one logged and raised."""
+def _object_key(address: Address) -> tuple[str, str | None, str]:
+    return address.resource, address.namespace, address.name
+
+
+TABLE = FollowUpTable()
+
+
+class FollowedAttempts:
+    """This goes around each attempt of one decorated call, which to the table is a run."""
 
     def __init__(self, delay: float) -> None:
         self._delay = delay
@@ -111,220 +350,6 @@ class Attempts:
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if error is None:
-            succeeded(self)
-        elif _by_object and (conflict := classify(error)):
-            while error.__cause__ is not None and answer_of(error) is None:
-                error = error.__cause__
-            if seen := refusals.locate(conflict, error, {}):
-                self._failed(seen)
-
-    def _failed(self, seen: Sighting) -> None:
-        with _lock:
-            for entry in _open_at(seen.place):
-                if entry.swallowed or seen.identity in entry.loose:
-                    entry.swallowed = False
-                    _tie(entry, seen.identity, Retry(self, announced=False))
-                    _extend(entry, time.monotonic() + entry.terms.within + self._delay)
-
-
-def succeeded(run: Hashable) -> None:
-    if run in _by_run:
-        with _lock:
-            for entry in _by_run.pop(run, ()):
-                entry.runs.pop(run, None)
-                if not (entry.runs or entry.loose or entry.swallowed):
-                    _remove(entry)
-
-
-def wrote(address: Address, subresource: str) -> None:
-    """An `ObjectRef` write ended well, or found nothing to do."""
-    requested(_place_of(address, subresource), wrote=True)
-
-
-def read(address: Address) -> None:
-    requested(_place_of(address, ""), wrote=False)
-
-
-def requested(place: Place, *, wrote: bool) -> None:
-    """The object was read, or written successfully."""
-    refusals.requested(place, wrote=wrote)
-    if wrote:
-        end_streaks(place.resource, place.namespace, place.name, place.subresource)
-    if _by_object:
-        with _lock:
-            for entry in _about(place):
-                if wrote and entry.place.subresource in (None, place.subresource):
-                    _remove(entry)
-                else:
-                    entry.touched = True
-
-
-def refused(place: Place, *, is_create: bool) -> None:
-    """A further 409 shows that something retries, even if it is not logged."""
-    with _lock:
-        now = time.monotonic()
-        for entry in _open_at(place):
-            entry.unlogged += 1
-            if not is_create:  # Code branches on AlreadyExists.
-                entry.swallowed, entry.touched, entry.certain = True, False, True
-            if _is_stuck(entry, entry.unlogged + 1, now):
-                entry.deadline = now
-                _alarm.set(now)
-            else:
-                _extend(entry, now + entry.terms.within)
-
-
-def forget(owner: object = None) -> None:
-    """Drop the entries of `owner`, or all."""
-    with _lock:
-        for entry in list(_entries):
-            if owner is None or entry.terms.owner is owner:
-                _remove(entry)
-
-
-def _place_of(address: Address, subresource: str) -> Place:
-    server = refusals.server_of(address.server)
-    return Place(server, address.resource, address.namespace, address.name, subresource)
-
-
-def _about(place: Place) -> list[_Entry]:
-    """The entries for an object, with those that do not know its server or its namespace."""
-    keys = {place[1:4], (place.resource, None, place.name)}
-    found = [entry for key in keys for entry in _by_object.get(key, ())]
-    return [entry for entry in found if entry.place.server in (None, place.server)]
-
-
-def _open_at(place: Place) -> list[_Entry]:
-    subresources = (None, place.subresource)
-    return [one for one in _about(place) if one.origin and one.place.subresource in subresources]
-
-
-def _find(place: Place, terms: Terms) -> _Entry | None:
-    for entry in _by_object.get(place[1:4], ()):
-        if entry.place == place and entry.terms.owner is terms.owner:
-            return entry
-    return None
-
-
-def _add(place: Place, terms: Terms, now: float) -> _Entry | None:
-    if len(_entries) >= MAX_ENTRIES:
-        if not _reported:
-            return None
-        _remove(next(iter(_reported)))
-    _alarm.set(now + terms.within)
-    entry = _Entry(place, terms, since=now)
-    _entries[entry] = None
-    _by_object.setdefault(place[1:4], []).append(entry)
-    return entry
-
-
-def _reopen(entry: _Entry, tally: Tally, origin: Origin, now: float) -> Tally:
-    if entry.told == logging.ERROR:  # The deadline reports this object, so escalation need not.
-        entry.since, tally = now, Tally(tally.length, escalated=False)
-    entry.origin, entry.told = origin, logging.NOTSET
-    _reported.pop(entry, None)
-    return tally
-
-
-def _extend(entry: _Entry, deadline: float) -> None:
-    if deadline > entry.deadline:
-        entry.deadline = deadline
-        _alarm.set(deadline)
-
-
-def _is_stuck(entry: _Entry, conflicts: int, now: float) -> bool:
-    _, within, escalation = entry.terms
-    # After an ERROR, the pace of the next ones is the escalation's to set.
-    pause = escalation.lasting if escalation and entry.told else 0
-    return conflicts >= _STUCK_AFTER and now - entry.since >= within * _BURST + pause
-
-
-def _add_loose(entry: _Entry, identity: object) -> None:
-    if identity in entry.loose or _TOO_MANY in entry.loose:
-        return
-    if identity is _TOO_MANY or len(entry.loose) >= _MAX_EACH or len(_by_loose) >= MAX_ENTRIES:
-        _drop_loose(entry, *entry.loose)
-        entry.loose = (_TOO_MANY,)
-    else:
-        entry.loose += (identity,)
-        _by_loose[identity] = entry
-
-
-def _drop_loose(entry: _Entry, *identities: object) -> None:
-    entry.loose = tuple(one for one in entry.loose if one not in identities)
-    for identity in identities:
-        if _by_loose.get(identity) is entry:
-            del _by_loose[identity]
-
-
-def _tie(entry: _Entry, identity: object, retry: Retry) -> None:
-    _drop_loose(entry, identity)
-    if retry.run not in entry.runs:
-        if len(entry.runs) >= _MAX_EACH:
-            _add_loose(entry, _TOO_MANY)
-            return
-        _by_run.setdefault(retry.run, []).append(entry)
-    entry.runs[retry.run] = retry.announced
-
-
-def _untie(entry: _Entry) -> None:
-    _drop_loose(entry, *entry.loose)
-    while entry.runs:
-        _unlist(_by_run, entry.runs.popitem()[0], entry)
-
-
-def _remove(entry: _Entry) -> None:
-    _entries.pop(entry, None)
-    _reported.pop(entry, None)
-    _untie(entry)
-    _unlist(_by_object, entry.place[1:4], entry)
-
-
-def _unlist(index: dict[Any, list[_Entry]], key: Hashable, entry: _Entry) -> None:
-    if others := [one for one in index.pop(key, ()) if one is not entry]:
-        index[key] = others
-
-
-def _close(entry: _Entry) -> Report | None:
-    """The report of an entry whose time is up. None if an escalation has said it all."""
-    if entry.origin is None or entry.told:
-        _remove(entry)
-        return None
-    doubt = None
-    if not entry.certain:
-        doubt = "only its text was seen, so a retry would not be"
-    elif entry.touched and not _is_stuck(entry, entry.unlogged + 1, time.monotonic()):
-        doubt = "the object was only read again, or written through another subresource"
-    report = Report(entry.place, entry.origin, doubt)
-    entry.origin, entry.told = None, logging.WARNING if doubt else logging.ERROR
-    _untie(entry)
-    _reported[entry] = None
-    return report
-
-
-def _report(is_due: Callable[[_Entry], bool]) -> None:
-    with _lock:
-        reports = [_close(entry) for entry in list(_entries) if entry.origin and is_due(entry)]
-        waiting = [entry.deadline for entry in list(_entries) if entry.origin]
-        if waiting:
-            _alarm.set(min(waiting))
-    for report in filter(None, reports):
-        report.send()
-
-
-def report_overdue() -> None:
-    now = time.monotonic()
-    _report(lambda entry: entry.deadline <= now)
-
-
-def _report_at_exit() -> None:
-    now = time.monotonic()
-    _report(lambda entry: entry.deadline <= now or not _is_announced(entry))
-
-
-def _is_announced(entry: _Entry) -> bool:
-    return bool(entry.runs) and all(entry.runs.values()) and not entry.loose
-
-
-_alarm = Alarm(report_overdue, _report_at_exit)
-in_forked_child(forget)  # They are the parent's to report.
+            TABLE.succeeded(self)
+        else:
+            TABLE.failed(error, Rerun(self, self._delay, is_announced=False))

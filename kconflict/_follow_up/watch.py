@@ -1,4 +1,7 @@
-"""One wrapper for each client, and one for kopf. They only look, and they import nothing."""
+"""See the process's requests and kopf's handlers, through one wrapper for each client and kopf.
+
+The wrappers only look, and they import nothing.
+"""
 
 import functools
 import inspect
@@ -7,14 +10,18 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
 
 from kconflict._address import Address
+from kconflict._clients.base import Look, Method, Seam, SeenRequest
 from kconflict._clients.registry import LIBRARIES
 from kconflict._concurrency import Lock
-from kconflict._follow_up import refusals, table
-from kconflict._follow_up.refusals import Place
+from kconflict._follow_up import refusals
+from kconflict._follow_up.table import TABLE
+
+KOPF_SEAM = ("kopf._core.actions.execution", "invoke_handler")  # Every handler runs through it.
 
 # The server's own URL can have a path, as behind Rancher, so the last root is the API's.
 _ROOT = re.compile(r"(.*)((?<!/namespaces)/(?:api/v1|apis/[^/]+/[^/]+)/.+)")
@@ -24,6 +31,7 @@ _lock = Lock()
 _watchers: weakref.WeakSet[Any] = weakref.WeakSet()  # With none, the wrappers are inert.
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 _modules_seen = 0
+_adjust_handler: Callable[[Any], Any] | None = None
 
 
 def start(watcher: object) -> None:
@@ -32,9 +40,8 @@ def start(watcher: object) -> None:
     with _lock:
         _watchers.add(watcher)
         modules = len(sys.modules)
-        wrapped = [_wrap(*seam) for library in LIBRARIES for seam in library.seams]
-        wrapped.append(_wrap(KOPF_SEAM[0], "", KOPF_SEAM[1], _kopf))
-        _modules_seen = modules if all(wrapped) else 0
+        wrapped = [_wrap(seam) for library in LIBRARIES for seam in library.seams]
+        _modules_seen = modules if all([*wrapped, _wrap(_KOPF)]) else 0
 
 
 def keep_up(watcher: object) -> None:
@@ -45,7 +52,7 @@ def keep_up(watcher: object) -> None:
 
 def stop(watcher: object) -> None:
     _watchers.discard(watcher)
-    table.forget(watcher)
+    TABLE.forget(watcher)
 
 
 def handler_run(handler: str, uid: object) -> Hashable:
@@ -53,67 +60,74 @@ def handler_run(handler: str, uid: object) -> Hashable:
     return "kopf", handler, uid
 
 
-def _wrap(module_name: str, class_name: str, name: str, wrapper_for: Callable[..., Any]) -> bool:
+def adjust_kopf_handlers(adjust: Callable[[Any], Any]) -> bool:
+    """Have kopf run `adjust(handler)` in place of each handler. False if this kopf has no seam."""
+    global _adjust_handler
+    invoke = getattr(sys.modules.get(_KOPF.module), _KOPF.method, None)
+    if not inspect.isfunction(invoke) or "handler" not in inspect.signature(invoke).parameters:
+        return False
+    with _lock:
+        _adjust_handler = adjust
+        return _wrap(_KOPF)
+
+
+def _wrap(seam: Seam) -> bool:
     """False if the module is there but the method is not, as in the middle of its import."""
-    if (module := sys.modules.get(module_name)) is None:
+    if (module := sys.modules.get(seam.module)) is None:
         return True
     # The class, never an instance: ObjectRef copies those, and a copy would call the original.
-    holder = getattr(module, class_name, None) if class_name else module
-    method = getattr(holder, name, None)
+    holder = getattr(module, seam.class_name, None) if seam.class_name else module
+    method = getattr(holder, seam.method, None)
     if not inspect.isfunction(method):
         return False
     if inspect.unwrap(method, stop=_wrappers.__contains__) not in _wrappers:
-        wrapper = functools.wraps(method)(
-            wrapper_for(method, lambda describe: _look(lambda: _saw(*describe())))
-        )
+        wrapper = functools.wraps(method)(seam.wrap(method, _look))
         _wrappers.add(wrapper)
-        setattr(holder, name, wrapper)
+        setattr(holder, seam.method, wrapper)
     return True
 
 
-def _look(see: Callable[..., None], *args: Any) -> None:
+def _look(describe: Callable[[], SeenRequest]) -> None:
     if _watchers:
         try:
-            see(*args)
+            _saw(describe())
         except Exception:  # Never the request's problem. At worst, a retry goes unseen.
             return
 
 
-def _saw(method: str, url: str, query: Any, body: Any, code: int, headers: object) -> None:
+def _saw(request: SeenRequest) -> None:
+    method, url, query, body, code, headers = request
     is_write = method in _WRITES
     if not (200 <= code < 300 or code == (409 if is_write else 404)):
         return
     url, _, in_url = url.partition("?")
     parameters = dict(query or ()) | dict(parse_qsl(in_url) if in_url else ())
-    if (place := _place(method, url, parameters, body)) is None:
+    if (address := _address(method, url, parameters, body)) is None:
         return
     if code == 409:
-        refusals.refused(place, headers, is_create=method == "POST")
-        table.refused(place, is_create=method == "POST")
+        TABLE.refused(address, headers, is_create=method == "POST")
     elif not is_write:
-        table.requested(place, wrote=False)
+        TABLE.requested(address, wrote=False)
     elif not parameters.get("dryRun") and not (method == "DELETE" and _json(body).get("dryRun")):
-        table.requested(place, wrote=True)
+        TABLE.requested(address, wrote=True)
 
 
-def _place(method: str, url: str, parameters: dict[str, Any], body: Any) -> Place | None:
-    if (place := _parse(url)) is None or place.name:
-        return place
+def _address(method: str, url: str, parameters: dict[str, Any], body: Any) -> Address | None:
+    if (address := _parse(url)) is None or address.name:
+        return address
     name = ""
     if method == "POST":
         metadata = _json(body).get("metadata") or {}
         name = metadata.get("name") or metadata.get("generateName", "")
     elif method == "GET":  # kr8s reads one object by listing.
         name = parameters.get("fieldSelector", "").partition("metadata.name=")[2].partition(",")[0]
-    return place._replace(name=name) if name else None
+    return address._replace(name=name) if name else None
 
 
 @functools.lru_cache(maxsize=512)
-def _parse(url: str) -> Place | None:
-    if not (split := _ROOT.fullmatch(url)) or not (parts := Address.parse(split[2])):
-        return None
-    server = refusals.server_of(split[1])
-    return Place(server, parts.resource, parts.namespace, parts.name, parts.subresource)
+def _parse(url: str) -> Address | None:
+    split = _ROOT.fullmatch(url)
+    return Address.parse(split[2], refusals.server_of(split[1])) if split else None
 
 
 def _json(body: Any) -> dict[str, Any]:
@@ -121,20 +135,23 @@ def _json(body: Any) -> dict[str, Any]:
     return body if isinstance(body, dict) else {}
 
 
-def _saw_handler_succeed(kwargs: dict[str, Any]) -> None:
-    handler, body = kwargs["handler"], getattr(kwargs["cause"], "body", {})  # An activity has none.
-    # One of on.event retries nothing, but prints as a change handler of the same name does.
-    if type(handler).__name__ != "WatchingHandler":
-        table.succeeded(handler_run(str(handler), body.get("metadata", {}).get("uid")))
-
-
-def _kopf(invoke_handler: Callable[..., Any], _: object) -> Callable[..., Any]:
+def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
     async def watched(*args: Any, **kwargs: Any) -> Any:
+        if _adjust_handler is not None:
+            kwargs["handler"] = _adjust_handler(kwargs["handler"])
         result = await invoke_handler(*args, **kwargs)
-        _look(_saw_handler_succeed, kwargs)
+        with suppress(Exception):  # Never the handler's problem.
+            _saw_handler_succeed(kwargs["handler"], kwargs["cause"])
         return result
 
     return watched
 
 
-KOPF_SEAM = ("kopf._core.actions.execution", "invoke_handler")
+def _saw_handler_succeed(handler: object, cause: object) -> None:
+    # One of on.event retries nothing, but prints as a change handler of the same name does.
+    if type(handler).__name__ != "WatchingHandler":
+        body = getattr(cause, "body", {})  # An activity has none.
+        TABLE.succeeded(handler_run(str(handler), body.get("metadata", {}).get("uid")))
+
+
+_KOPF = Seam(KOPF_SEAM[0], "", KOPF_SEAM[1], _watched_handlers)

@@ -1,21 +1,19 @@
 """Error handling for a reconcile loop that the user wrote."""
 
-import itertools
 import logging
-import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from inspect import ismodule
 from typing import Any, Self
 
-from kconflict import _checks, _telemetry
+from kconflict import _checks, _stack, _telemetry
 from kconflict._clients.registry import fields_of
-from kconflict._follow_up import table
 from kconflict._follow_up.report import Origin
+from kconflict._follow_up.table import TABLE, Rerun
 from kconflict._guard.watchdog import Health, Watchdog
 from kconflict._logs.chains import explain
-from kconflict._logs.decide import AMBIENT, Failure
+from kconflict._logs.decide import DEFAULT_POLICY, FailedRun
 from kconflict._own_log import LOGGER, log
 from kconflict._retry import requeue_delay
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation, Streaks, check_escalation
@@ -23,7 +21,7 @@ from kconflict._streaks import DEFAULT_ESCALATION, Escalation, Streaks, check_es
 
 @dataclass(slots=True)
 class ReconcileOutcome:
-    """Filled in when a `reconciling` block ends.
+    """This says what to do with a key. It is filled in when the `reconciling` block ends.
 
     Attributes:
         requeue_after: Seconds until the key should run again; None after a success.
@@ -62,7 +60,7 @@ class ReconcileGuard:
         self._conflicts = Streaks()
         self._failures = Streaks()
         self._watchdog = Watchdog(stall_after, self._logger)
-        AMBIENT.watch()
+        DEFAULT_POLICY.watch()
 
     def __enter__(self) -> Self:
         self._watchdog.open()
@@ -93,7 +91,7 @@ class ReconcileGuard:
             else:
                 self._conflicts.end(key)
                 self._failures.end(key)
-                table.succeeded((self, key))
+                TABLE.succeeded((self, key))
 
     def heartbeat(self) -> None:
         """Report that the loop is alive, though it has nothing to reconcile."""
@@ -107,10 +105,12 @@ class ReconcileGuard:
         fields: dict[str, object] = {"key": key}
         level = logging.ERROR
         if found := explain(error):
-            tally = self._conflicts.add(key, self._escalation)
-            delay = requeue_delay(tally.length, first=0.05, cap=1)
-            failure = Failure(table.Retry((self, key), delay), tally, self._escalation)
-            decision = AMBIENT.settle(found, fields, lambda: self._origin(error), failure)
+            streak = self._conflicts.add(key, self._escalation)
+            delay = requeue_delay(streak.length, first=0.05, cap=1)
+            run = FailedRun(Rerun((self, key), delay), streak, self._escalation)
+            decision = DEFAULT_POLICY.count_and_follow(
+                found, fields, lambda: self._origin(error), run
+            )
             fields |= decision.fields if decision else {"keep_level": True}
             if decision and decision.downgrade:
                 level = logging.DEBUG
@@ -126,5 +126,4 @@ class ReconcileGuard:
 
     def _origin(self, error: Exception) -> Origin:
         """The line of the `reconciling` block that failed. The first frame is `reconciling`'s."""
-        frame, line = list(itertools.islice(traceback.walk_tb(error.__traceback__), 2))[-1]
-        return Origin(self._logger, (frame.f_code.co_filename, line, frame.f_code.co_name))
+        return Origin(self._logger, _stack.site_below_catcher(error))

@@ -1,4 +1,4 @@
-"""QueueTicket a client's object into plain JSON, strictly, and JSON into the bytes that Go would write.
+"""Turn a client's object into plain JSON, strictly, and JSON into bytes as Go would.
 
 The clients' own encoders are too forgiving: one sends any unknown object as its `__dict__`. And
 the spelling matters, as a patch's `test` compares values as they are spelt, not as they mean.

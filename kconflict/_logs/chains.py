@@ -11,25 +11,27 @@ from kconflict._clients.registry import answer_of, library_of
 from kconflict._recognise.classify import is_final
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer
 from kconflict._recognise.quotes import find_quotes
-from kconflict._recognise.text import is_calm
+from kconflict._recognise.text import reports_nothing_else
 from kconflict._recognise.wording import shows_another
 
 
-class Found(NamedTuple):
+class FoundConflict(NamedTuple):
+    """This is one stale conflict in a record, with the exception that it came in."""
+
     conflict: ConflictInfo
     error: BaseException | None  # The client's own. None if there is only text.
 
 
 # By id. An exception can be reached by many paths, as a cause on one and a context on another.
-_Known = dict[int, list[Found]]
+_Known = dict[int, list[FoundConflict]]
 
 
-def explain(error: BaseException) -> list[Found]:
+def explain(error: BaseException) -> list[FoundConflict]:
     """The stale conflicts behind `error`. Empty if anything else went wrong too. Never raises."""
     try:
         if (body := _body_of_lone_409(error)) is not None:
             conflict = _stale_conflict_in(body)
-            return [Found(conflict, error)] if conflict else []
+            return [FoundConflict(conflict, error)] if conflict else []
         return _explain(error, {})
     except Exception:  # A broken __str__, or a chain that loops: in doubt, it is a failure.
         return []
@@ -50,19 +52,25 @@ def _stale_conflict_in(body: str) -> ConflictInfo | None:
     return conflict if conflict and conflict.kind is ConflictKind.STALE else None
 
 
-def _explain(error: BaseException, known: _Known) -> list[Found]:
+def _explain(error: BaseException, known: _Known) -> list[FoundConflict]:
     if id(error) not in known:
         found = [] if is_final(error) else _conflicts_of(error, known)
         notes = getattr(error, "__notes__", None)
-        calm = not notes or all(map(is_calm, notes))
-        known[id(error)] = found if found and calm and _follows_no_failure(error, known) else []
+        adds_nothing = not notes or all(map(reports_nothing_else, notes))
+        known[id(error)] = (
+            found if found and adds_nothing and _follows_no_failure(error, known) else []
+        )
     return known[id(error)]
 
 
-def _conflicts_of(error: BaseException, known: _Known) -> list[Found]:
+def _conflicts_of(error: BaseException, known: _Known) -> list[FoundConflict]:
     if answer := answer_of(error):
         conflict = from_answer(answer)
-        return [Found(conflict, error)] if conflict and conflict.kind is ConflictKind.STALE else []
+        return (
+            [FoundConflict(conflict, error)]
+            if conflict and conflict.kind is ConflictKind.STALE
+            else []
+        )
     if isinstance(error, BaseExceptionGroup):
         members, says = list(error.exceptions), error.message
     elif batch := library_of(error).errors_collected_in(error):
@@ -87,11 +95,13 @@ def _is_a_failure_of_its_own(error: BaseException) -> bool:
     )
 
 
-def _only_wraps(error: BaseException, says: str, found: list[Found]) -> bool:
+def _only_wraps(error: BaseException, says: str, found: list[FoundConflict]) -> bool:
     quotes = find_quotes(says)
     if quotes is None or shows_another(quotes.gaps, len(found), class_names([error])):
         return False
-    return is_calm(says, found[0].conflict.name) and all(is_calm(n) for _, n in lineage(error))
+    return reports_nothing_else(says, found[0].conflict.name) and all(
+        reports_nothing_else(n) for _, n in lineage(error)
+    )
 
 
 def class_names(errors: Iterable[BaseException]) -> set[str]:

@@ -2,36 +2,39 @@
 
 import logging
 from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kconflict import _checks, _telemetry
-from kconflict._follow_up import table, watch
+from kconflict._follow_up import watch
 from kconflict._follow_up.refusals import locate, whereabouts
 from kconflict._follow_up.report import Origin
-from kconflict._follow_up.table import Retry, Terms
+from kconflict._follow_up.table import TABLE, FollowUpPolicy, Rerun
 from kconflict._logs import kopf_lines
-from kconflict._logs.chains import Found
-from kconflict._logs.entry import Entry
+from kconflict._logs.chains import FoundConflict
+from kconflict._logs.entry import LogEntry
 from kconflict._logs.harmless import harmless_conflicts
 from kconflict._recognise.kinds import ConflictInfo
 from kconflict._streaks import (
     DEFAULT_ESCALATION,
     Escalation,
-    Tally,
+    StreakCount,
     add_to_streak,
     check_escalation,
+    streak_key,
 )
 
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
 
 
 class Decision(NamedTuple):
+    """This is the verdict on a record of harmless conflicts: downgrade it, unless they escalate."""
+
     conflict: ConflictInfo
-    tally: Tally
+    streak: StreakCount
 
     @property
     def downgrade(self) -> bool:
-        return not self.tally.escalated
+        return not self.streak.escalated
 
     @property
     def fields(self) -> dict[str, object]:
@@ -39,21 +42,21 @@ class Decision(NamedTuple):
             "conflict_resource": self.conflict.resource,
             "conflict_name": self.conflict.name,
         }
-        if self.tally.escalated:
-            fields["conflict_count"] = self.tally.length
+        if self.streak.escalated:
+            fields["conflict_count"] = self.streak.length
         return fields
 
 
-class Failure(NamedTuple):
-    """A run that conflicts failed. `tally` is given if the run has a streak of its own."""
+class FailedRun(NamedTuple):
+    """This is a run of a kopf handler or a guard's key that conflicts have failed."""
 
-    retry: Retry
-    tally: Tally | None = None
+    rerun: Rerun
+    streak: StreakCount | None = None  # If the run has one of its own, with its own escalation.
     escalation: Escalation | None = None
 
 
-class Judge:
-    """The options that the processor, the filter and `install()` share, and their effect."""
+class DowngradePolicy:
+    """A policy has the options of a processor, a filter or `install()`, and decides by them."""
 
     retry_within: float | None = 120  # Also of one that release 1.0.0 pickled.
 
@@ -85,45 +88,47 @@ class Judge:
         if self.retry_within is not None:
             watch.start(self)
 
-    def decide(self, entry: Entry, origin: Callable[[], Origin]) -> Decision | None:
+    def decide(self, entry: LogEntry, origin: Callable[[], Origin]) -> Decision | None:
         """None leaves the record as it is."""
         # conflict_count marks a record that was escalated on its way here.
         if entry.fields.get("keep_level") or "conflict_count" in entry.fields:
             return None
-        failure = None
+        run = None
         if not kopf_lines.is_from_kopf(entry):
             found = harmless_conflicts(entry, match_text=self.match_text)
         elif (line := kopf_lines.read(entry, match_text=self.match_text)) is None:
             return None
         else:
-            found, failure = line.found, Failure(line.retry, *line.streak)
-        return self.settle(found, entry.fields, origin, failure) if found else None
+            found, run = line.found, FailedRun(line.rerun, *line.streak)
+        return self.count_and_follow(found, entry.fields, origin, run) if found else None
 
-    def settle(
+    def count_and_follow(
         self,
-        found: list[Found],
+        found: list[FoundConflict],
         fields: Mapping[str, object],
         origin: Callable[[], Origin],
-        failure: Failure | None,
+        run: FailedRun | None,
     ) -> Decision | None:
         """Count each conflict, and await its retry. None if there is no room to."""
         if self.retry_within is not None:
             watch.keep_up(self)
-        retry, own_tally, escalation = failure or (None, None, self.escalation)
-        terms = Terms(self, self.retry_within or 0, escalation if own_tally else self.escalation)
+        rerun, own_streak, escalation = run or (None, None, self.escalation)
+        follow_up = FollowUpPolicy(
+            self, self.retry_within or 0, escalation if own_streak else self.escalation
+        )
         decisions: dict[Hashable, Decision] = {}
         for conflict, error in found:
-            seen = locate(conflict, error, fields)
-            key = seen.place[1:] if seen else (origin().site, *whereabouts(fields))
+            located = locate(conflict, error, fields)
+            key = streak_key(located.address) if located else (origin().site, *whereabouts(fields))
             if key not in decisions:
-                tally: Tally | None = own_tally or add_to_streak(self.escalation, key)
-                if tally and seen and terms.within:
-                    tally = table.follow(seen, terms, tally, retry, origin)
-                if tally is None:
+                streak: StreakCount | None = own_streak or add_to_streak(self.escalation, key)
+                if streak and located and follow_up.within:
+                    streak = TABLE.follow(located, follow_up, streak, rerun, origin)
+                if streak is None:
                     return None
-                decisions[key] = Decision(conflict, tally)
+                decisions[key] = Decision(conflict, streak)
         for decision in decisions.values():
-            if decision.tally.escalated:
+            if decision.streak.escalated:
                 _telemetry.count_escalation(decision.conflict.resource)
                 return decision
         decision = next(iter(decisions.values()))
@@ -132,4 +137,10 @@ class Judge:
 
 
 # It has the options of install(), and decides for whatever has none of its own.
-AMBIENT = Judge()
+DEFAULT_POLICY = DowngradePolicy()
+
+
+def restore_options(filter_or_processor: object, state: dict[str, Any]) -> None:
+    """Unpickle it. Up to release 1.1.0, its policy was called `_judge`."""
+    for name, value in state.items():
+        setattr(filter_or_processor, "_policy" if name == "_judge" else name, value)

@@ -9,8 +9,8 @@ _OF_EVERY_RECORD = {*vars(logging.LogRecord("", 0, "", 0, "", (), None)), "messa
 _OF_EVERY_RECORD -= {"args", "exc_info"}
 
 
-class Entry(NamedTuple):
-    """An ERROR record or event, whichever library made it."""
+class LogEntry(NamedTuple):
+    """An entry is an ERROR record or event, whichever logging library made it."""
 
     logger: str
     message: object
@@ -22,17 +22,17 @@ def record_fields(record: logging.LogRecord) -> dict[str, Any]:
     return {key: value for key, value in vars(record).items() if key not in _OF_EVERY_RECORD}
 
 
-def record_entry(record: logging.LogRecord) -> Entry:
+def record_entry(record: logging.LogRecord) -> LogEntry:
     fields = record_fields(record)
     if isinstance(record.msg, dict):
         entry = event_entry(record, record.msg.get("event", ""), fields | record.msg)
         return entry._replace(file=record.pathname)
     if not isinstance(record.msg, str):
         fields["msg"] = record.msg
-    return Entry(record.name, record.getMessage(), fields, record.pathname)
+    return LogEntry(record.name, record.getMessage(), fields, record.pathname)
 
 
-def event_entry(logger: object, event: Any, fields: Mapping[str, Any]) -> Entry:
+def event_entry(logger: object, event: Any, fields: Mapping[str, Any]) -> LogEntry:
     if isinstance(event, str) and (arguments := fields.get("positional_args")):
         by_name = len(arguments) == 1 and isinstance(arguments[0], dict)
         try:
@@ -40,7 +40,7 @@ def event_entry(logger: object, event: Any, fields: Mapping[str, Any]) -> Entry:
         except (TypeError, ValueError):  # Formatted already, or never meant to be.
             event = " ".join(map(str, (event, *arguments)))
     name = getattr(logger, "name", None) or fields.get("logger")
-    return Entry(name if isinstance(name, str) else "", event, fields)
+    return LogEntry(name if isinstance(name, str) else "", event, fields)
 
 
 def exception_in(exc_info: object) -> BaseException | None:

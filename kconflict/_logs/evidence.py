@@ -9,7 +9,7 @@ from typing import Any
 
 from kconflict._clients.registry import library_of
 from kconflict._logs.chains import class_names
-from kconflict._logs.entry import Entry, exception_in
+from kconflict._logs.entry import LogEntry, exception_in
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_status
 from kconflict._recognise.wording import is_phrase
 
@@ -30,23 +30,27 @@ _MAX_VALUES, _MAX_DEPTH = 10_000, 20
 _MAX_OBJECTS = 2
 
 
-class Doubt(Exception):
-    """The record is too large or too deep to look through, or shows a failure with no text."""
+class KeepLevel(Exception):
+    """This ends the look at a record: it is too large or too deep, or shows some other failure."""
 
 
 class Evidence:
-    """Raises `Doubt` where the rules need not, or cannot, look any further."""
+    """The evidence is all that a record holds, sorted by how likely it is to tell of a failure.
 
-    def __init__(self, entry: Entry) -> None:
+    Collecting it raises `KeepLevel` where the rules need not, or cannot, look any further.
+    """
+
+    def __init__(self, entry: LogEntry) -> None:
         self.logger = entry.logger
         self.errors: list[BaseException] = []
-        self.claims: list[str] = []  # What the record's own error fields say; and likewise:
-        self.statuses: list[ConflictInfo] = []
-        self.suspects: list[str] = []  # Other texts that stand where an error could.
-        self.notes: list[tuple[str, object]] = []  # Every other text, number and flag, by key.
-        self.has_only_excerpts = False  # Of the exception being handled.
+        self.error_texts: list[str] = []  # The texts in fields such as `error=`.
+        self.statuses: list[ConflictInfo] = []  # The stale Statuses in such fields.
+        self.possible_errors: list[str] = []  # Other texts that stand where an error could.
+        self.other_fields: list[tuple[str, object]] = []  # Every other text, number and flag.
+        # The record gives only the code, reason or body of the conflict that is being handled.
+        self.has_only_excerpts = False
         self._holders: set[str] = set()  # The keys that an exception was found under.
-        self._budget = _MAX_VALUES
+        self._budget = _MAX_VALUES  # How many more values may be looked at.
         if isinstance(entry.message, str):
             self.message = entry.message
         else:
@@ -54,7 +58,7 @@ class Evidence:
             self.message = "" if isinstance(entry.message, BaseException) else str(entry.message)
         self._visit_fields(entry.fields)
         if len(self.errors) > 1:  # The rules compare each text with each exception.
-            texts = len(self.claims) + len(self.suspects) + len(self.notes)
+            texts = len(self.error_texts) + len(self.possible_errors) + len(self.other_fields)
             self._spend(len(self.errors) * texts // 10)
 
     @functools.cached_property
@@ -69,15 +73,15 @@ class Evidence:
             elif key in _NOT_THE_USERS or (key == "settings" and "k8s_ref" in fields):
                 continue
             elif key in _ERROR_FIELDS:
-                self._visit_claim(key, value)
+                self._visit_error_field(key, value)
             elif key in ("args", "positional_args") and isinstance(value, tuple):
                 self._visit_arguments(value)
             else:
                 self._visit(str(key), value, 0, _MAX_OBJECTS)
         if self._holders:
-            self._suspect_neighbours(fields)
+            self._count_neighbours_as_errors(fields)
 
-    def _visit_claim(self, key: str, value: Any) -> None:
+    def _visit_error_field(self, key: str, value: Any) -> None:
         if isinstance(value, dict) and all(isinstance(v, BaseException) for v in value.values()):
             value = list(value.values())
         members = value if isinstance(value, (list, tuple, set, frozenset)) else (value,)
@@ -87,10 +91,10 @@ class Evidence:
                 self.errors.append(member)
             # A flag, a status code, or the None that gather() leaves for a success.
             elif member in (None, "", True, False, 409):
-                self.notes.append((key, member))
+                self.other_fields.append((key, member))
             elif isinstance(member, str | bytes):
                 self._spend(len(member) // 100)
-                self.claims.append(member if isinstance(member, str) else str(member))
+                self.error_texts.append(member if isinstance(member, str) else str(member))
             else:
                 self.statuses.append(_stale_status(member))
 
@@ -101,22 +105,22 @@ class Evidence:
             # Before a colon, it only says what was being done.
             elif is_phrase(value) and value != self.message and f"{value}:" not in self.message:
                 self._spend(1 + len(self.message) // 1000)
-                self.suspects.append(value)
+                self.possible_errors.append(value)
 
     def _visit(self, key: str, value: object, depth: int, objects: int) -> None:
         if isinstance(value, str):
             if len(value) > 100:
                 self._spend(len(value) // 100)
-            self.notes.append((key, value))
+            self.other_fields.append((key, value))
             if value and is_error_key(key):
-                self.suspects.append(value)
+                self.possible_errors.append(value)
         elif isinstance(value, (int, float)):
-            self.notes.append((key, value))
+            self.other_fields.append((key, value))
         elif isinstance(value, BaseException):
             self.errors.append(value)
             self._holders.add(key)
         elif depth > _MAX_DEPTH:
-            raise Doubt
+            raise KeepLevel
         elif isinstance(value, Mapping):
             self._spend(len(value))
             self.errors += [name for name in value if isinstance(name, BaseException)]
@@ -126,7 +130,7 @@ class Evidence:
             self._visit_named(key, zip(value._fields, value, strict=True), depth + 1, objects)
         elif isinstance(value, Collection) and not isinstance(value, bytes | bytearray):
             self._spend(len(value))
-            self.notes.append((key, len(value)))  # `failed=[...]` counts as `failed=7` does.
+            self.other_fields.append((key, len(value)))  # `failed=[...]` counts as `failed=7` does.
             for member in value:
                 self._visit(key, member, depth + 1, objects)
         elif value is not None and (objects or dataclasses.is_dataclass(value)):
@@ -145,33 +149,35 @@ class Evidence:
         )
         raised = any(isinstance(member, BaseException) for _, member in named)
         if not raised and any(_has_failed(name, member) for name, member in named):
-            raise Doubt
+            raise KeepLevel
         for name, member in named:
             keeps_name = not are_results or name in _NAMES_THE_OBJECT
             self._visit(name if keeps_name else key, member, depth, objects)
             if not keeps_name and _is_a_failure(member):
                 self._holders.update((name, key))
 
-    def _suspect_neighbours(self, fields: Mapping[str, Any]) -> None:
+    def _count_neighbours_as_errors(self, fields: Mapping[str, Any]) -> None:
         """Where one member is an exception, a text in the same position is a failure too."""
-        texts = [(key, value) for key, value in self.notes if value and isinstance(value, str)]
-        self.suspects += [text for key, text in texts if key in self._holders]
+        texts = [
+            (key, value) for key, value in self.other_fields if value and isinstance(value, str)
+        ]
+        self.possible_errors += [text for key, text in texts if key in self._holders]
         unlabelled = (fields.get(key) for key in self._holders if not _is_label(key))
         if any(isinstance(value, BaseException) for value in unlabelled):
             own = (text for key, text in texts if key in fields and key != "message")
-            self.suspects += filter(is_phrase, own)
+            self.possible_errors += filter(is_phrase, own)
 
     def _spend(self, values: int) -> None:
         self._budget -= values
         if self._budget < 0:
-            raise Doubt
+            raise KeepLevel
 
 
 def _stale_status(value: Any) -> ConflictInfo:
     status = library_of(value).as_status(value)
     conflict = from_status(status) if isinstance(status, Mapping) else None
     if conflict is None or conflict.kind is not ConflictKind.STALE:
-        raise Doubt
+        raise KeepLevel
     return conflict
 
 

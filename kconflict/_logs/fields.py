@@ -4,7 +4,7 @@ import functools
 import re
 from typing import cast
 
-from kconflict._recognise.wording import vetoes
+from kconflict._recognise.wording import says_gave_up_or_failed
 
 _TRIES = re.compile(r"attempt|retr(?:y|ies)|tries|^try|requeue", re.IGNORECASE)
 _LIMIT = re.compile(r"max|limit|total", re.IGNORECASE)
@@ -16,11 +16,11 @@ _IS_FLAG = re.compile(r"^(?:will|can|should|is)|able$", re.IGNORECASE)  # `retry
 _FLAGS = {"false": False, "no": False, "true": True, "yes": True}
 
 
-def ends_the_work(notes: list[tuple[str, object]]) -> bool:
+def ends_the_work(fields: list[tuple[str, object]]) -> bool:
     """As `will_retry=False` does, or `attempt=5` beside `max_attempts=5`."""
     tries: list[float] = []
     limits: list[float] = []
-    for key, value in notes:
+    for key, value in fields:
         if not matters(key):
             continue
         if isinstance(value, str) and len(value) < 40:
@@ -28,14 +28,14 @@ def ends_the_work(notes: list[tuple[str, object]]) -> bool:
         if _reads_as_the_end(key, value):
             return True
         if type(value) in (int, float) and _TRIES.search(key) and not _DURATION.search(key):
-            is_limit = _LIMIT.search(key) or (key == "attempts" and "attempt" in dict(notes))
+            is_limit = _LIMIT.search(key) or (key == "attempts" and "attempt" in dict(fields))
             (limits if is_limit else tries).append(cast(float, value))
     return bool(tries and limits) and max(tries) >= min(limits)
 
 
-def counts_another(notes: list[tuple[str, object]], held: int) -> bool:
+def counts_another(fields: list[tuple[str, object]], held: int) -> bool:
     """As `failed=7` does beside one conflict, or `status=500`."""
-    for key, value in notes:
+    for key, value in fields:
         if isinstance(value, int) and value != 409 and matters(key):
             is_error_code = key in _CODES and 400 <= value < 600
             if is_error_code or (value > held and _FAILURES.search(key)):
@@ -53,12 +53,14 @@ def matters(key: str) -> bool:
 def _reads_as_the_end(key: str, value: object) -> bool:
     """A field is put into words, so that one list serves for messages and fields."""
     if isinstance(value, str) and key in _OUTCOMES:
-        return len(value) < 200 and vetoes(value)
-    if vetoes(key) or key.endswith(("final", "last")):  # As `gave_up`, which has to be true.
+        return len(value) < 200 and says_gave_up_or_failed(value)
+    if says_gave_up_or_failed(key) or key.endswith(
+        ("final", "last")
+    ):  # As `gave_up`, which has to be true.
         return value is True
     if value is False or (value == 0 and _IS_FLAG.search(key)):
-        return vetoes(f"{key} false") or vetoes(f"non {key}")
+        return says_gave_up_or_failed(f"{key} false") or says_gave_up_or_failed(f"non {key}")
     if isinstance(value, str):
-        return len(value) < 200 and vetoes(f"{key} {value}")
+        return len(value) < 200 and says_gave_up_or_failed(f"{key} {value}")
     backwards = " ".join(reversed(key.split("_")))
-    return value == 0 and vetoes(f"{key} 0. {backwards} 0")
+    return value == 0 and says_gave_up_or_failed(f"{key} 0. {backwards} 0")

@@ -5,12 +5,18 @@ import re
 import sys
 from collections.abc import Iterable
 
+from kconflict import _stack
 from kconflict._logs import fields, quoting
-from kconflict._logs.chains import Found, explain
-from kconflict._logs.entry import Entry, exception_in
-from kconflict._logs.evidence import Doubt, Evidence, is_error_key
+from kconflict._logs.chains import FoundConflict, explain
+from kconflict._logs.entry import LogEntry, exception_in
+from kconflict._logs.evidence import Evidence, KeepLevel, is_error_key
 from kconflict._recognise.quotes import MAX_TEXT, find_quotes
-from kconflict._recognise.text import conflicts_in, is_calm, is_calm_around, is_plain
+from kconflict._recognise.text import (
+    conflicts_in,
+    is_plain,
+    reports_nothing_around,
+    reports_nothing_else,
+)
 from kconflict._recognise.wording import names_exception, shows_another
 
 _MESSAGE_FIELDS = frozenset({"message", "msg", "reason"})
@@ -39,24 +45,29 @@ _FLASK = ("Exception on /", "Exception on request ")
 _SPELLS_OUT = re.compile(r"[(:\[]")  # No exception is printed without one of these.
 
 
-def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[Found]:
+def harmless_conflicts(entry: LogEntry, *, match_text: bool) -> list[FoundConflict]:
     """The stale conflicts that explain all of `entry`. Empty if it has to keep its level."""
     if (error := _lone_exception(entry)) is not None:
         return [] if _has_escaped(entry.logger, error) else explain(error)
     try:
         record = Evidence(entry)
-    except Doubt:
+    except KeepLevel:
         return []
     if not _admit_active_exception(record):
         return []
-    found: list[Found] = []
+    found: list[FoundConflict] = []
     for error in record.errors:
         if not (conflicts := explain(error)):
             return []
         found += conflicts
     if len(found) > 1:  # One conflict can be both an argument and the exc_info.
         found = list({id(one.error): one for one in found}.values())
-    if record.claims or record.statuses or record.suspects or not is_plain(record.message):
+    if (
+        record.error_texts
+        or record.statuses
+        or record.possible_errors
+        or not is_plain(record.message)
+    ):
         found += _only_in_text(record, found, match_text)
     for rule in _RULES if found else ():
         if rule(record, found):
@@ -64,7 +75,7 @@ def harmless_conflicts(entry: Entry, *, match_text: bool) -> list[Found]:
     return found
 
 
-def _lone_exception(entry: Entry) -> BaseException | None:
+def _lone_exception(entry: LogEntry) -> BaseException | None:
     """That of the usual record, which says nothing else. A shortcut past rules that cannot hold."""
     for key, value in entry.fields.items():
         if type(value) is str and len(value) < 100:
@@ -88,7 +99,7 @@ def _admit_active_exception(record: Evidence) -> bool:
     active = sys.exception()
     if active is None or id(active) in map(id, record.errors):
         return True
-    texts = [record.message, *record.claims]
+    texts = [record.message, *record.error_texts]
     if any(quoting.quotes(text, active) for text in texts):
         record.errors.append(active)
     elif not (conflicts := explain(active)):
@@ -100,35 +111,41 @@ def _admit_active_exception(record: Evidence) -> bool:
     return True
 
 
-def _has_excerpt(record: Evidence, found: list[Found]) -> bool:
+def _has_excerpt(record: Evidence, found: list[FoundConflict]) -> bool:
     """Whether the record quotes a conflict's code, reason or body."""
     if any(conflict.name is None for conflict in conflicts_in(record.message)):
         return True
     # A number in any other field could be anything.
-    named = (value for key, value in record.notes if re.search("status|code|err|reason|body", key))
-    values = (str(value) for value in (*record.claims, *named))
+    named = (
+        value for key, value in record.other_fields if re.search("status|code|err|reason|body", key)
+    )
+    values = (str(value) for value in (*record.error_texts, *named))
     return quoting.EXCERPT.search(quoting.shortened(record.message, found)) is not None or any(
         quoting.is_only_excerpt(quoting.shortened(value, found)) for value in values
     )
 
 
-def _only_in_text(record: Evidence, held: list[Found], match_text: bool) -> list[Found]:
+def _only_in_text(
+    record: Evidence, held: list[FoundConflict], match_text: bool
+) -> list[FoundConflict]:
     """The conflicts that the record has no exception for."""
     conflicts = list(record.statuses)
-    texts = [record.message, *record.claims]
+    texts = [record.message, *record.error_texts]
     if match_text:
         # Any client of any API prints "(409) Reason: Conflict". That is too little to tell.
         conflicts += [one for text in texts for one in conflicts_in(text) if one.message]
     if held or conflicts:  # These cannot lower a record, but their retries are awaited as well.
         known = set(conflicts)
-        for quotes in filter(None, map(find_quotes, (record.message, *record.suspects))):
+        for quotes in filter(None, map(find_quotes, (record.message, *record.possible_errors))):
             conflicts += [one for one in quotes.conflicts if one.name and one not in known]
             known.update(quotes.conflicts)
     objects = {(conflict.resource, conflict.name) for conflict, _ in held}
-    return [Found(one, None) for one in conflicts if (one.resource, one.name) not in objects]
+    return [
+        FoundConflict(one, None) for one in conflicts if (one.resource, one.name) not in objects
+    ]
 
 
-def _is_last_resort(record: Evidence, found: list[Found]) -> bool:
+def _is_last_resort(record: Evidence, found: list[FoundConflict]) -> bool:
     errors: Iterable[BaseException | None] = record.errors or [None]
     return record.message.startswith(_FLASK) or any(_has_escaped(record.logger, e) for e in errors)
 
@@ -139,21 +156,19 @@ def _has_escaped(logger: str, error: BaseException | None) -> bool:
         return True
     if error is not None and error is sys.__dict__.get("last_value"):
         return True
-    if error is None or error.__traceback__ is None:
+    if error is None or (catcher := _stack.catcher_of(error)) is None:
         return False
-    catcher = error.__traceback__.tb_frame
-    package = catcher.f_globals.get("__package__") or ""
-    ended_thread = catcher.f_code.co_name == "_bootstrap_inner"
-    return ended_thread or package.partition(".")[0] in _LAST_RESORT_CATCHERS
+    ended_thread = catcher.site.function == "_bootstrap_inner"
+    return ended_thread or catcher.package.partition(".")[0] in _LAST_RESORT_CATCHERS
 
 
-def _holds_another_error(record: Evidence, found: list[Found]) -> bool:
+def _holds_another_error(record: Evidence, found: list[FoundConflict]) -> bool:
     """A value that stands where an error could, and is not one of the conflicts."""
-    texts = record.claims + record.suspects
+    texts = record.error_texts + record.possible_errors
     return bool(texts) and not all(_is_only_conflicts(text, record, found) for text in texts)
 
 
-def _is_only_conflicts(text: str, record: Evidence, found: list[Found]) -> bool:
+def _is_only_conflicts(text: str, record: Evidence, found: list[FoundConflict]) -> bool:
     if conflicts_in(text) or any(quoting.quotes(text, error) for error in record.errors):
         return not _says_more(text, record, found)
     if len(text) > MAX_TEXT or not record.errors:
@@ -163,41 +178,41 @@ def _is_only_conflicts(text: str, record: Evidence, found: list[Found]) -> bool:
     )
 
 
-def _message_says_more(record: Evidence, found: list[Found]) -> bool:
+def _message_says_more(record: Evidence, found: list[FoundConflict]) -> bool:
     """It abandons the work, counts other failures, or reports one before or after the conflict."""
     if is_plain(record.message) and not record.has_only_excerpts:
         return False
     return _says_more(record.message, record, found)
 
 
-def _says_more(text: str, record: Evidence, found: list[Found]) -> bool:
+def _says_more(text: str, record: Evidence, found: list[FoundConflict]) -> bool:
     for error in record.errors:
         text = quoting.before_traceback(text, error)
     name, short = found[0].conflict.name, quoting.shortened(text, found)
-    if not is_calm(short, name) or (quotes := find_quotes(short)) is None:
+    if not reports_nothing_else(short, name) or (quotes := find_quotes(short)) is None:
         return True
     gaps = quotes.gaps
     if not quotes.conflicts and (record.has_only_excerpts or short != text):
         gaps = quoting.EXCERPT.split(short)
-        if not is_calm_around(gaps, name, after_body=short != text):
+        if not reports_nothing_around(gaps, name, after_body=short != text):
             return True
     return shows_another(gaps, len(found), record.classes)
 
 
-def _fields_say_more(record: Evidence, found: list[Found]) -> bool:
+def _fields_say_more(record: Evidence, found: list[FoundConflict]) -> bool:
     """They say that the work is over, count other failures, or print another exception."""
     telling = False
-    for key, value in record.notes:
+    for key, value in record.other_fields:
         telling = telling or fields.matters(key)
         if not isinstance(value, str) or not (key in _MESSAGE_FIELDS or _SPELLS_OUT.search(value)):
             continue
         if _text_says_more(key, value, record, found):
             return True
-    notes = record.notes
-    return telling and (fields.ends_the_work(notes) or fields.counts_another(notes, len(found)))
+    others = record.other_fields
+    return telling and (fields.ends_the_work(others) or fields.counts_another(others, len(found)))
 
 
-def _text_says_more(key: str, text: str, record: Evidence, found: list[Found]) -> bool:
+def _text_says_more(key: str, text: str, record: Evidence, found: list[FoundConflict]) -> bool:
     if text is record.message or is_plain(text):
         return False
     if key in _MESSAGE_FIELDS or conflicts_in(text):

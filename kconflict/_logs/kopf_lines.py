@@ -4,17 +4,18 @@ import logging
 import os
 import re
 import sys
-from types import FrameType
 from typing import NamedTuple
 
+from kconflict import _stack
 from kconflict._clients.base import lineage
-from kconflict._follow_up.table import Retry
+from kconflict._follow_up.table import Rerun
 from kconflict._follow_up.watch import handler_run
-from kconflict._logs.chains import Found, exceptions_among, explain
-from kconflict._logs.entry import Entry, exception_in
+from kconflict._logs.chains import FoundConflict, exceptions_among, explain
+from kconflict._logs.entry import LogEntry, exception_in
 from kconflict._recognise.kinds import all_stale
 from kconflict._recognise.text import conflicts_in
-from kconflict._streaks import Escalation, Tally
+from kconflict._stack import Site
+from kconflict._streaks import Escalation, StreakCount
 
 _ABOUT_A_HANDLER = re.compile(r"(?:Handler|Timer|Daemon|Activity|Indexer|Webhook) ['\"]")
 # Indexers and webhooks use the same words, but kopf does not run them again.
@@ -24,19 +25,21 @@ _WILL_RETRY = re.compile(
 )
 
 
-class Counted(Exception):
-    """A requeue, whose raiser keeps a streak of its own. Its cause is the conflict."""
+class CountedRequeue(Exception):
+    """This is a requeue whose raiser keeps a streak of its own. Its cause is the conflict."""
 
-    streak: tuple[Tally, Escalation | None]
-
-
-class Line(NamedTuple):
-    found: list[Found]
-    retry: Retry
-    streak: tuple[Tally | None, Escalation | None] = (None, None)
+    streak: tuple[StreakCount, Escalation | None]
 
 
-def is_from_kopf(entry: Entry) -> bool:
+class RetryLine(NamedTuple):
+    """This is a line in which kopf says that it will run a handler again."""
+
+    found: list[FoundConflict]  # Empty if the handler has failed for another reason.
+    rerun: Rerun
+    streak: tuple[StreakCount | None, Escalation | None] = (None, None)
+
+
+def is_from_kopf(entry: LogEntry) -> bool:
     """A handler's `logger` is one of kopf's too, but what the user says through it is not."""
     if not entry.logger.startswith("kopf") or not f"{entry.logger}.".startswith("kopf."):
         return False
@@ -45,18 +48,12 @@ def is_from_kopf(entry: Entry) -> bool:
     return _is_kopfs(entry.file) and users_site(entry.file) is None
 
 
-def users_site(file: str) -> tuple[str, int, str] | None:
+def users_site(file: str) -> Site | None:
     """The caller of kopf's adapter, which for some handlers gives its own file as the record's."""
     if not _is_kopfs(file) or not file.endswith("loggers.py"):
         return None
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename != file:
-        frame = frame.f_back
-    while frame and frame.f_code.co_filename in (file, logging.log.__code__.co_filename):
-        frame = frame.f_back
-    if frame is None or _is_kopfs(frame.f_code.co_filename):
-        return None
-    return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+    site = _stack.site_that_called(file, through=logging.log.__code__.co_filename)
+    return None if site is None or _is_kopfs(site.file) else site
 
 
 def _is_kopfs(file: str) -> bool:
@@ -64,7 +61,7 @@ def _is_kopfs(file: str) -> bool:
     return any(file.startswith(folder + os.sep) for folder in folders)
 
 
-def read(entry: Entry, *, match_text: bool) -> Line | None:
+def read(entry: LogEntry, *, match_text: bool) -> RetryLine | None:
     """The conflicts that kopf says it will retry. None for a line that announces no retry."""
     line = _WILL_RETRY.match(str(entry.message))
     # on.event handlers are never retried. Of all "Handler"s, they alone log with k8s_skip.
@@ -77,23 +74,27 @@ def read(entry: Entry, *, match_text: bool) -> Line | None:
     if error is not None and _is_being_stopped(error):
         return None
     run = handler_run(line["handler"], entry.fields.get("k8s_ref", {}).get("uid"))
-    retry = Retry(run, float(line["delay"] or getattr(error, "delay", 0) or 0))
+    rerun = Rerun(run, float(line["delay"] or getattr(error, "delay", 0) or 0))
     if error is None:
-        return Line(_in_text(line.string[line.end() :], match_text), retry)
+        return RetryLine(_in_text(line.string[line.end() :], match_text), rerun)
     if ("kopf", "TemporaryError") not in lineage(error):
-        return Line(explain(error), retry)
+        return RetryLine(explain(error), rerun)
     found = _behind_temporary_error(error, match_text)
-    return Line(found, retry, error.streak) if isinstance(error, Counted) else Line(found, retry)
+    return (
+        RetryLine(found, rerun, error.streak)
+        if isinstance(error, CountedRequeue)
+        else RetryLine(found, rerun)
+    )
 
 
 def _is_being_stopped(error: BaseException) -> bool:
     """kopf announces a retry even for a daemon or timer that it has just told to stop."""
-    catcher = error.__traceback__.tb_frame.f_locals if error.__traceback__ else {}
-    stopper = getattr(catcher.get("cause"), "stopper", None)
+    catcher = _stack.catcher_of(error)
+    stopper = getattr(catcher and catcher.variables.get("cause"), "stopper", None)
     return stopper is not None and bool(stopper.is_set())
 
 
-def _behind_temporary_error(error: BaseException, match_text: bool) -> list[Found]:
+def _behind_temporary_error(error: BaseException, match_text: bool) -> list[FoundConflict]:
     """It asks for a retry, whatever its text says. `from None` leaves its context in place."""
     earlier = exceptions_among((error.__cause__, error.__context__, *error.args))
     explained = [explain(one) for one in earlier]
@@ -102,6 +103,10 @@ def _behind_temporary_error(error: BaseException, match_text: bool) -> list[Foun
     return [found for conflicts in explained for found in conflicts] if all(explained) else []
 
 
-def _in_text(text: str, match_text: bool) -> list[Found]:
+def _in_text(text: str, match_text: bool) -> list[FoundConflict]:
     conflicts = conflicts_in(text) if match_text else []
-    return [Found(one, None) for one in conflicts if one.message] if all_stale(conflicts) else []
+    return (
+        [FoundConflict(one, None) for one in conflicts if one.message]
+        if all_stale(conflicts)
+        else []
+    )

@@ -3,7 +3,7 @@
 import re
 
 from kconflict._clients.registry import answer_of
-from kconflict._logs.chains import Found
+from kconflict._logs.chains import FoundConflict
 from kconflict._recognise.quotes import MAX_TEXT
 from kconflict._recognise.text import TRACEBACK
 
@@ -41,7 +41,7 @@ def before_traceback(text: str, error: BaseException) -> str:
     return head if is_own else text
 
 
-def shortened(text: str, found: list[Found]) -> str:
+def shortened(text: str, found: list[FoundConflict]) -> str:
     """`text`, with a conflict's body replaced by its code, in whichever form it was printed."""
     conflict, error = found[0]
     if error is None or len(text) > MAX_TEXT or (answer := answer_of(error)) is None:

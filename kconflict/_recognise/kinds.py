@@ -10,7 +10,7 @@ from kconflict._clients.base import ErrorAnswer
 
 
 class ConflictKind(StrEnum):
-    """Why the server answered 409. Only `STALE` is cured by reading again."""
+    """The kind says why the server answered 409. Only `STALE` is cured by reading again."""
 
     STALE = "stale"
     ALREADY_EXISTS = "already_exists"
@@ -21,7 +21,7 @@ class ConflictKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ConflictInfo:
-    """One 409 from the API server.
+    """This describes one 409 from the API server.
 
     Attributes:
         kind: Why it was sent.

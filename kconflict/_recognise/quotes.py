@@ -45,7 +45,10 @@ _DYNAMIC_TAIL = re.compile(r"(?:\n++Original traceback: ?(?:\n++  .*+)*+)?")
 
 
 class Quotes(NamedTuple):
-    """`gaps[i]` is the text before `conflicts[i]`, and the last gap is what follows them all."""
+    """This is a text, split at the conflicts that it quotes.
+
+    `gaps[i]` is the text before `conflicts[i]`, and the last gap is what follows them all.
+    """
 
     conflicts: list[ConflictInfo]
     gaps: list[str]

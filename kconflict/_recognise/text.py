@@ -5,7 +5,12 @@ import re
 
 from kconflict._recognise.kinds import ConflictInfo, all_stale
 from kconflict._recognise.quotes import MAX_TEXT, Quotes, find_quotes
-from kconflict._recognise.wording import adds_failure, is_phrase, shows_another, vetoes
+from kconflict._recognise.wording import (
+    adds_failure,
+    is_phrase,
+    says_gave_up_or_failed,
+    shows_another,
+)
 
 TRACEBACK = "Traceback (most recent call last):"
 
@@ -20,7 +25,7 @@ def conflicts_in(text: str) -> list[ConflictInfo]:
     if len(text) <= MAX_TEXT and (frames := _FRAMES.match(text)):
         text = text[frames.end() :]
     quotes = find_quotes(text)
-    if quotes is None or not quotes.conflicts or _vetoed(quotes):
+    if quotes is None or not quotes.conflicts or _says_gave_up_or_failed(quotes):
         return []
     first, *between, last = quotes.gaps
     if _opens_list(first):
@@ -34,10 +39,10 @@ def conflicts_in(text: str) -> list[ConflictInfo]:
     return quotes.conflicts if whole and _is_context(context) else []
 
 
-def is_calm(text: str, *names: str | None) -> bool:
+def reports_nothing_else(text: str, *names: str | None) -> bool:
     """Whether free text that comes with a known conflict reports nothing worse."""
     quotes = find_quotes(text)
-    if quotes is None or not all_stale(quotes.conflicts) or _vetoed(quotes, *names):
+    if quotes is None or not all_stale(quotes.conflicts) or _says_gave_up_or_failed(quotes, *names):
         return False
     if not quotes.conflicts or conflicts_in(text):
         return True
@@ -47,8 +52,8 @@ def is_calm(text: str, *names: str | None) -> bool:
     return not any(adds_failure(gap, *names) or _begins_an_error(gap) for gap in later)
 
 
-def is_calm_around(gaps: list[str], name: str | None, *, after_body: bool) -> bool:
-    """As `is_calm`, for the text around a conflict's code, reason or body."""
+def reports_nothing_around(gaps: list[str], name: str | None, *, after_body: bool) -> bool:
+    """As `reports_nothing_else`, for the text around a conflict's code, reason or body."""
     first, *later = gaps
     if not later:
         return True
@@ -70,14 +75,19 @@ def is_plain(text: str) -> bool:
 @functools.lru_cache(maxsize=256)
 def _is_plain(text: str) -> bool:
     return (
-        find_quotes(text) == ([], [text]) and not vetoes(text) and not shows_another([text], 1, ())
+        find_quotes(text) == ([], [text])
+        and not says_gave_up_or_failed(text)
+        and not shows_another([text], 1, ())
     )
 
 
-def _vetoed(quotes: Quotes, *names: str | None) -> bool:
+def _says_gave_up_or_failed(quotes: Quotes, *names: str | None) -> bool:
     # Each gap is checked with the name next to it: all names in all gaps would be quadratic.
     own = [conflict.name for conflict in quotes.conflicts] + [None]
-    return any(vetoes(gap, name, *names) for gap, name in zip(quotes.gaps, own, strict=True))
+    return any(
+        says_gave_up_or_failed(gap, name, *names)
+        for gap, name in zip(quotes.gaps, own, strict=True)
+    )
 
 
 def _opens_list(text: str) -> bool:
@@ -89,7 +99,7 @@ def _is_context(text: str) -> bool:
     return not text or (text.endswith(":") and "\n" not in text and not _ends_with_an_error(text))
 
 
-# Line breaks, semicolons and commas are how separate errors get joined into one text.
+# RetryLine breaks, semicolons and commas are how separate errors get joined into one text.
 
 
 def _ends_with_an_error(before: str) -> bool:

@@ -36,7 +36,9 @@ _OTHER_FAILURE = r"""
     | calling\ webhook | not\ found | unreachable | connection\ (?:refused|reset)
     | roll\ ?back\ failed | also\ failed | failed\ too
 """
-_VETO = re.compile(rf"\b(?:{_ABANDONED}|{_LAST_RESORT}|{_OTHER_FAILURE})\b", re.VERBOSE)
+_GAVE_UP_OR_FAILED = re.compile(
+    rf"\b(?:{_ABANDONED}|{_LAST_RESORT}|{_OTHER_FAILURE})\b", re.VERBOSE
+)
 _LAST_TRY = re.compile(r"(?:attempt|try|retries)\W{1,3}(\d{1,6}) ?(?:/|of) ?\1\b", re.IGNORECASE)
 _FAILURE = re.compile(
     r"\b(?:fail\w*|errors?|exception|cannot|could not|unable|also|too|and|but|full|timeout)\b"
@@ -87,9 +89,9 @@ def _words(text: str, names: tuple[str | None, ...]) -> str:
     return " ".join(_WORD.findall(text)).lower()
 
 
-def vetoes(text: str, *names: str | None) -> bool:
+def says_gave_up_or_failed(text: str, *names: str | None) -> bool:
     """Whether `text` says that the work was abandoned, went unhandled, or failed otherwise."""
-    return bool(_VETO.search(_words(text, names)) or _LAST_TRY.search(text))
+    return bool(_GAVE_UP_OR_FAILED.search(_words(text, names)) or _LAST_TRY.search(text))
 
 
 def adds_failure(text: str, *names: str | None) -> bool:

@@ -10,6 +10,8 @@ from kconflict._recognise.kinds import ConflictKind, from_answer
 
 
 class Meaning(Enum):
+    """This is what an answer means for the request that got it, whichever client sent that."""
+
     DONE = auto()
     READ_AGAIN = auto()  # Another writer was faster.
     READ_AND_COMPARE = auto()  # Refused, but perhaps only because another writer was faster.

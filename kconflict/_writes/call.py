@@ -12,7 +12,7 @@ from kconflict._address import Address
 from kconflict._clients.base import BoundClient
 from kconflict._concurrency import run_sync
 from kconflict._errors import ObjectReplaced
-from kconflict._follow_up import table
+from kconflict._follow_up.table import TABLE
 from kconflict._json.encode import Json
 from kconflict._own_log import log
 from kconflict._retry import Deadline, Retries, RetryNeeded, RetryPolicy
@@ -70,7 +70,7 @@ class Finished(NamedTuple):
 
 
 class StartOver:
-    """Nothing was written, and no rival is to blame, so the attempt begins again and counts once."""
+    """Nothing was written, and no rival is to blame, so the same attempt begins again."""
 
 
 AttemptResult = Finished | RetryNeeded | StartOver
@@ -149,7 +149,7 @@ class Call:
             work = self.ticket.work = self._run_attempts(operation)
             outcome, stored = await work
             if not self.client.adapter.dry_run:
-                table.wrote(self.address, operation.subresource)
+                TABLE.ref_wrote(self.address._replace(subresource=operation.subresource))
             span.ended(outcome.value)
             return WriteResult(stored and self._decoded(stored), outcome, self.retries.attempts)
 
@@ -161,7 +161,7 @@ class Call:
             except Gone as gone:
                 error = gone.error
             else:
-                table.read(self.address)
+                TABLE.ref_read(self.address)
                 return self.client.decode(stored.content)
             raise error
 

@@ -102,7 +102,7 @@ class CombiningEditor(Editor):
             except Exception as error:
                 if _can_decode(call, slot.offered):
                     slot.result = error
-                else:  # An earlier edit has a value that the server has yet to convert, as `cpu: 2`.
+                else:  # An earlier edit has a value for the server to convert, as `cpu: 2`.
                     slot.tell(StartOver())
             batch.sender.call.ticket.gate.wake()
             await call.ticket.wait(is_over, call.deadline.remaining)

@@ -222,7 +222,7 @@ class Editor(Operation):
         self.subresource, self._has_inline_status = "" if inline else "status", inline
 
     async def _serves_status(self) -> bool:
-        """False also where RBAC hides the answer. The write's result then shows what was ignored."""
+        """False also where RBAC hides the answer. The result then shows what was ignored."""
         address = self.call.address
         done = await self.call.requester.read(address, address.path("status"))
         if done.meaning is not Meaning.DONE and done.reply.status not in (403, 404):

@@ -7,12 +7,12 @@ A signal handler can raise between any two lines. So there is no lock, each step
 operation on a list or a dict, and no writer relies on another to clean up after itself.
 """
 
+import inspect
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from contextlib import suppress
 from contextvars import ContextVar
-from types import CoroutineType
 from typing import Any, Generic, TypeVar
 
 from kconflict._concurrency import TaskGate, ThreadGate, in_forked_child, wait_until
@@ -40,7 +40,7 @@ class QueueTicket(Generic[Writer]):
     """
 
     # The coroutine that makes the write. Whatever ends that ends the turn.
-    work: "CoroutineType[Any, Any, object]"
+    work: Coroutine[Any, Any, object]
 
     def __init__(self, writer: Writer, key: Hashable, lasts: float, *, is_async: bool) -> None:
         self._writer = weakref.ref(writer)  # A cycle would keep its objects until a collection.
@@ -67,7 +67,10 @@ class QueueTicket(Generic[Writer]):
 
     @property
     def _is_working(self) -> bool:
-        return bool(self.work.cr_running or self.work.cr_suspended)
+        return inspect.getcoroutinestate(self.work) in (
+            inspect.CORO_RUNNING,
+            inspect.CORO_SUSPENDED,
+        )
 
     def join(self) -> None:
         if self._is_queued:

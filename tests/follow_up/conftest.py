@@ -6,7 +6,7 @@ import pytest
 from kubernetes.client import ApiException, CoreV1Api
 
 from tests.support.objects import CONFIG_MAP, write_stale
-from tests.support.private import refusals, streaks, table
+from tests.support.private import refusals, streaks, table, table_module
 
 log = logging.getLogger("operator")
 
@@ -17,7 +17,7 @@ def wait(monkeypatch):
     table.forget()
     refusals._refusals.clear()
     stopped = types.SimpleNamespace(now=time.monotonic(), monotonic=lambda: stopped.now)
-    for module in (table, streaks):
+    for module in (table_module, streaks):
         monkeypatch.setattr(module, "time", stopped)
 
     def wait(seconds=121):

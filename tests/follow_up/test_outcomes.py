@@ -16,7 +16,7 @@ from tests.follow_up.conftest import Writes, log
 from tests.logs.conftest import SETUPS, Sink
 from tests.support.errors import STALE, conflict
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, Thing
-from tests.support.private import decide, table, watch
+from tests.support.private import decide, table, table_module, watch
 
 
 @pytest.fixture(autouse=True)
@@ -335,7 +335,7 @@ def test_later_attempt_settles_what_an_earlier_one_logged(web, wait, loud, is_as
 
 
 def test_conflict_that_does_not_fit_keeps_its_level(wait, caplog, monkeypatch):
-    monkeypatch.setattr(table, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(table_module, "MAX_ENTRIES", 2)
     for name in "abca":
         log.error(name, exc_info=conflict(name))
     assert caplog.messages == ["c"]
@@ -363,7 +363,7 @@ def test_none_and_undo_turn_it_off(web, wait, loud, undo):
     web.log_conflict()
     wait()
     assert loud() == []
-    assert decide.AMBIENT not in watch._watchers
+    assert decide.DEFAULT_POLICY not in watch._watchers
 
 
 @pytest.mark.parametrize(
@@ -378,5 +378,5 @@ def test_none_and_undo_turn_it_off(web, wait, loud, undo):
     ],
 )
 def test_server_may_have_a_path(prefix, path, expected):
-    place = watch._place("PUT", f"https://Host:443{prefix}{path}", {}, None)
+    place = watch._address("PUT", f"https://Host:443{prefix}{path}", {}, None).key
     assert place == (f"host{prefix}", *expected)

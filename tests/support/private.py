@@ -6,10 +6,13 @@ So when a module moves, this is the one file of the tests that changes.
 from kconflict import _streaks as streaks
 from kconflict import _telemetry as telemetry
 from kconflict._address import Address
+from kconflict._clients import official
 from kconflict._clients.base import Reply
 from kconflict._clients.official import OpenApiAdapter
 from kconflict._clients.registry import answer_of
-from kconflict._follow_up import refusals, table, watch
+from kconflict._follow_up import refusals, watch
+from kconflict._follow_up import table as table_module
+from kconflict._follow_up.table import TABLE as table
 from kconflict._json import diff as json_diff
 from kconflict._json.diff import diff
 from kconflict._json.encode import to_json

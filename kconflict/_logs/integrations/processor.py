@@ -1,15 +1,15 @@
 """The structlog side: a processor."""
 
 import logging
-import sys
 import threading
 from typing import Any
 
 import structlog
 from structlog.typing import EventDict
 
+from kconflict import _stack
 from kconflict._follow_up.report import Origin
-from kconflict._logs.decide import Decision, Judge
+from kconflict._logs.decide import Decision, DowngradePolicy, restore_options
 from kconflict._logs.entry import event_entry, record_entry
 from kconflict._logs.integrations.stdlib import record_origin, registered_logger, relabel
 from kconflict._logs.integrations.structlog_call import StructlogCall, call_site, find_call
@@ -46,8 +46,11 @@ class DowngradeConflicts:
         escalation: Escalation | None = DEFAULT_ESCALATION,
         retry_within: float | None = 120,
     ) -> None:
-        self._judge = Judge(level, match_text, escalation, retry_within)
-        self._judge.watch()
+        self._policy = DowngradePolicy(level, match_text, escalation, retry_within)
+        self._policy.watch()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_options(self, state)
 
     def __call__(self, logger: Any, method_name: str, event_dict: EventDict) -> EventDict:
         if method_name not in _ERROR_METHODS:
@@ -62,12 +65,12 @@ class DowngradeConflicts:
             if call is None or not decision.downgrade or not call.uses_configured_chain:
                 event_dict.update(decision.fields)
                 if decision.downgrade:
-                    relabel(event_dict, self._judge)
+                    relabel(event_dict, self._policy)
                 return event_dict
             # structlog has chosen the level filter and the logger's method by now, so only a
             # new call can make this a real debug event.
-            if call.is_enabled_for(self._judge.level):
-                call.repeat(self._judge.level_name, decision.fields)
+            if call.is_enabled_for(self._policy.level):
+                call.repeat(self._policy.level_name, decision.fields)
         except Exception:  # Logging must not raise, and in doubt an event keeps its level.
             return event_dict
         raise structlog.DropEvent
@@ -76,14 +79,14 @@ class DowngradeConflicts:
         self, call: StructlogCall | None, logger: Any, event_dict: EventDict
     ) -> Decision | None:
         if call is not None:
-            if not call.judged:
-                call.settle(self._judge.decide(call.entry(event_dict), call.origin))
+            if not call.is_decided:
+                call.keep_decision(self._policy.decide(call.entry(event_dict), call.origin))
             return call.decision
         record = event_dict.get("_record")
         if isinstance(record, logging.LogRecord):
             return self._decide_formatted(record, event_dict)
         entry = event_entry(logger, event_dict.get("event"), event_dict)
-        return self._judge.decide(entry, lambda: _origin(logger))
+        return self._policy.decide(entry, lambda: _origin(logger))
 
     def _decide_formatted(
         self, record: logging.LogRecord, event_dict: EventDict
@@ -100,11 +103,11 @@ class DowngradeConflicts:
             # The formatter has taken the record's % arguments, and put the text in the event.
             entry = entry._replace(message=event_dict.get("event", entry.message), fields=fields)
             source = registered_logger(record.name) or logging.root
-            decision = self._judge.decide(entry, lambda: record_origin(record, source))
+            decision = self._policy.decide(entry, lambda: record_origin(record, source))
             vars(_last_formatted).update(identity=identity, decision=decision)
         return _last_formatted.decision  # type: ignore[no-any-return]
 
 
 def _origin(logger: Any) -> Origin:
     """Of an event whose call was not found. Its report goes through the configured chain."""
-    return Origin(structlog.wrap_logger(logger), call_site(sys._getframe()))
+    return Origin(structlog.wrap_logger(logger), call_site(_stack.caller()))

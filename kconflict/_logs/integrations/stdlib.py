@@ -1,17 +1,18 @@
 """The stdlib side: a filter for one logger, and `install()`, which puts it on every logger."""
 
 import logging
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from kconflict import _stack
 from kconflict._concurrency import Lock
 from kconflict._follow_up import watch
 from kconflict._follow_up.report import Origin
-from kconflict._logs.decide import AMBIENT, Decision, Judge
+from kconflict._logs.decide import DEFAULT_POLICY, Decision, DowngradePolicy, restore_options
 from kconflict._logs.entry import record_entry, record_fields
 from kconflict._logs.integrations.structlog_call import find_call
 from kconflict._logs.kopf_lines import users_site
+from kconflict._stack import Site
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation
 
 
@@ -40,19 +41,22 @@ class ConflictFilter(logging.Filter):
         retry_within: float | None = 120,
     ) -> None:
         super().__init__()
-        self._judge = Judge(level, match_text, escalation, retry_within)
-        self._judge.watch()
+        self._policy = DowngradePolicy(level, match_text, escalation, retry_within)
+        self._policy.watch()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_options(self, state)
 
     def filter(self, record: logging.LogRecord) -> bool:
         """Downgrade `record` if it is harmless. False if its logger then no longer takes it."""
         if record.levelno != logging.ERROR:
             return True
-        judge = self._judge
-        logger = sys._getframe(1).f_locals.get("self")  # It need not be registered by its name.
+        policy = self._policy
+        logger = _stack.caller().variables.get("self")  # It need not be registered by its name.
         if not isinstance(logger, logging.Logger):
             logger = registered_logger(record.name) or logging.root
         try:
-            decision = _decide(judge, record, logger)
+            decision = _decide(policy, record, logger)
         except Exception:  # Logging must not raise, and in doubt a record keeps its level.
             return True
         if decision is None:
@@ -63,14 +67,14 @@ class ConflictFilter(logging.Filter):
             event.update(decision.fields)
         if not decision.downgrade:
             return True
-        record.levelno, record.levelname = judge.level, logging.getLevelName(judge.level)
+        record.levelno, record.levelname = policy.level, logging.getLevelName(policy.level)
         if event is not None:
-            vars(record)["_name"] = judge.level_name
-            relabel(event, judge)
+            vars(record)["_name"] = policy.level_name
+            relabel(event, policy)
         if hasattr(record, "k8s_ref"):
             record.k8s_skip = True  # Or kopf posts the record as an Event.
         # The logger let the record in as an error, and does not look again.
-        return logger.isEnabledFor(judge.level)
+        return logger.isEnabledFor(policy.level)
 
 
 def registered_logger(name: object) -> logging.Logger | None:
@@ -82,15 +86,15 @@ def registered_logger(name: object) -> logging.Logger | None:
 
 
 def record_origin(record: logging.LogRecord, logger: logging.Logger) -> Origin:
-    site = users_site(record.pathname) or (record.pathname, record.lineno, record.funcName)
+    site = users_site(record.pathname) or Site(record.pathname, record.lineno, record.funcName)
     k8s_ref = getattr(record, "k8s_ref", None)
     return Origin(logger, site, dict(k8s_ref) if isinstance(k8s_ref, dict) else None)
 
 
-def relabel(event: Any, judge: Judge) -> None:
-    event["level"] = judge.level_name
+def relabel(event: Any, policy: DowngradePolicy) -> None:
+    event["level"] = policy.level_name
     if "level_number" in event:
-        event["level_number"] = judge.level
+        event["level_number"] = policy.level
 
 
 def _wrapped_event(record: logging.LogRecord) -> dict[str, Any] | None:
@@ -98,37 +102,43 @@ def _wrapped_event(record: logging.LogRecord) -> dict[str, Any] | None:
     return record.msg if isinstance(record.msg, dict) and hasattr(record, "_name") else None
 
 
-def _decide(judge: Judge, record: logging.LogRecord, logger: logging.Logger) -> Decision | None:
+def _decide(
+    policy: DowngradePolicy, record: logging.LogRecord, logger: logging.Logger
+) -> Decision | None:
     call = find_call(in_processor=False)
     if call is None or getattr(call.logger, "name", None) != record.name:
-        return judge.decide(record_entry(record), lambda: record_origin(record, logger))
+        return policy.decide(record_entry(record), lambda: record_origin(record, logger))
     # structlog has rendered this record, perhaps into a string that hides its other errors.
-    if not call.judged:
+    if not call.is_decided:
         entry = call.entry(_wrapped_event(record) or record_fields(record))
-        call.settle(judge.decide(entry, call.origin))
+        call.keep_decision(policy.decide(entry, call.origin))
     return call.decision
 
 
 # The filter that kconflict attaches by itself. To import it is not yet to watch any client.
-_ambient = ConflictFilter(retry_within=None)
-_ambient._judge = AMBIENT
+_default_filter = ConflictFilter(retry_within=None)
+_default_filter._policy = DEFAULT_POLICY
 _lock = Lock()
 _pinned: set[logging.Logger] = set()
 
 
 def _attach(logger: logging.Logger) -> None:
-    """A filter of the user's own takes the place of the ambient one."""
+    """A filter of the user's own takes the place of the default one."""
     with _lock:
-        if judge_of(logger) is AMBIENT:
-            logger.addFilter(_ambient)
+        if policy_of(logger) is DEFAULT_POLICY:
+            logger.addFilter(_default_filter)
         else:
-            logger.removeFilter(_ambient)
+            logger.removeFilter(_default_filter)
 
 
-def judge_of(logger: logging.Logger) -> Judge:
+def policy_of(logger: logging.Logger) -> DowngradePolicy:
     """The options that hold on `logger`."""
-    own = (one for one in logger.filters if isinstance(one, ConflictFilter) and one is not _ambient)
-    return next(own, _ambient)._judge
+    own = (
+        one
+        for one in logger.filters
+        if isinstance(one, ConflictFilter) and one is not _default_filter
+    )
+    return next(own, _default_filter)._policy
 
 
 def pin_filter(logger: logging.Logger) -> None:
@@ -139,7 +149,10 @@ def pin_filter(logger: logging.Logger) -> None:
 
 
 class _Installation:
-    """A record factory, as that is the one hook which runs before any logger's filters."""
+    """This is what `install()` has set up, and can undo.
+
+    It is a record factory, as that is the one hook which runs before any logger's filters.
+    """
 
     def __init__(self) -> None:
         self._previous = previous = logging.getLogRecordFactory()
@@ -166,13 +179,13 @@ class _Installation:
             if _installation is not self:
                 return
             _installation = None
-            vars(AMBIENT).update(vars(Judge()))
-            watch.stop(AMBIENT)
+            vars(DEFAULT_POLICY).update(vars(DowngradePolicy()))
+            watch.stop(DEFAULT_POLICY)
             # A factory that was chained on later has to stay. Ours then only passes through.
             if logging.getLogRecordFactory() is self._factory:
                 logging.setLogRecordFactory(self._previous)
             for logger in self._loggers - _pinned:
-                logger.removeFilter(_ambient)
+                logger.removeFilter(_default_filter)
 
 
 _installation: _Installation | None = None
@@ -193,12 +206,12 @@ def install(
         TypeError, ValueError: A bad option.
     """
     global _installation
-    judge = Judge(level, match_text, escalation, retry_within)
+    policy = DowngradePolicy(level, match_text, escalation, retry_within)
     with _lock:
-        vars(AMBIENT).update(vars(judge))
-        AMBIENT.watch()
+        vars(DEFAULT_POLICY).update(vars(policy))
+        DEFAULT_POLICY.watch()
         if retry_within is None:
-            watch.stop(AMBIENT)
+            watch.stop(DEFAULT_POLICY)
         if _installation is None:
             _installation = _Installation()
         return _installation.undo

@@ -7,7 +7,6 @@ repeated exactly.
 """
 
 import logging
-import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from types import FrameType
@@ -15,9 +14,11 @@ from typing import Any
 
 import structlog
 
+from kconflict import _stack
 from kconflict._follow_up.report import Origin
 from kconflict._logs.decide import Decision
-from kconflict._logs.entry import Entry, event_entry
+from kconflict._logs.entry import LogEntry, event_entry
+from kconflict._stack import Frame, Site
 
 # If structlog renames either, no call is found, and events are only relabelled.
 _CALL, _RUNNING_PROCESSORS = (
@@ -34,8 +35,10 @@ _calling_frame: ContextVar[FrameType] = getattr(
 
 
 class StructlogCall:
-    def __init__(self, frame: FrameType) -> None:
-        arguments = frame.f_locals
+    """This is one call of a structlog logger, with its arguments as the user gave them."""
+
+    def __init__(self, frame: Frame) -> None:
+        arguments = frame.variables
         self._frame = frame
         self._bound = arguments["self"]
         self._method = arguments["method_name"]
@@ -43,7 +46,7 @@ class StructlogCall:
         self._keywords: dict[str, Any] = arguments["event_kw"]
         self.logger = self._bound._logger
 
-    def entry(self, processed: Mapping[str, Any]) -> Entry:
+    def entry(self, processed: Mapping[str, Any]) -> LogEntry:
         """The event as it was logged, plus whatever the processors so far have added."""
         given = {**self._bound._context, **self._keywords}
         if self._method == "exception":
@@ -53,9 +56,9 @@ class StructlogCall:
             fields.pop("exception", None)  # Only a rendering of exc_info.
         if isinstance(self._event, str) and (":" in self._event or "(" in self._event):
             # The native logger has formatted its % arguments into the text by now.
-            caller = self._frame.f_back
-            if caller is not None and caller.f_globals.get("__package__") == "structlog":
-                fields.setdefault("args", caller.f_locals.get("args"))
+            caller = self._frame.caller
+            if caller is not None and caller.package == "structlog":
+                fields.setdefault("args", caller.variables.get("args"))
         return event_entry(self.logger, self._event, fields)
 
     def origin(self) -> Origin:
@@ -70,14 +73,14 @@ class StructlogCall:
     # The call's own keyword dict lives exactly as long as the event, and is not logged again.
     # That makes it the place where the processor leaves its decision for the filter.
     @property
-    def judged(self) -> bool:
+    def is_decided(self) -> bool:
         return _DECISION in self._keywords
 
     @property
     def decision(self) -> Decision | None:
         return self._keywords.get(_DECISION)
 
-    def settle(self, decision: Decision | None) -> None:
+    def keep_decision(self, decision: Decision | None) -> None:
         self._keywords[_DECISION] = decision
 
     def is_enabled_for(self, level: int) -> bool:
@@ -96,7 +99,7 @@ class StructlogCall:
         keywords = {**self._keywords, **extra}
         keywords.pop(_DECISION, None)
         # Without this, the repeated event would name this file as its source.
-        token = _calling_frame.set(_calling_frame.get(self._frame))
+        token = _calling_frame.set(_calling_frame.get(self._frame.raw))
         try:
             getattr(self._bound, method)(self._event, **keywords)
         finally:
@@ -105,20 +108,10 @@ class StructlogCall:
 
 def find_call(*, in_processor: bool) -> StructlogCall | None:
     """The nearest call, if it is the one that the calling processor or filter now serves."""
-    frame: FrameType | None = sys._getframe(1)
-    processing = False
-    for _ in range(_MAX_DEPTH):
-        if frame is None:
-            break
-        if frame.f_code is _CALL:
-            return StructlogCall(frame) if processing == in_processor else None
-        processing = processing or frame.f_code is _RUNNING_PROCESSORS
-        frame = frame.f_back
-    return None
+    frame, is_processing = _stack.running(_CALL, _MAX_DEPTH, marker=_RUNNING_PROCESSORS)
+    return StructlogCall(frame) if frame and is_processing == in_processor else None
 
 
-def call_site(frame: FrameType) -> tuple[str, int, str]:
-    frame = _calling_frame.get(frame)
-    while frame.f_back and frame.f_globals.get("__package__") in _LIBRARIES:
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+def call_site(frame: Frame) -> Site:
+    """The user's line that has led to `frame`, or that has awaited an async log method."""
+    return _stack.site_outside(_LIBRARIES, Frame(_calling_frame.get(frame.raw)))

@@ -39,7 +39,7 @@ class Apply(CreatingOperation):
 
     async def if_present(self, stored: ServerObject) -> AttemptResult:
         call = self.call
-        # The version tells our write from a rival's for certain, but is not worth a second conflict.
+        # The version tells our write from a rival's for certain, but is not worth two conflicts.
         by_version = call.retries.attempts == 1
         version = {"resourceVersion": stored.version} if by_version else {}
         done = await self._send({"uid": stored.uid, **version})
