@@ -34,6 +34,7 @@ def test_one_module_looks_at_the_stack():
 
 def test_plain_update_runs_through_few_files(api, thing):
     web, apps, files = thing(DEPLOYMENT).create(), AppsV1Api(api), set()
+    kconflict.install()  # So that the seam counts too.
     package = Path(kconflict.__file__).parent
     sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
     try:
@@ -43,7 +44,7 @@ def test_plain_update_runs_through_few_files(api, thing):
     finally:
         sys.setprofile(None)
     ours = sorted(file.name for file in files if file.is_relative_to(package))
-    assert 10 < len(ours) <= 25, ours
+    assert 10 < len(ours) <= 25, " ".join(ours)
 
 
 def test_architecture_names_only_what_exists():

@@ -99,7 +99,7 @@ def _is_context(text: str) -> bool:
     return not text or (text.endswith(":") and "\n" not in text and not _ends_with_an_error(text))
 
 
-# RetryLine breaks, semicolons and commas are how separate errors get joined into one text.
+# Line breaks, semicolons and commas are how separate errors get joined into one text.
 
 
 def _ends_with_an_error(before: str) -> bool:

@@ -1,15 +1,18 @@
-"""Run the user's `mutate`, and work out what it wants."""
+"""The edits that the user makes: run `mutate`, and work out what it wants."""
 
 import base64
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from kconflict import _checks
 from kconflict._address import Address
-from kconflict._clients.registry import is_pending, library_of, refuse_pending
+from kconflict._clients.registry import as_mapping, is_pending, library_of, refuse_pending
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json, to_json
 from kconflict._json.rebase import rebase
 from kconflict._writes.call import Call, ServerObject
+from kconflict._writes.editor import Edit, EditMethod
 from kconflict._writes.returned import version_in
 
 Callback = Callable[[Any], Any]
@@ -19,6 +22,24 @@ SERVER_OWNED = ("resourceVersion", "generation", "creationTimestamp", "deletionT
 # Built in, but with free-form JSON inside, where a null is a value.
 _FREE_FORM = ("controllerrevisions", "customresourcedefinitions")
 _IDENTITY = ("name", "namespace", "uid")
+
+
+def update(mutate: Callback) -> EditMethod:
+    return EditMethod("update", mutating(mutate), subresource=None)
+
+
+def update_status(mutate: Callback) -> EditMethod:
+    return EditMethod("update_status", mutating(mutate), "status")
+
+
+def mutating(mutate: Callback) -> Edit:
+    if as_mapping(mutate) is not None:
+        raise TypeError(
+            f"mutate takes a function, not {type(mutate).__name__}. To write a manifest, use "
+            "apply(manifest, field_manager=...)."
+        )
+    _checks.function("mutate", mutate)
+    return functools.partial(mutated, mutate)
 
 
 async def call_back(call: Call, name: str, function: Callback, argument: object) -> Any:

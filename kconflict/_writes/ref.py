@@ -11,6 +11,9 @@ from kconflict._clients.from_object import bind_object
 from kconflict._clients.registry import bind_read
 from kconflict._concurrency import run_sync
 from kconflict._writes.call import Call
+from kconflict._writes.combine import CombiningEditor
+from kconflict._writes.editor import EditMethod, Editor
+from kconflict._writes.mutate import update, update_status
 from kconflict._writes.operations import edits
 from kconflict._writes.operations.apply import Apply
 from kconflict._writes.operations.create import CreateIfAbsent, CreateOrUpdate
@@ -33,6 +36,12 @@ class _CustomObjectGet(Protocol):
     """This is a read call for custom objects. It returns a dict, though it declares `object`."""
 
     def __call__(self, group: str, version: str, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def _editor_for(method: EditMethod, scope: object, seen: object, combine: object) -> Editor:
+    if not isinstance(combine, bool):
+        raise TypeError(f"combine must be True or False, not {type(combine).__name__}.")
+    return (CombiningEditor if combine else Editor)(method, scope, seen)
 
 
 def _without_locals(cls: C) -> C:
@@ -169,8 +178,7 @@ class ObjectRef(Generic[T]):
                 lost.
         """
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        method = edits.update(mutate)
-        return run_sync(call.write(edits.editor_for(method, scope, seen, combine)))
+        return run_sync(call.write(_editor_for(update(mutate), scope, seen, combine)))
 
     def update_status(
         self,
@@ -190,8 +198,7 @@ class ObjectRef(Generic[T]):
             ValueError: `mutate` edited anything but the status, or there is no such subresource.
         """
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        method = edits.update_status(mutate)
-        return run_sync(call.write(edits.editor_for(method, scope, seen, combine)))
+        return run_sync(call.write(_editor_for(update_status(mutate), scope, seen, combine)))
 
     def set_condition(
         self,
@@ -216,7 +223,7 @@ class ObjectRef(Generic[T]):
         """
         call = Call(self._client, timeout, attempts, max_wait, uid)
         method = edits.set_condition(type, status, reason, message, observed_generation)
-        return run_sync(call.write(edits.editor_for(method, scope, seen, combine)))
+        return run_sync(call.write(_editor_for(method, scope, seen, combine)))
 
     def add_finalizer(
         self,
@@ -233,7 +240,7 @@ class ObjectRef(Generic[T]):
         """Add the finalizer if it is missing. Once deletion has begun, that is the client's 422."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
         method = edits.set_finalizer(finalizer, present=True)
-        return run_sync(call.write(edits.editor_for(method, scope, seen, combine)))
+        return run_sync(call.write(_editor_for(method, scope, seen, combine)))
 
     def remove_finalizer(
         self,
@@ -250,7 +257,7 @@ class ObjectRef(Generic[T]):
         """Remove the finalizer if it is there. A missing or re-created object gives `gone`."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
         method = edits.set_finalizer(finalizer, present=False)
-        return run_sync(call.write(edits.editor_for(method, scope, seen, combine)))
+        return run_sync(call.write(_editor_for(method, scope, seen, combine)))
 
     def apply(
         self,
@@ -395,8 +402,7 @@ class AsyncObjectRef(Generic[T]):
     ) -> WriteResult[T]:
         """`ObjectRef.update`, awaited."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        method = edits.update(mutate)
-        return await call.write(edits.editor_for(method, scope, seen, combine))
+        return await call.write(_editor_for(update(mutate), scope, seen, combine))
 
     async def update_status(
         self,
@@ -412,8 +418,7 @@ class AsyncObjectRef(Generic[T]):
     ) -> WriteResult[T]:
         """`ObjectRef.update_status`, awaited."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        method = edits.update_status(mutate)
-        return await call.write(edits.editor_for(method, scope, seen, combine))
+        return await call.write(_editor_for(update_status(mutate), scope, seen, combine))
 
     async def set_condition(
         self,
@@ -434,7 +439,7 @@ class AsyncObjectRef(Generic[T]):
         """`ObjectRef.set_condition`, awaited."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
         method = edits.set_condition(type, status, reason, message, observed_generation)
-        return await call.write(edits.editor_for(method, scope, seen, combine))
+        return await call.write(_editor_for(method, scope, seen, combine))
 
     async def add_finalizer(
         self,
@@ -451,7 +456,7 @@ class AsyncObjectRef(Generic[T]):
         """`ObjectRef.add_finalizer`, awaited."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
         method = edits.set_finalizer(finalizer, present=True)
-        return await call.write(edits.editor_for(method, scope, seen, combine))
+        return await call.write(_editor_for(method, scope, seen, combine))
 
     async def remove_finalizer(
         self,
@@ -468,7 +473,7 @@ class AsyncObjectRef(Generic[T]):
         """`ObjectRef.remove_finalizer`, awaited."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
         method = edits.set_finalizer(finalizer, present=False)
-        return await call.write(edits.editor_for(method, scope, seen, combine))
+        return await call.write(_editor_for(method, scope, seen, combine))
 
     async def apply(
         self,

@@ -12,10 +12,12 @@ from unittest import mock
 import aiohttp
 import kopf
 import pytest
+import structlog
 import tenacity
 from kubernetes.client import V1ConfigMap
 
-from kconflict import OutcomeUnknown, RetriesExhausted
+from kconflict import DowngradeConflicts, OutcomeUnknown, RetriesExhausted
+from tests.support import private
 from tests.support.errors import STALE, STATUSES, api_error, caused, conflict, during, rows
 
 
@@ -361,3 +363,21 @@ def test_without_match_text_only_exceptions_count(configure):
     log.error("failed", error=STALE)
     log.error("failed", exc_info=conflict(), error=STALE)
     assert log.levels() == ["error", "error", "debug"]
+
+
+@pytest.mark.parametrize("shortcuts", [[], ["_lone_exception"], ["_body_of_lone_409"]])
+def test_shortcuts_agree_with_the_general_rules(monkeypatch, shortcuts):
+    """Both are off, but for the one that is named. The tests above have both on."""
+    for module, name in (
+        (private.harmless, "_lone_exception"),
+        (private.chains, "_body_of_lone_409"),
+    ):
+        if name not in shortcuts:
+            monkeypatch.setattr(module, name, lambda _: None)
+    captured = structlog.testing.LogCapture()
+    processor = DowngradeConflicts(escalation=None, retry_within=None)
+    structlog.configure(processors=[structlog.processors.add_log_level, processor, captured])
+    for level, cases in (("debug", HARMLESS), ("error", REAL)):
+        for name, case in cases.items():
+            case(structlog.get_logger().error)
+            assert captured.entries.pop()["level"] == level, name

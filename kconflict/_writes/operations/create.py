@@ -15,8 +15,7 @@ from kconflict._transport.requester import Exchange
 from kconflict._writes import ignored
 from kconflict._writes.call import AttemptResult, Call, Finished, Gone, Operation, ServerObject
 from kconflict._writes.editor import EditMethod, Editor
-from kconflict._writes.mutate import SERVER_OWNED, Callback, as_meant, without_none
-from kconflict._writes.operations.edits import mutating
+from kconflict._writes.mutate import SERVER_OWNED, Callback, as_meant, mutating, without_none
 from kconflict._writes.result import Outcome
 
 

@@ -1,15 +1,11 @@
-"""The methods that edit an object which exists: what each of them wants changed."""
+"""The edits that kconflict makes itself: those of finalizers and of conditions."""
 
 import datetime
-import functools
 
 from kconflict import _checks
-from kconflict._clients.registry import as_mapping
 from kconflict._json.encode import Json
 from kconflict._writes.call import Call, ServerObject
-from kconflict._writes.combine import CombiningEditor
-from kconflict._writes.editor import Edit, EditMethod, Editor
-from kconflict._writes.mutate import Callback, mutated
+from kconflict._writes.editor import EditMethod
 
 # The groups and resources whose conditions have no observedGeneration.
 _WITHOUT_GENERATION = {
@@ -17,30 +13,6 @@ _WITHOUT_GENERATION = {
     *("namespaces", "nodes", "persistentvolumeclaims", "replicationcontrollers"),
 }
 _SET_BY_A_CALL = ("status", "reason", "message", "observedGeneration")
-
-
-def editor_for(method: EditMethod, scope: object, seen: object, combine: object) -> Editor:
-    if not isinstance(combine, bool):
-        raise TypeError(f"combine must be True or False, not {type(combine).__name__}.")
-    return (CombiningEditor if combine else Editor)(method, scope, seen)
-
-
-def update(mutate: Callback) -> EditMethod:
-    return EditMethod("update", mutating(mutate), subresource=None)
-
-
-def update_status(mutate: Callback) -> EditMethod:
-    return EditMethod("update_status", mutating(mutate), "status")
-
-
-def mutating(mutate: Callback) -> Edit:
-    if as_mapping(mutate) is not None:
-        raise TypeError(
-            f"mutate takes a function, not {type(mutate).__name__}. To write a manifest, use "
-            "apply(manifest, field_manager=...)."
-        )
-    _checks.function("mutate", mutate)
-    return functools.partial(mutated, mutate)
 
 
 def set_finalizer(finalizer: str, *, present: bool) -> EditMethod:
