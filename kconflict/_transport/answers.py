@@ -15,7 +15,7 @@ class Meaning(Enum):
     DONE = auto()
     READ_AGAIN = auto()  # Another writer was faster.
     READ_AND_COMPARE = auto()  # Refused, but perhaps only because another writer was faster.
-    WAIT = auto()  # The server is busy, and has done nothing.
+    WAIT = auto()  # The server is busy or stopping, and has done nothing.
     ABSENT = auto()  # This very object does not exist.
     REFUSED = auto()  # Nothing was written.
     UNKNOWN = auto()  # The write may have been applied.
@@ -26,7 +26,10 @@ _DENIED = re.compile(r'admission webhook "[^"]*+" denied the request')
 _NEVER_STORED = re.compile(
     r"Internal error occurred: failed calling webhook "
     r"|failed to (?:create typed \w+|convert new) object"  # An apply that does not fit the schema.
+    r"|etcdserver: request is too large$"
+    r"|rpc error: code = ResourceExhausted desc = (?:trying to send|grpc: received) message larger"
 )
+_SHUTTING_DOWN = "apiserver is shutting down"  # A filter says so, before any handler has run.
 
 
 def meaning(method: str, code: int, body: Json, address: Address | None) -> Meaning:
@@ -43,6 +46,8 @@ def meaning(method: str, code: int, body: Json, address: Address | None) -> Mean
         return _client_error(method, status, address)
     elif code == 500 and _NEVER_STORED.match(str(body.get("message"))):
         return Meaning.REFUSED
+    elif code == 503 and body.get("message") == _SHUTTING_DOWN:
+        return Meaning.WAIT
     # A redirect, a 5xx or a proxy's page: none says what became of a write.
     return Meaning.REFUSED if method == "GET" else Meaning.UNKNOWN
 

@@ -1,31 +1,146 @@
-"""Keep objects out of errors, as the server quotes what it refuses."""
+"""Keep objects out of errors, as the server and its webhooks quote what they refuse.
 
+One rule serves for every message. Its words, the paths of fields and short scalars stay. An object,
+a list, a diff, a text that is long or has several lines, and any value of a Secret are removed.
+"""
+
+import base64
 import json
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
+from kconflict._address import Address
 from kconflict._clients.base import ErrorAnswer, Reply
+from kconflict._json.diff import steps
 from kconflict._json.encode import Json
 
-_ECHO = re.compile(r'Invalid value: "(?:[^"\\]|\\.)*+": (?P<reason>.{1,300})')
-_VALUE = re.compile(r", got .*")
-_QUOTED = re.compile(r'".*')
+_REMOVED = "(removed by kconflict)"
+_SHORT = 80
+_TEXT = r'"(?:[^"\\]|\\.)*+"?'  # One that was cut off runs to the end.
+# What begins a quote. Between single quotes is mostly a pattern, whose brackets open nothing.
+_QUOTE = re.compile(
+    rf"""(?P<text>{_TEXT})
+    | (?<!\w)'(?!\{{)[^'"\n]{{0,200}}+'(?![,:]\ ?')
+    | (?P<diff>\n(?:@@|---)\ .*)
+    | (?P<data>\{{|\bmap\[|(?<![\w\]])\[(?=\s*+(?:["'{{\[]|-?\d|map\[)))
+    | (?<![\w\]])\[(?P<first_word>[^\s\[\]]++)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_BRACKETS = re.compile(rf"{_TEXT}|(?P<opens>[{{\[])|(?P<closes>[}}\]])", re.DOTALL)
+_IS_NO_SCALAR = re.compile(r"""\\[nr]|\n|[{\[]\s*\\*["']|map\[|^"\{""")
+_LISTS_A_FIELD = re.compile(r"(?:- |  )\.|conflicts with ")
 
 
-def redacted(reply: Reply, body: Json) -> Reply:
-    """The server quotes a value of the wrong type, or all of an object that it cannot decode."""
-    status, message = ErrorAnswer(reply.status, body), str(body.get("message"))
-    if message.startswith("failed to create typed"):
-        cleaned = {**body, "message": _VALUE.sub("", message)}
-        return reply._replace(content=json.dumps(cleaned).encode())
-    if not any(cause.get("field") == "patch" for cause in status.causes):
+def redacted(reply: Reply, status: Json, address: Address | None, documents: list[Any]) -> Reply:
+    """`reply` without quotes. `documents` are what was sent, and the object as it was last seen."""
+    if "Warning" in reply.headers:  # Exceptions print headers too.
+        headers = {name: text for name, text in reply.headers.items() if name.lower() != "warning"}
+        reply = reply._replace(headers=headers)
+    if not isinstance(message := status.get("message"), str):
         return reply
-    echo = _ECHO.search(message)
-    reason = _QUOTED.sub("...", echo["reason"]) if echo else "it cannot be decoded"
-    message = f"Invalid value: (object removed by kconflict): {reason}"
-    cause = {"reason": "FieldValueInvalid", "message": message, "field": "patch"}
-    cleaned = {
-        **body,
-        "message": f"The patched object is invalid: patch: {message}",
-        "details": {**status.details, "causes": [cause]},
-    }
-    return reply._replace(content=json.dumps(cleaned).encode())
+    redact, answer = _Redactor(address, documents), ErrorAnswer(reply.status, status)
+    # The message repeats its causes. Taken one by one, a quote in one cannot swallow the next.
+    pieces, causes = [], []
+    for cause in answer.causes:
+        said = str(cause.get("message", ""))
+        causes.append({**cause, "message": (kept := redact(said))})
+        if said and said in message:
+            before, _, message = message.partition(said)
+            pieces += [redact(before), kept]
+    cleaned = {**status, "message": "".join([*pieces, redact(message)])}
+    if causes:
+        cleaned["details"] = {**answer.details, "causes": causes}
+    return reply if cleaned == status else reply._replace(content=json.dumps(cleaned).encode())
+
+
+class _Redactor:
+    """This applies the rule to texts about one object.
+
+    Most quotes show by their punctuation. For those that do not, it knows the object's values.
+    """
+
+    def __init__(self, address: Address | None, documents: list[Any]) -> None:
+        self._names = {address.name, address.namespace, address.kind} if address else set()
+        self._values = {text for one in documents for text in _scalars(one)} - self._names
+        is_secret = address is not None and address.resource == "secrets"
+        secrets = {text for one in documents if is_secret for text in _secret_values(one)}
+        self._secrets = sorted(secrets - self._names, key=len, reverse=True)
+        # Printed bare, these could end a quote too early. The shortest could be its own brackets.
+        self._awkward = [
+            text
+            for text in sorted(self._values | secrets, key=len, reverse=True)
+            if len(text.strip()) >= 8 and (len(text) > _SHORT or re.search(r'[\n"{}\[\]]', text))
+        ]
+
+    def __call__(self, text: str) -> str:
+        for value in self._awkward:
+            text = text.replace(value, _REMOVED)
+        first, *later = "".join(self._outside_quotes(text)).split("\n")
+        text = "\n".join([first, *filter(self._is_prose, later)])
+        for value in self._secrets:
+            for form in {value, json.dumps(value, ensure_ascii=False)[1:-1]}:
+                if form in text:
+                    text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", _REMOVED, text)
+        return text
+
+    def _outside_quotes(self, text: str) -> Iterator[str]:
+        position = 0
+        while quote := _QUOTE.search(text, position):
+            yield text[position : quote.start()]
+            position = quote.end()
+            if quote["data"] or quote["first_word"] in self._values:
+                position = _end_of_brackets(text, quote.start())
+                yield _REMOVED
+            elif quote["first_word"]:  # A list of the server's own complaints.
+                position = quote.start("first_word")
+                yield "["
+            elif quote["diff"]:
+                yield f" {_REMOVED}"
+            else:
+                yield quote[0] if not quote["text"] or self._is_scalar(quote[0]) else _REMOVED
+        yield text[position:]
+
+    def _is_scalar(self, quoted: str) -> bool:
+        is_short = len(quoted) <= _SHORT + 2 and quoted[1:].endswith('"')
+        return quoted[1:-1] in self._names or (is_short and not _IS_NO_SCALAR.search(quoted))
+
+    def _is_prose(self, line: str) -> bool:
+        """A webhook explains itself over several lines, but may also print the object as YAML."""
+        if _LISTS_A_FIELD.match(line):
+            return True
+        bare = line.strip().strip("-").rpartition(": ")[2].strip(" '\"")
+        parts = (part.strip() for value in self._values for part in value.splitlines())
+        return not any(part == bare or (len(part) > 5 and part in line) for part in parts if part)
+
+
+def _end_of_brackets(text: str, start: int) -> int:
+    """Where the bracket at `start` is closed, or the end of a text that was cut off before that."""
+    depth = 0
+    for token in _BRACKETS.finditer(text, start):
+        depth += bool(token["opens"]) - bool(token["closes"])
+        if token["closes"] and depth == 0:
+            return token.end()
+    return len(text)
+
+
+def _scalars(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _scalars(member)
+    elif value not in (None, ""):
+        yield str(value)
+
+
+def _secret_values(document: Any) -> Iterator[str]:
+    """Those in a Secret or in a JSON patch of one, in base64 and in the clear."""
+    if isinstance(document, list):
+        parts = [(steps(operation["path"])[0], operation.get("value")) for operation in document]
+    else:
+        parts = list((document or {}).items())
+    for text in _scalars([value for key, value in parts if key in ("data", "stringData")]):
+        yield text
+        with suppress(ValueError):
+            yield from filter(None, [base64.b64decode(text, validate=True).decode().strip()])

@@ -38,6 +38,7 @@ class Exchange:
     reply: Reply
     body: Json  # Empty if the reply holds no JSON object.
     meaning: Meaning
+    last_seen: Json | None  # The object as the call knows it, to recognise its values in an error.
 
     @property
     def retry_after(self) -> float:
@@ -57,8 +58,12 @@ class Exchange:
             error = ValueError(
                 "The answer is no Kubernetes object. Is a proxy or a login page in the way?"
             )
+        elif self.meaning in (Meaning.READ_AGAIN, Meaning.ABSENT, Meaning.WAIT):
+            error = self.adapter.error(self.request, self.reply)  # These only name the object.
         else:
-            error = self.adapter.error(self.request, redacted(self.reply, self.body))
+            documents = [json.loads(self.request.content or "null"), self.last_seen]
+            reply = redacted(self.reply, self.body, self.address, documents)
+            error = self.adapter.error(self.request, reply)
         if self.meaning is Meaning.UNKNOWN:
             return _unknown(self.request, self.address, f"HTTP {self.reply.status}", error)
         return error
@@ -74,6 +79,7 @@ async def exchange(
     query: Mapping[str, str] | None = None,
     *,
     resend: bool = True,
+    last_seen: Json | None = None,
 ) -> Exchange:
     """Send one request, as the user has set the client, and look its answer up in the table.
 
@@ -97,7 +103,7 @@ async def exchange(
         answer = None
     answer = answer if isinstance(answer, dict) else {}
     means = meaning(method, reply.status, answer, address)
-    return Exchange(adapter, address, request, reply, answer, means)
+    return Exchange(adapter, address, request, reply, answer, means, last_seen)
 
 
 def _encoded(method: str, body: Body | None) -> tuple[bytes | None, str]:
@@ -139,6 +145,7 @@ class Requester:
     def __init__(self, adapter: Adapter, deadline: Deadline) -> None:
         self.adapter = adapter
         self.deadline = deadline
+        self.last_seen: Json | None = None  # The object that the next write starts from.
         self._waits = 0  # How often the server was busy.
 
     @property
@@ -168,7 +175,16 @@ class Requester:
     async def write_once(
         self, address: Address, method: str, path: str, body: Body, **query: str
     ) -> Exchange:
-        return await exchange(self.adapter, address, method, path, self.write_timeout, body, query)
+        return await exchange(
+            self.adapter,
+            address,
+            method,
+            path,
+            self.write_timeout,
+            body,
+            query,
+            last_seen=self.last_seen,
+        )
 
     async def waited_out(self, done: Exchange) -> bool:
         """Wait as long as a busy server asks. False if it does not, or if there is no time."""

@@ -172,7 +172,7 @@ class Call:
         self.pin(stored)
         if self._last_read is not None:
             self.retries.rivals |= rivals_between(self._last_read.json, stored.json)
-        self._last_read = stored
+        self._last_read, self.requester.last_seen = stored, stored.json
         return stored
 
     def stored(self, done: Exchange) -> ServerObject:

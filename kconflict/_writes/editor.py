@@ -182,7 +182,7 @@ class Editor(Operation):
 
     async def _edit_seen(self, stored: ServerObject) -> AttemptResult:
         """Only a write is final. Any other verdict may rest on what is no longer true."""
-        failure = None
+        failure, self.call.requester.last_seen = None, stored.json
         try:
             change = seen.plain(await self.plan(stored))
         except Exception as error:

@@ -1,6 +1,7 @@
 """The table, once; and then every client against each of its rows."""
 
 import pytest
+from kubernetes.client import ApiException
 
 from kconflict import OutcomeUnknown, RetriesExhausted
 from kconflict.testing import fast_retries
@@ -14,6 +15,7 @@ from tests.support.webhook import webhook
 DEMO = Address("", "", "v1", "configmaps", "default", "demo")
 DENIED = {"message": 'admission webhook "a" denied the request: the object has been modified'}
 DOWN = {"message": 'Internal error occurred: failed calling webhook "a": connection refused'}
+STOPPING = "apiserver is shutting down"
 
 
 def captured(name):
@@ -47,6 +49,8 @@ def captured(name):
         ("PATCH", (500, {"message": "etcdserver: request timed out"}), "UNKNOWN"),
         *(("PATCH", (code, DOWN), "UNKNOWN") for code in (502, 503, 504)),
         ("GET", (503, {}), "REFUSED"),
+        *((method, (503, {"message": STOPPING}), "WAIT") for method in ("GET", "POST", "PATCH")),
+        ("PATCH", (503, {"message": f"upstream: {STOPPING}"}), "UNKNOWN"),
     ],
 )
 def test_table(method, answer, expected):
@@ -57,11 +61,14 @@ def test_table(method, answer, expected):
     assert meaning(method, code, named, DEMO) is Meaning[expected]
 
 
-def test_busy_server_is_waited_out_for_reads_and_writes(client, web, relay):
+@pytest.mark.parametrize(
+    "answer", [busy(), Canned(503, (("Retry-After", "0"),), STOPPING)], ids=["busy", "stopping"]
+)
+def test_busy_server_is_waited_out_for_reads_and_writes(client, web, relay, answer):
     ref = client.ref(web)
     ref.get()
     for method in ("GET", "GET", "PATCH", "DELETE", "POST"):
-        relay.once(method, busy())
+        relay.once(method, answer)
     result = ref.update(scale_up)
     assert (result.outcome, result.attempts, web.replicas) == ("updated", 1, 2)
     assert ref.delete().outcome == "deleted"
@@ -100,6 +107,16 @@ def test_redirected_write_is_not_followed(client, web, relay):
                 write()
             assert relay.requests[-1][0] == method
     assert (len(relay.writes), web.replicas) == (6, 1)
+
+
+@pytest.mark.parametrize("size", [1_700_000, 2_500_000])
+def test_object_that_is_too_large_is_the_clients_error(thing, dict_ref, size):
+    spec, widget = {"free": {"text": "x" * size}}, thing(WIDGET)
+    with pytest.raises(ApiException, match="large"):
+        dict_ref(widget).create_if_absent({"spec": spec})
+    with pytest.raises(ApiException, match="large"):
+        dict_ref(widget.create()).update(lambda obj: obj["spec"].update(spec))
+    assert "free" not in widget.get()["spec"]
 
 
 def test_webhook_that_is_down_is_the_clients_error(client, web, plane, rest):
