@@ -106,7 +106,7 @@ class Adapter(ABC):
 
     @property
     @abstractmethod
-    def sender(self) -> Hashable:
+    def identity(self) -> Hashable:
         """Equal for two adapters only if the server cannot tell their requests apart."""
 
     @abstractmethod
@@ -169,7 +169,8 @@ class ClientLibrary:
     """A subclass says how to deal with one Kubernetes client.
 
     Each method is asked only about values whose class comes from `packages`, or extends such a
-    class. This class itself answers for all other values.
+    class. This class itself answers for all other values. A client needs `packages`, `answer_in`,
+    `adapter_for` and `seams`. The rest is for what sets it apart.
     """
 
     packages: ClassVar[tuple[str, ...]] = ()  # Top-level, as in `import kr8s`.
@@ -228,8 +229,8 @@ class ClientLibrary:
 
     # Its requests.
 
-    client_name: ClassVar[str] = ""  # For error messages, as is:
-    read_examples: ClassVar[tuple[str, ...]] = ()
+    client_name: ClassVar[str] = ""  # What an error message calls its client object.
+    read_examples: ClassVar[tuple[str, ...]] = ()  # The calls that an error message suggests.
 
     def client_of(self, item: Any) -> object:
         """The client that `item` carries, if it carries one."""
@@ -242,7 +243,7 @@ class ClientLibrary:
     def bind_read(
         self, owner: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> BoundClient | None:
-        """Bind to the object that `owner.method(*args, **kwargs)` would read. None if none."""
+        """Bind to the object that `owner.method(*args, **kwargs)` would read, if it is a read."""
         return None
 
     def lease_read(self, client: Any) -> Method:

@@ -26,7 +26,7 @@ from kconflict._clients.base import (
     reply_of,
     seen_in,
 )
-from kconflict._clients.wrappers import MAPS, WrapperLoan
+from kconflict._clients.loans import MAPS, WrapperLoan
 
 T = TypeVar("T")
 
@@ -137,7 +137,7 @@ class Kr8sAdapter(Adapter):
         return str(self.api.auth.server)
 
     @property
-    def sender(self) -> Hashable:
+    def identity(self) -> Hashable:
         return id(self.api)
 
     async def connect(self, timeout: float) -> None:

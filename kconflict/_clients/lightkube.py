@@ -123,7 +123,7 @@ class LightkubeAdapter(Adapter):
         return str(self._http.base_url)
 
     @property
-    def sender(self) -> Hashable:
+    def identity(self) -> Hashable:
         return id(self._generic)
 
     async def send(self, request: Request) -> Reply:

@@ -186,7 +186,7 @@ class OpenApiAdapter(Adapter):
         return self._client.configuration.host  # type: ignore[no-any-return]
 
     @property
-    def sender(self) -> Hashable:
+    def identity(self) -> Hashable:
         return id(self._client), repr((self._headers, self._auth))
 
     async def send(self, request: Request) -> Reply:

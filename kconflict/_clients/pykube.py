@@ -21,7 +21,7 @@ from kconflict._clients.base import (
     seen_in,
     stand_in,
 )
-from kconflict._clients.wrappers import WrapperLoan
+from kconflict._clients.loans import WrapperLoan
 
 
 def _watched(send: Method, look: Look) -> Method:
@@ -89,7 +89,7 @@ class PykubeAdapter(Adapter):
         return str(self._api.url)
 
     @property
-    def sender(self) -> Hashable:
+    def identity(self) -> Hashable:
         return id(self._api)
 
     async def send(self, request: Request) -> Reply:

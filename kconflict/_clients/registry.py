@@ -22,7 +22,6 @@ LIBRARIES = (
     KopfClient(),
 )
 
-_BY_PACKAGE = {package: library for library in LIBRARIES for package in library.packages}
 _NO_CLIENT = ClientLibrary()
 _MAX_WRAPPERS = 50
 _READ_FORMS = (
@@ -42,10 +41,8 @@ def library_of(value: object) -> ClientLibrary:
 
 @functools.lru_cache(maxsize=1024)
 def _library_of_class(cls: type) -> ClientLibrary:
-    for ancestor in cls.__mro__:
-        if library := _BY_PACKAGE.get(ancestor.__module__.partition(".")[0]):
-            return library
-    return _NO_CLIENT
+    packages = {ancestor.__module__.partition(".")[0] for ancestor in cls.__mro__}
+    return next((one for one in LIBRARIES if packages.intersection(one.packages)), _NO_CLIENT)
 
 
 def answer_of(error: BaseException) -> ErrorAnswer | None:

@@ -1,4 +1,4 @@
-"""The table: what an answer of the API server means. No I/O."""
+"""What an answer of the API server means for the request that got it. No I/O."""
 
 import re
 from enum import Enum, auto

@@ -16,9 +16,7 @@ _cache = BoundedMap[tuple[str, str], list[Json]](1000)
 async def with_plural(requester: Requester, address: Address) -> Address:
     """Complete an address that has only a kind."""
     kind, api_version = address.kind, address.api_version
-    found = await _find(
-        requester, api_version, lambda r: r["kind"] == kind and "/" not in r["name"]
-    )
+    found = await _find(requester, address, lambda r: r["kind"] == kind and "/" not in r["name"])
     if found is None:
         raise BadEdit(
             f"The server has no kind {kind} in {api_version}. Check the spelling of both, and "
@@ -33,13 +31,13 @@ async def with_plural(requester: Requester, address: Address) -> Address:
 
 
 async def kind_of(requester: Requester, address: Address) -> str | None:
-    found = await _find(requester, address.api_version, lambda r: r["name"] == address.plural)
+    found = await _find(requester, address, lambda r: r["name"] == address.plural)
     return found["kind"] if found else None
 
 
 async def lacks_status(requester: Requester, address: Address) -> bool:
     """Whether a custom resource has no status subresource. It may have changed, so this asks."""
-    await _fetch(requester, address.api_version)
+    await _fetch(requester, address)
     return is_known_to_lack_status(address)
 
 
@@ -54,19 +52,19 @@ def forget(address: Address) -> None:
 
 
 async def _find(
-    requester: Requester, api_version: str, matches: Callable[[Json], bool]
+    requester: Requester, address: Address, matches: Callable[[Json], bool]
 ) -> Json | None:
-    cached = _cache.get((requester.adapter.server, api_version), [])
+    cached = _cache.get((address.server, address.api_version), [])
     # A miss asks again, as CRDs arrive late.
     return next(filter(matches, cached), None) or next(
-        filter(matches, await _fetch(requester, api_version)), None
+        filter(matches, await _fetch(requester, address)), None
     )
 
 
-async def _fetch(requester: Requester, api_version: str) -> list[Json]:
-    done = await requester.read(None, api_path(api_version))
+async def _fetch(requester: Requester, address: Address) -> list[Json]:
+    done = await requester.read(None, api_path(address.api_version))
     if done.meaning is not Meaning.DONE and done.reply.status != 404:
         raise done.error()
     resources: list[Json] = done.body.get("resources") or []
-    _cache.put((requester.adapter.server, api_version), resources)
+    _cache.put((address.server, address.api_version), resources)
     return resources

@@ -81,7 +81,7 @@ async def exchange(
     resend: bool = True,
     last_seen: Json | None = None,
 ) -> Exchange:
-    """Send one request, as the user has set the client, and look its answer up in the table.
+    """Send one request, as the user has set the client, and find the `meaning` of its answer.
 
     Raises only if no answer came: `OutcomeUnknown` for a write, else the client's error.
     """

@@ -139,7 +139,8 @@ class Call:
         self._last_read: ServerObject | None = None
 
     async def write(self, operation: Operation) -> WriteResult[Any]:
-        with await self._locate(operation.name) as span:
+        await self._locate()
+        with self._open_span(operation.name) as span:
             await operation.begin(self)
             # Up to `timeout` for all else, as long again for a write, and then one short read.
             lasts = 2 * self.requester.write_timeout + self.deadline.remaining
@@ -155,7 +156,8 @@ class Call:
 
     async def get(self) -> Any:
         """Outside the queue, so that it works inside a `mutate` too."""
-        with await self._locate("get"):
+        await self._locate()
+        with self._open_span("get"):
             try:
                 stored = await self.read()
             except Gone as gone:
@@ -168,14 +170,14 @@ class Call:
     async def read(self) -> ServerObject:
         """The pinned object as it is now. Pins it, if nothing is pinned."""
         path = self.address.path(self.address.subresource)
-        stored = self.stored(await self.requester.read(self.address, path))
+        stored = self.object_in(await self.requester.read(self.address, path))
         self.pin(stored)
         if self._last_read is not None:
             self.retries.rivals |= rivals_between(self._last_read.json, stored.json)
         self._last_read, self.requester.last_seen = stored, stored.json
         return stored
 
-    def stored(self, done: Exchange) -> ServerObject:
+    def object_in(self, done: Exchange) -> ServerObject:
         """The object in an answer. Raises if there is none."""
         if done.meaning is Meaning.DONE:
             return ServerObject(done.reply.content, done.body)
@@ -202,11 +204,15 @@ class Call:
     def unpin(self) -> None:
         self.uid = self._last_read = None
 
-    async def _locate(self, name: str) -> _telemetry.Span:
+    async def _locate(self) -> None:
         address = await self.client.locate(self.requester.timeout)
-        if not address.plural:
+        if address.kind and not address.plural:
             address = await discovery.with_plural(self.requester, address)
         self.address = address
+
+    def _open_span(self, name: str) -> _telemetry.Span:
+        """The attempts are counted from here on."""
+        address = self.address
         subject = {"k8s.namespace.name": address.namespace, "kconflict.name": address.name}
         span = _telemetry.Span(name, subject, address.resource)
         self.retries = Retries(self.deadline, span, address)

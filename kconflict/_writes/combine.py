@@ -86,8 +86,8 @@ class CombiningEditor(Editor):
     @property
     def _route(self) -> Hashable:
         """Edits can share a patch only if this is the same."""
-        sender, address = self.call.client.adapter.sender, self.call.address
-        return sender, address.version, address.subresource, self.subresource
+        client, address = self.call.client.adapter.identity, self.call.address
+        return client, address.version, address.subresource, self.subresource
 
     async def _edit_as_a_member(self, slot: "BatchSlot") -> AttemptResult:
         call, batch = self.call, slot.batch

@@ -77,9 +77,10 @@ class Editor(Operation):
         self._method = method
         self._can_test_scope = True  # Until the server has failed a test of values that it holds.
         self._given_seen = seen.object if isinstance(seen, WriteResult) else seen
-        self._seen: ServerObject | None = None  # It stands in for the first read, if for any.
+        self._seen: ServerObject | None = None  # It can stand in for the first read only.
         self._denied: list[list[Json] | None] = []  # For each refusal, what a webhook denied.
         self._has_inline_status = False  # The status is written with the rest of the object.
+        self._switched_in = 0  # The attempt in which that last changed. It does so once in each.
 
     async def begin(self, call: Call) -> None:
         wanted = self._method.subresource
@@ -92,7 +93,7 @@ class Editor(Operation):
             self._seen = seen.as_stored(given, call.address)
 
     async def attempt(self) -> AttemptResult:
-        if self._method.finds_the_status:
+        if self._method.finds_the_status and self._switched_in != self.call.retries.attempts:
             return await self._edit_wherever_the_status_is()
         return await self.edit_once()
 
@@ -156,8 +157,9 @@ class Editor(Operation):
             current = await self.call.read()
             if current.version != stored.version and not patch.guards_hold_in(current):
                 return RetryNeeded(done.error())
-            # Either `seen` is not quite what the server has, or it cannot compare these values.
-            self._can_test_scope = stored.is_seen
+            # `seen` may not be quite what the server has. If a read was, it cannot compare these.
+            if not stored.is_seen:
+                self._can_test_scope = False
             return StartOver()
         # On a busy object the version has always moved. A denial that keeps coming is real.
         sent = patch.change.operations
@@ -168,7 +170,7 @@ class Editor(Operation):
         return RetryNeeded(done.error())
 
     def _finished(self, patch: GuardedPatch, done: Exchange) -> Finished:
-        call, change, written = self.call, patch.change, self.call.stored(done)
+        call, change, written = self.call, patch.change, self.call.object_in(done)
         ignored.warn_of_dropped_change(done, change, call.address)
         is_dry_run = call.client.adapter.dry_run
         has_moved = written.version != patch.stored.version
@@ -210,6 +212,7 @@ class Editor(Operation):
             if not is_ignored or await discovery.lacks_status(call.requester, call.address):
                 return result
         self._write_status_inline(not was_inline)
+        self._switched_in = call.retries.attempts
         return StartOver()
 
     async def _had_no_effect(self, result: AttemptResult) -> bool:

@@ -24,11 +24,11 @@ _FREE_FORM = ("controllerrevisions", "customresourcedefinitions")
 _IDENTITY = ("name", "namespace", "uid")
 
 
-def update(mutate: Callback) -> EditMethod:
+def update_method(mutate: Callback) -> EditMethod:
     return EditMethod("update", mutating(mutate), subresource=None)
 
 
-def update_status(mutate: Callback) -> EditMethod:
+def update_status_method(mutate: Callback) -> EditMethod:
     return EditMethod("update_status", mutating(mutate), "status")
 
 

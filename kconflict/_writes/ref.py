@@ -13,7 +13,7 @@ from kconflict._concurrency import run_sync
 from kconflict._writes.call import Call
 from kconflict._writes.combine import CombiningEditor
 from kconflict._writes.editor import EditMethod, Editor
-from kconflict._writes.mutate import update, update_status
+from kconflict._writes.mutate import update_method, update_status_method
 from kconflict._writes.operations import edits
 from kconflict._writes.operations.apply import Apply
 from kconflict._writes.operations.create import CreateIfAbsent, CreateOrUpdate
@@ -178,7 +178,7 @@ class ObjectRef(Generic[T]):
                 lost.
         """
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        return run_sync(call.write(_editor_for(update(mutate), scope, seen, combine)))
+        return run_sync(call.write(_editor_for(update_method(mutate), scope, seen, combine)))
 
     def update_status(
         self,
@@ -198,7 +198,7 @@ class ObjectRef(Generic[T]):
             ValueError: `mutate` edited anything but the status, or there is no such subresource.
         """
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        return run_sync(call.write(_editor_for(update_status(mutate), scope, seen, combine)))
+        return run_sync(call.write(_editor_for(update_status_method(mutate), scope, seen, combine)))
 
     def set_condition(
         self,
@@ -402,7 +402,7 @@ class AsyncObjectRef(Generic[T]):
     ) -> WriteResult[T]:
         """`ObjectRef.update`, awaited."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        return await call.write(_editor_for(update(mutate), scope, seen, combine))
+        return await call.write(_editor_for(update_method(mutate), scope, seen, combine))
 
     async def update_status(
         self,
@@ -418,7 +418,7 @@ class AsyncObjectRef(Generic[T]):
     ) -> WriteResult[T]:
         """`ObjectRef.update_status`, awaited."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        return await call.write(_editor_for(update_status(mutate), scope, seen, combine))
+        return await call.write(_editor_for(update_status_method(mutate), scope, seen, combine))
 
     async def set_condition(
         self,

@@ -47,7 +47,7 @@ class Apply(CreatingOperation):
             return RetryNeeded(done.error())
         if done.reply.status == 422:
             await call.read()  # The uid of a re-created object is "immutable".
-        written = call.stored(done)
+        written = call.object_in(done)
         if written.is_terminating and call.given_uid is None:
             return RetryNeeded(None, "it is being deleted")
         ignored.warn_of_dropped(done, self._body, call.address)

@@ -105,7 +105,7 @@ async def complete(call: Call, manifest: object) -> Json:
 
 
 def created(call: Call, body: Json, done: Exchange) -> Finished:
-    stored = call.stored(done)
+    stored = call.object_in(done)
     # The built-in kinds replace the status with a first one of their own. Only a Node keeps it.
     status = body.get("status")
     is_reset = call.address.is_built_in and call.address.resource != "nodes"

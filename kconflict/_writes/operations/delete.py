@@ -45,7 +45,7 @@ class Delete(Operation):
         done = await call.requester.write(call.address, "DELETE", call.address.path(), body)
         if done.meaning is Meaning.READ_AGAIN:
             return RetryNeeded(done.error())
-        answer = call.stored(done)
+        answer = call.object_in(done)
         # Some resources answer with a Status, others with the object even when it is gone.
         if answer.uid is None:
             return Finished(Outcome.DELETED, stored)
