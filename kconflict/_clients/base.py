@@ -97,7 +97,11 @@ class Adapter(ABC):
 
     is_async = False
     dry_run = False  # The user has set the client to write nothing.
-    own_timeout: float | None = None  # What the user has allowed for one request.
+
+    @property
+    @abstractmethod
+    def own_timeout(self) -> float | None:
+        """The seconds that the user has allowed for one request. A client's default is none."""
 
     @property
     @abstractmethod
@@ -294,6 +298,15 @@ def complaint(error: Exception) -> str:
         return f"{named[1] if named else 'a field'} is missing or has the wrong type."
     problems = error.errors(include_input=False)  # pydantic
     return " ".join(f"{next(iter(p['loc']), 'input')}: {p['msg']}." for p in problems[:3])
+
+
+def seconds_in(timeout: Any) -> float | None:
+    """How long an answer may take, by a number, a (connect, read) pair or httpx's `Timeout`."""
+    if isinstance(timeout, tuple):
+        connect, read = timeout
+        timeout = read and read + (connect or 0)
+    timeout = getattr(timeout, "read", timeout)
+    return timeout if isinstance(timeout, int | float) else None
 
 
 def reply_of(response: Any) -> Reply:

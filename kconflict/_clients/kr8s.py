@@ -24,6 +24,7 @@ from kconflict._clients.base import (
     httpx_response,
     lineage,
     reply_of,
+    seconds_in,
     seen_in,
 )
 from kconflict._clients.loans import MAPS, WrapperLoan
@@ -131,6 +132,10 @@ class Kr8sAdapter(Adapter):
         self.is_async = is_async
         self._kr8s = importlib.import_module("kr8s")
         self._given_api = self.api = api
+
+    @property
+    def own_timeout(self) -> float | None:
+        return seconds_in(self.api.timeout)
 
     @property
     def server(self) -> str:

@@ -22,8 +22,11 @@ from kconflict._clients.base import (
     known,
     lineage,
     reply_of,
+    seconds_in,
     seen_in,
 )
+
+_DEFAULT_TIMEOUT = 10  # The client keeps no trace of whether the user has asked for it.
 
 
 def _watched(handle_response: Method, look: Look) -> Method:
@@ -116,7 +119,11 @@ class LightkubeAdapter(Adapter):
         self._http = self._generic._client
         self.is_async = _is_a(client, "AsyncClient")
         self.dry_run = bool(self._generic._dry_run)
-        self.own_timeout = self._http.timeout.read
+
+    @property
+    def own_timeout(self) -> float | None:
+        timeout = self._http.timeout
+        return None if timeout == type(timeout)(_DEFAULT_TIMEOUT) else seconds_in(timeout)
 
     @property
     def server(self) -> str:

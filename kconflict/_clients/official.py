@@ -32,6 +32,7 @@ from kconflict._clients.base import (
     complaint,
     known,
     lineage,
+    seconds_in,
     stand_in,
 )
 from kconflict._concurrency import BoundedMap
@@ -177,9 +178,11 @@ class OpenApiAdapter(Adapter):
         options = options or {}
         self._headers = dict(options.get("_headers") or options.get("header_params") or {})
         self._auth = {key: options[key] for key in ("_request_auth",) if options.get(key)}
-        own = options.get("_request_timeout")
-        own = sum(own) if isinstance(own, tuple) and all(own) else own
-        self.own_timeout = own if isinstance(own, int | float) else None
+        self._timeout = options.get("_request_timeout")
+
+    @property
+    def own_timeout(self) -> float | None:
+        return seconds_in(self._timeout)
 
     @property
     def server(self) -> str:

@@ -18,6 +18,7 @@ from kconflict._clients.base import (
     Seam,
     lineage,
     reply_of,
+    seconds_in,
     seen_in,
     stand_in,
 )
@@ -82,7 +83,12 @@ class PykubeAdapter(Adapter):
     def __init__(self, api: Any) -> None:
         self._api = api
         self.dry_run = bool(api.dry_run)
-        self.own_timeout = api.timeout if isinstance(api.timeout, int | float) else None
+
+    @property
+    def own_timeout(self) -> float | None:
+        # The client keeps no trace of whether the user has asked for its default.
+        default = importlib.import_module("pykube.http").DEFAULT_HTTP_TIMEOUT
+        return None if self._api.timeout is default else seconds_in(self._api.timeout)
 
     @property
     def server(self) -> str:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import kr8s
+import lightkube
 import pykube
 import pytest
 import urllib3
@@ -110,6 +111,33 @@ def test_write_that_starts_late_gets_the_whole_timeout(counter, relayed, clock, 
     )
     ref.update(lambda obj: clock.sleep(3.9) or increment(obj), timeout=4)
     assert timeouts[-1] == 4
+
+
+def with_timeout(package, kubeconfig, timeout):
+    """A client, with the default timeout for None."""
+    options = {} if timeout is None else {"timeout": timeout}
+    if package == "lightkube":
+        return lightkube.Client(lightkube.KubeConfig.from_file(kubeconfig), **options)
+    if package == "pykube":
+        return pykube.HTTPClient(pykube.KubeConfig.from_file(kubeconfig), **options)
+    api = kr8s.api(kubeconfig=kubeconfig)
+    if timeout is not None:
+        api.timeout = timeout
+    return api
+
+
+@pytest.mark.parametrize("package", ["lightkube", "pykube", "kr8s"])
+@pytest.mark.parametrize(("own", "expected"), [(None, 60), (7, 7), (20, 20), (90, 60)])
+def test_only_a_timeout_that_the_user_set_cuts_a_write_short(
+    counter, relay, monkeypatch, package, own, expected
+):
+    ref, timeouts = ObjectRef.of(counter.get(), with_timeout(package, relay.kubeconfig, own)), []
+    send = ref._client.adapter.send
+    monkeypatch.setattr(
+        ref._client.adapter, "send", lambda r: timeouts.append(r.timeout) or send(r)
+    )
+    assert ref.add_finalizer("example.com/a", timeout=60).outcome == "updated"
+    assert timeouts[-1] == expected
 
 
 def locals_in(error):
