@@ -56,9 +56,9 @@ async def _find(
 ) -> Json | None:
     cached = _cache.get((address.server, address.api_version), [])
     # A miss asks again, as CRDs arrive late.
-    return next(filter(matches, cached), None) or next(
-        filter(matches, await _fetch(requester, address)), None
-    )
+    found = [*filter(matches, cached)] or [*filter(matches, await _fetch(requester, address))]
+    # Two resources can share a kind. On OpenShift, processedtemplates can only be created.
+    return max(found, key=lambda resource: "get" in (resource.get("verbs") or ()), default=None)
 
 
 async def _fetch(requester: Requester, address: Address) -> list[Json]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kconflict import _checks, _telemetry
 from kconflict._address import Address
 from kconflict._clients.base import BoundClient
-from kconflict._concurrency import run_sync
+from kconflict._concurrency import BoundedMap, run_sync
 from kconflict._errors import ObjectReplaced
 from kconflict._follow_up.table import TABLE
 from kconflict._json.encode import Json
@@ -22,6 +22,9 @@ from kconflict._transport.requester import Exchange, Requester
 from kconflict._writes.queue import QueueTicket
 from kconflict._writes.result import Outcome, WriteResult
 from kconflict._writes.rivals import rivals_between
+
+# The answer to a dry run has an edit that was never stored, under a version that was.
+_dry_run_results = BoundedMap[int, None](10_000)
 
 
 class ServerObject(NamedTuple):
@@ -42,6 +45,14 @@ class ServerObject(NamedTuple):
     @property
     def version(self) -> str:
         return self.metadata["resourceVersion"]  # type: ignore[no-any-return]
+
+    @property
+    def revision(self) -> int:
+        return hash((self.uid, self.metadata.get("resourceVersion")))
+
+    @property
+    def may_be_from_a_dry_run(self) -> bool:
+        return self.revision in _dry_run_results
 
     @property
     def is_terminating(self) -> bool:
@@ -151,6 +162,8 @@ class Call:
             outcome, stored = await work
             if not self.client.adapter.dry_run:
                 TABLE.ref_wrote(self.address._replace(subresource=operation.subresource))
+            elif stored is not None:
+                _dry_run_results.put(stored.revision, None)
             span.ended(outcome.value)
             return WriteResult(stored and self._decoded(stored), outcome, self.retries.attempts)
 

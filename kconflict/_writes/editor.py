@@ -10,7 +10,7 @@ from kconflict._retry import RetryNeeded
 from kconflict._transport import discovery
 from kconflict._transport.answers import Meaning, is_denial
 from kconflict._transport.requester import Exchange
-from kconflict._writes import fights, ignored, seen
+from kconflict._writes import conditions, fights, ignored, seen
 from kconflict._writes.call import AttemptResult, Call, Finished, Operation, ServerObject, StartOver
 from kconflict._writes.result import Outcome, WriteResult
 from kconflict._writes.scope import Scope, guarded_values, parse_scope, refuse_outside_scope
@@ -29,7 +29,8 @@ class EditMethod(NamedTuple):
     edit: Edit
     subresource: str | None = ""  # What it writes. None: whatever the ref reads.
     gone_is_fine: bool = False
-    finds_the_status: bool = False  # It also writes a status that has no subresource.
+    # It then also writes a status that has no subresource, and the server may drop its generation.
+    sets_a_condition: bool = False
 
 
 class GuardedPatch(NamedTuple):
@@ -39,6 +40,7 @@ class GuardedPatch(NamedTuple):
     change: Change
     guards: dict[Path, Any]
     by_version: bool  # Whether the guard is the resourceVersion, and not a scope.
+    sets_a_condition: bool = False
 
     @classmethod
     def of(cls, stored: ServerObject, change: Change, scope: Scope | None) -> Self:
@@ -74,7 +76,8 @@ class Editor(Operation):
     def __init__(self, method: EditMethod, scope: object = None, seen: object = None) -> None:
         self.name, self.gone_is_fine = method.name, method.gone_is_fine
         self.scope = None if scope is None else parse_scope(scope)
-        self._method = method
+        self.sets_a_condition = method.sets_a_condition
+        self._edit, self._wanted_subresource = method.edit, method.subresource
         self._can_test_scope = True  # Until the server has failed a test of values that it holds.
         self._given_seen = seen.object if isinstance(seen, WriteResult) else seen
         self._seen: ServerObject | None = None  # It can stand in for the first read only.
@@ -83,17 +86,17 @@ class Editor(Operation):
         self._switched_in = 0  # The attempt in which that last changed. It does so once in each.
 
     async def begin(self, call: Call) -> None:
-        wanted = self._method.subresource
+        wanted = self._wanted_subresource
         self.subresource = call.address.subresource if wanted is None else wanted
         await super().begin(call)
-        if self._method.finds_the_status and discovery.is_known_to_lack_status(call.address):
+        if self.sets_a_condition and discovery.is_known_to_lack_status(call.address):
             self._write_status_inline(True)
         if (given := self._given_seen) is not None:
             call.uid = await seen.checked_uid(given, call.address, call.uid, call.requester)
             self._seen = seen.as_stored(given, call.address)
 
     async def attempt(self) -> AttemptResult:
-        if self._method.finds_the_status and self._switched_in != self.call.retries.attempts:
+        if self.sets_a_condition and self._switched_in != self.call.retries.attempts:
             return await self._edit_wherever_the_status_is()
         return await self.edit_once()
 
@@ -114,7 +117,7 @@ class Editor(Operation):
     async def plan(self, stored: ServerObject) -> Change:
         """Run the edit, and refuse what the server would ignore."""
         address = self.call.address
-        change = Change.between(stored.json, await self._method.edit(self.call, stored))
+        change = Change.between(stored.json, await self._edit(self.call, stored))
         if self.scope is not None:
             refuse_outside_scope(self.scope, change, address)
         sections = ignored.sections(change.operations)
@@ -135,7 +138,8 @@ class Editor(Operation):
         return await self.conclude(patch, done)
 
     def guarded(self, stored: ServerObject, change: Change, scope: Scope | None) -> GuardedPatch:
-        return GuardedPatch.of(stored, change, scope if self._can_test_scope else None)
+        patch = GuardedPatch.of(stored, change, scope if self._can_test_scope else None)
+        return patch._replace(sets_a_condition=True) if self.sets_a_condition else patch
 
     async def conclude(self, patch: GuardedPatch, done: Exchange) -> AttemptResult:
         """What the answer to a patch comes to. Raises if it is a refusal that no rival caused."""
@@ -171,7 +175,10 @@ class Editor(Operation):
 
     def _finished(self, patch: GuardedPatch, done: Exchange) -> Finished:
         call, change, written = self.call, patch.change, self.call.object_in(done)
-        ignored.warn_of_dropped_change(done, change, call.address)
+        excused: list[str] = []
+        if patch.sets_a_condition:
+            change, excused = conditions.learn(call.address, change, written.json)
+        ignored.warn_of_dropped_change(done, change, call.address, excused)
         is_dry_run = call.client.adapter.dry_run
         has_moved = written.version != patch.stored.version
         # Neither a dry run nor removing the last finalizer moves the version. Beside a scope,
@@ -219,7 +226,7 @@ class Editor(Operation):
         if not isinstance(result, Finished) or result.outcome is Outcome.UPDATED:
             return False
         stored = result.stored
-        return stored is not None and await self._method.edit(self.call, stored) is not stored.json
+        return stored is not None and await self._edit(self.call, stored) is not stored.json
 
     def _write_status_inline(self, inline: bool) -> None:
         self.subresource, self._has_inline_status = "" if inline else "status", inline

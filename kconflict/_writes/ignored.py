@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from kconflict._address import SUBRESOURCES, Address
@@ -53,10 +53,15 @@ def no_status_subresource(address: Address) -> BadEdit:
 
 
 def warn_of_dropped(
-    done: Exchange, wanted: Json, address: Address, also: Iterable[str] = ()
+    done: Exchange,
+    wanted: Json,
+    address: Address,
+    also: Iterable[str] = (),
+    excused: Container[str] = (),
 ) -> None:
     """Warn of the sections of `wanted` of which the server's answer lacks something."""
-    if fields := done.unknown_fields:  # The server has named them itself.
+    # The server may have named them itself.
+    if fields := [field for field in done.unknown_fields if field not in excused]:
         message = "The server dropped an unknown field"
     else:
         message = "The server ignored an edit"
@@ -66,11 +71,13 @@ def warn_of_dropped(
         log(logging.WARNING, message, target=str(address), fields=", ".join(fields))
 
 
-def warn_of_dropped_change(done: Exchange, change: Change, address: Address) -> None:
+def warn_of_dropped_change(
+    done: Exchange, change: Change, address: Address, excused: Container[str]
+) -> None:
     wanted = change.wanted
     is_status_ignored = done.body.get("status") == change.before.get("status")
     also = ["status"] if is_status_ignored and not is_blank(wanted.get("status")) else []
-    warn_of_dropped(done, wanted, address, also)
+    warn_of_dropped(done, wanted, address, also, excused)
 
 
 def _lacks(wanted: Any, written: Any) -> bool:

@@ -60,7 +60,8 @@ def as_stored(seen: object, address: Address) -> ServerObject | None:
     is_same_version = address.subresource or item.get("apiVersion") in (None, address.api_version)
     if not (metadata.get("uid") and metadata.get("resourceVersion") and is_same_version):
         return None
-    return ServerObject(go_json(item), _marked(item, itertools.count()), is_seen=True)
+    stored = ServerObject(go_json(item), _marked(item, itertools.count()), is_seen=True)
+    return None if stored.may_be_from_a_dry_run else stored
 
 
 def is_lossy(stored: ServerObject) -> bool:

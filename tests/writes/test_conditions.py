@@ -10,9 +10,10 @@ from tests.support import objects
 from tests.support.helpers import api_client, eventually
 from tests.support.objects import DEPLOYMENT, GIZMO, NODE, POD, WIDGET, Kind
 from tests.support.private import discovery
-from tests.support.rest import Rest
+from tests.support.rest import MERGE, Rest
 
 LONG_AGO = "2000-01-01T00:00:00Z"
+TEXT = {"type": "string"}
 
 
 def conditions(item):
@@ -71,6 +72,58 @@ def test_news_of_an_older_generation_changes_nothing(thing, dict_ref, kind):
         "True",
         3,
     )
+
+
+@pytest.mark.parametrize("combine", [False, True])
+def test_kinds_that_drop_the_generation_are_learnt(thing, rest, dict_ref, relay, logged, combine):
+    kind = Kind(f"g{uuid.uuid4().hex[:8]}.example.com", "Gadget", "gadgets")
+    objects.install_crd(rest, objects.crd(kind))
+    api = api_client(relay.kubeconfig)
+    refs = [
+        ObjectRef.of(rest.get(f"{objects.CRDS}/gadgets.{kind.group}"), api),
+        dict_ref(thing(DEPLOYMENT).create()),
+        dict_ref(thing(NODE).create()),
+    ]
+    for ref in refs:
+        first = ref.set_condition("A", True, reason="R", observed_generation=1, combine=combine)
+        writes = len(relay.writes)
+        again = ref.set_condition("A", True, reason="R", observed_generation=2, combine=combine)
+        assert (first.outcome, again.outcome, len(relay.writes)) == ("updated", "unchanged", writes)
+    assert logged("WARNING") == []
+
+
+def test_schema_that_prunes_the_generation_warns_once_and_may_gain_it(
+    thing, rest, dict_ref, logged
+):
+    kind = Kind(f"g{uuid.uuid4().hex[:8]}.example.com", "Gadget", "gadgets")
+    crd = objects.crd(kind)
+    fields = dict.fromkeys(["type", "status", "reason", "message", "lastTransitionTime"], TEXT)
+    one = {"type": "object", "properties": fields}
+    status = {"type": "object", "properties": {"conditions": {"type": "array", "items": one}}}
+    crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"] = status
+    objects.install_crd(rest, crd)
+    item = thing(kind).create()
+    ref = dict_ref(item)
+    outcomes = [
+        ref.set_condition("A", on, observed_generation=1).outcome for on in (True, True, False)
+    ]
+    assert outcomes == ["updated", "unchanged", "updated"]
+    [warning] = logged("WARNING")
+    assert "observedGeneration" in warning
+
+    fields["observedGeneration"] = {"type": "integer"}
+    rest.merge(f"{objects.CRDS}/{crd['metadata']['name']}", crd)
+    probe = {"status": {"conditions": [{"observedGeneration": 1}]}}
+
+    def is_kept():
+        with suppress(urllib3.exceptions.ProtocolError):
+            answer = rest.send("PATCH", f"{item.path}/status?dryRun=All", probe, MERGE)
+            return answer.code == 200 and answer.body["status"] == probe["status"]
+
+    eventually(is_kept)
+    for generation in (1, 2):
+        assert ref.set_condition("A", True, observed_generation=generation).outcome == "updated"
+        assert conditions(item)["A"]["observedGeneration"] == generation
 
 
 def test_rights_to_the_status_are_needed_only_where_there_is_a_subresource(thing, rest, plane):

@@ -8,6 +8,7 @@ import pytest
 import kconflict
 from tests.support import private
 from tests.support.clients import dig, raises_http
+from tests.support.helpers import eventually
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, POD, Kind, container
 
 JOB = Kind("batch", "Job", "jobs")
@@ -176,3 +177,32 @@ def test_apply_without_a_version_still_sees_the_object_go(thing, dict_ref, relay
     relay.once("PATCH", getattr(web, rival))
     result = dict_ref(web).apply(bare(web), field_manager="mine")
     assert (result.outcome, result.attempts) == (outcome, 3)
+
+
+@pytest.mark.parametrize(
+    ("method", "write"),
+    [
+        ("POST", lambda ref: ref.create_if_absent({})),
+        ("POST", lambda ref: ref.create_or_update(lambda _: None, initial={})),
+        ("PATCH", lambda ref: ref.apply({}, field_manager="a")),
+    ],
+)
+def test_rivals_create_of_the_same_object_fills_the_quota(
+    thing, rest, namespace, dict_ref, relay, method, write
+):
+    quotas, hard = f"/api/v1/namespaces/{namespace}/resourcequotas", {"configmaps": "1"}
+    rest.create(quotas, {"metadata": {"name": "one"}, "spec": {"hard": hard}})
+    rest.merge(f"{quotas}/one/status", {"status": {"hard": hard, "used": {"configmaps": "0"}}})
+    first, second = thing(CONFIG_MAP, "first"), thing(CONFIG_MAP, "second")
+    probe = f"{second.collection}?dryRun=All", CONFIG_MAP.manifest("probe")
+
+    def rival():
+        eventually(lambda: rest.send("POST", *probe).code == 201)
+        first.create()
+        eventually(lambda: rest.send("POST", *probe).code == 403)
+
+    relay.once(method, rival)
+    result = write(dict_ref(first))
+    assert (result.outcome, result.attempts) == ("unchanged", 2)
+    with pytest.raises(Exception, match="exceeded quota"):
+        write(dict_ref(second))

@@ -12,7 +12,9 @@ from kconflict import AsyncObjectRef, KConflictError, ObjectRef, ObjectReplaced
 from tests.support import objects
 from tests.support.clients import dig, raises_http, scale_up
 from tests.support.helpers import api_client
-from tests.support.objects import CONFIG_MAP, DEPLOYMENT, NODE, Kind
+from tests.support.objects import CONFIG_MAP, DEPLOYMENT, NODE, Kind, Thing
+from tests.support.private import discovery
+from tests.support.rest import Rest
 
 
 def test_mutate_gets_the_type_that_was_given(client, web):
@@ -103,3 +105,15 @@ def test_subclass_of_a_model_stands_for_that_model(counter, api):
     metadata = k8s.V1ObjectMeta(name=counter.name, namespace=counter.namespace)
     ref = ObjectRef.of(settings(api_version="v1", kind="ConfigMap", metadata=metadata), api)
     assert ref.get().data == {"count": "0"}
+
+
+def test_of_two_resources_of_one_kind_the_readable_one_is_meant(fake, monkeypatch):
+    """As OpenShift lists its templates."""
+    template = Kind("template.openshift.io", "Template", "templates")
+    item = Thing(Rest(fake.url), template, "default", "a").create()
+    resources = [
+        {"name": name, "kind": "Template", "namespaced": True, "verbs": verbs}
+        for name, verbs in (("processedtemplates", ["create"]), ("templates", ["create", "get"]))
+    ]
+    monkeypatch.setitem(discovery._cache, (fake.url, template.api_version), resources)
+    assert ObjectRef.of(item.get(), fake.api_client()).add_finalizer("a.io/b").outcome == "updated"

@@ -3,6 +3,7 @@
 import copy
 
 import kopf
+import lightkube
 import pytest
 from kubernetes import client as k8s
 
@@ -164,3 +165,13 @@ def test_item_of_another_kinds_list_is_an_error(thing, counter, ref_to, api):
     [secret] = k8s.CoreV1Api(api).list_namespaced_secret(counter.namespace).items
     with pytest.raises(ValueError, match="another object"):
         ref_to(counter).update(increment, seen=secret)
+
+
+@pytest.mark.parametrize("part", [lambda result: result, lambda result: result.object])
+def test_result_of_a_dry_run_is_read_again(thing, relay, dict_ref, part):
+    widget = thing(WIDGET).create()
+    dry = lightkube.Client(lightkube.KubeConfig.from_file(relay.kubeconfig), dry_run=True)
+    rehearsal = ObjectRef.of(widget.get(), dry).update(scale_up)
+    assert (rehearsal.object["spec"]["replicas"], widget.replicas) == (2, 1)
+    dict_ref(widget).update(scale_up, seen=part(rehearsal))
+    assert widget.replicas == 2

@@ -8,7 +8,7 @@ from kconflict._transport.answers import Meaning
 from kconflict._transport.requester import Exchange
 from kconflict._writes import fights, ignored
 from kconflict._writes.call import AttemptResult, Call, Finished, ServerObject
-from kconflict._writes.operations.create import CreatingOperation, complete, created
+from kconflict._writes.operations.create import CreatingOperation, complete, conclude_create
 from kconflict._writes.result import Outcome
 from kconflict._writes.rivals import owners_of
 
@@ -32,10 +32,7 @@ class Apply(CreatingOperation):
         self._body = await complete(self.call, self._manifest)
 
     async def if_absent(self) -> AttemptResult:
-        done = await self._send(_ONLY_IF_ABSENT)
-        if done.meaning is Meaning.READ_AGAIN:
-            return RetryNeeded(done.error())
-        return created(self.call, self._body, done)
+        return await conclude_create(self.call, self._body, await self._send(_ONLY_IF_ABSENT))
 
     async def if_present(self, stored: ServerObject) -> AttemptResult:
         call = self.call

@@ -2,6 +2,7 @@
 
 import json
 from abc import abstractmethod
+from contextlib import suppress
 
 from kconflict._address import Address
 from kconflict._clients.base import complaint
@@ -104,7 +105,10 @@ async def complete(call: Call, manifest: object) -> Json:
     return body
 
 
-def created(call: Call, body: Json, done: Exchange) -> Finished:
+async def conclude_create(call: Call, body: Json, done: Exchange) -> AttemptResult:
+    """What the answer to a write of an absent object comes to."""
+    if done.meaning is Meaning.READ_AGAIN or await _rival_has_created(call, done):
+        return RetryNeeded(done.error())
     stored = call.object_in(done)
     # The built-in kinds replace the status with a first one of their own. Only a Node keeps it.
     status = body.get("status")
@@ -115,13 +119,18 @@ def created(call: Call, body: Json, done: Exchange) -> Finished:
     return Finished(Outcome.CREATED, stored)
 
 
+async def _rival_has_created(call: Call, done: Exchange) -> bool:
+    """Quotas, webhooks and allocators refuse a second object before its name is looked up."""
+    if done.meaning in (Meaning.REFUSED, Meaning.READ_AND_COMPARE):
+        with suppress(Exception):  # The refusal is the error to raise.
+            read = await call.requester.read(call.address, call.address.path())
+            return read.meaning is Meaning.DONE
+    return False
+
+
 async def _create(call: Call, body: Json) -> AttemptResult:
     done = await call.requester.write(call.address, "POST", call.address.collection_path, body)
-    return (
-        RetryNeeded(done.error())
-        if done.meaning is Meaning.READ_AGAIN
-        else created(call, body, done)
-    )
+    return await conclude_create(call, body, done)
 
 
 def _template(call: Call, initial: object) -> ServerObject:

@@ -1,18 +1,10 @@
 """The edits that kconflict makes itself: those of finalizers and of conditions."""
 
-import datetime
-
 from kconflict import _checks
 from kconflict._json.encode import Json
+from kconflict._writes import conditions
 from kconflict._writes.call import Call, ServerObject
 from kconflict._writes.editor import EditMethod
-
-# The groups and resources whose conditions have no observedGeneration.
-_WITHOUT_GENERATION = {
-    *("apps", "autoscaling", "batch", "certificates.k8s.io"),
-    *("namespaces", "nodes", "persistentvolumeclaims", "replicationcontrollers"),
-}
-_SET_BY_A_CALL = ("status", "reason", "message", "observedGeneration")
 
 
 def set_finalizer(finalizer: str, *, present: bool) -> EditMethod:
@@ -37,13 +29,13 @@ def set_condition(
         _checks.count("observed_generation", generation, least=0)
     word = "Unknown" if status is None else str(status)
     condition: Json = {"type": type_, "status": word, "reason": reason, "message": message}
+    if generation is not None:
+        condition["observedGeneration"] = generation
 
     async def edit(call: Call, stored: ServerObject) -> Json:
-        has_field = _WITHOUT_GENERATION.isdisjoint((call.address.group, call.address.resource))
-        known = {"observedGeneration": generation} if has_field and generation is not None else {}
-        return _with_condition(condition | known, stored.json)
+        return conditions.with_condition(condition, stored.json, call.address)
 
-    return EditMethod("set_condition", edit, "status", finds_the_status=True)
+    return EditMethod("set_condition", edit, "status", sets_a_condition=True)
 
 
 def _with_finalizer(finalizer: str, present: bool, item: Json) -> Json:
@@ -52,22 +44,3 @@ def _with_finalizer(finalizer: str, present: bool, item: Json) -> Json:
         return item
     new = [*old, finalizer] if present else [other for other in old if other != finalizer]
     return {**item, "metadata": {**item["metadata"], "finalizers": new}}
-
-
-def _with_condition(condition: Json, item: Json) -> Json:
-    """As apimachinery's SetStatusCondition, except that news of an older generation is ignored."""
-    status = item.get("status") or {}
-    conditions = list(status.get("conditions") or [])
-    types = [one.get("type") for one in conditions]
-    at = types.index(condition["type"]) if condition["type"] in types else len(conditions)
-    old = conditions[at] if at < len(conditions) else {}
-    generation, known = condition.get("observedGeneration"), old.get("observedGeneration") or 0
-    # The server leaves out an empty reason or message.
-    is_repeat = all((old.get(key) or "") == (condition.get(key) or "") for key in _SET_BY_A_CALL)
-    if is_repeat or (generation is not None and generation < known):
-        return item
-    new = {key: value for key, value in old.items() if key not in _SET_BY_A_CALL} | condition
-    if old.get("status") != condition["status"]:
-        new["lastTransitionTime"] = f"{datetime.datetime.now(datetime.UTC):%Y-%m-%dT%H:%M:%SZ}"
-    conditions[at : at + 1] = [new]
-    return {**item, "status": {**status, "conditions": conditions}}

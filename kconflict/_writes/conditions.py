@@ -1,0 +1,79 @@
+"""Set a status condition, and learn which kinds' conditions have no observedGeneration.
+
+That differs by kind, by the release of the server and by a CRD's schema, so only an answer tells.
+"""
+
+import datetime
+import math
+import time
+
+from kconflict._address import Address
+from kconflict._concurrency import BoundedMap
+from kconflict._json.diff import Change
+from kconflict._json.encode import Json
+
+_GENERATION = "observedGeneration"
+_TRUSTED_FOR = 600  # Seconds. An upgrade can bring the field.
+
+# When a resource last dropped the field, by server, API version and plural.
+_dropped_at = BoundedMap[tuple[str, str, str], float](1000)
+
+
+def with_condition(condition: Json, item: Json, address: Address) -> Json:
+    """As apimachinery's SetStatusCondition, except that news of an older generation is ignored."""
+    conditions = list(_conditions_in(item))
+    types = [one.get("type") for one in conditions]
+    at = types.index(condition["type"]) if condition["type"] in types else len(conditions)
+    old = conditions[at] if at < len(conditions) else {}
+    generation, known = condition.get(_GENERATION), old.get(_GENERATION) or 0
+    # A field that would be dropped is not worth a write. It goes along with any other, though.
+    is_kept = known or time.monotonic() - _dropped_at.get(_key(address), -math.inf) > _TRUSTED_FOR
+    compared = ("status", "reason", "message", *([_GENERATION] if is_kept else []))
+    # The server leaves out an empty reason or message.
+    is_repeat = all((old.get(key) or "") == (condition.get(key) or "") for key in compared)
+    if is_repeat or (generation is not None and generation < known):
+        return item
+    new = _without_generation(old) | condition
+    if old.get("status") != condition["status"]:
+        new["lastTransitionTime"] = f"{datetime.datetime.now(datetime.UTC):%Y-%m-%dT%H:%M:%SZ}"
+    conditions[at : at + 1] = [new]
+    return _with_conditions(item, conditions)
+
+
+def learn(address: Address, change: Change, written: Json) -> tuple[Change, list[str]]:
+    """Note if the server has dropped a generation. Returns `change` without it, and its paths.
+
+    The first time that a custom resource drops it, it is left in, as its CRD can be mended.
+    """
+    kept = {one.get("type"): one.get(_GENERATION) for one in _conditions_in(written)}
+    conditions, paths = list(_conditions_in(change.after)), []
+    for at, one in enumerate(conditions):
+        if one.get(_GENERATION) is not None and kept.get(one.get("type"), 0) is None:
+            conditions[at] = _without_generation(one)
+            paths.append(f"status.conditions[{at}].{_GENERATION}")
+            if one[_GENERATION]:  # A zero is left out also where the field exists.
+                is_news = _key(address) not in _dropped_at
+                _dropped_at.put(_key(address), time.monotonic())
+                if is_news and not address.is_built_in:
+                    return change, []
+        elif one.get(_GENERATION) and kept.get(one.get("type")):
+            _dropped_at.pop(_key(address), None)
+    if not paths:
+        return change, []
+    return Change.between(change.before, _with_conditions(change.after, conditions)), paths
+
+
+def _conditions_in(item: Json) -> list[Json]:
+    return (item.get("status") or {}).get("conditions") or []
+
+
+def _with_conditions(item: Json, conditions: list[Json]) -> Json:
+    return {**item, "status": {**(item.get("status") or {}), "conditions": conditions}}
+
+
+def _without_generation(condition: Json) -> Json:
+    return {key: value for key, value in condition.items() if key != _GENERATION}
+
+
+def _key(address: Address) -> tuple[str, str, str]:
+    return address.server, address.api_version, address.plural
