@@ -4,12 +4,11 @@ import argparse
 import os
 import platform
 import re
-import statistics
 from importlib.metadata import version
 
 from kubernetes import client
 
-from benchmarks import contention, overhead, peers, recovery, report
+from benchmarks import contention, overhead, peers, pressure, recovery, report
 from benchmarks.report import at_least, at_most, versus
 from tests.support.helpers import api_client
 from tests.support.private import ControlPlane
@@ -35,16 +34,34 @@ def contention_targets(results):
     combined = {shape: by_peer["kconflict, combine"] for shape, by_peer in results.items()}
     yield at_most("`combine`, 1x32: requests per commit", combined["1x32"].cost, 0.15)
     what = "`combine`, 1x32: commits/s, as a multiple of the official helper's"
-    yield at_least(what, combined["1x32"].rate / official.rate, 20)
+    yield at_least(what, combined["1x32"].rate / official.rate, 30)
     for shape in ("4x8", "200 coroutines"):
         best = max(t.rate for peer, t in results[shape].items() if peer not in peers.OURS)
         what = f"`combine`, {shape}: commits/s, as a multiple of the best peer's"
         yield at_least(what, combined[shape].rate / best, 3)
 
 
-def scope_targets(busy):
-    attempts = statistics.fmean(attempts for attempts, _ in busy['`update(scope="/spec")`'])
-    yield at_most("`scope`, beside a busy status writer: attempts per commit", attempts, 1)
+def busy_targets(busy):
+    ours, where = busy["`update`"], "beside a busy status writer"
+    yield at_most(f"`update`, {where}: give-ups", ours.give_ups, 0)
+    for peer, whose, limit in (
+        ("tenacity", "tenacity's", 0.5),
+        ("official helper", "the official helper's", 3),
+    ):
+        what = f"`update`, {where}: time per commit, as a multiple of {whose}"
+        yield at_most(what, busy[peer].rate / ours.rate, limit)
+    yield at_most(f"`scope`, {where}: requests per commit", busy['`update(scope="/spec")`'].cost, 2)
+
+
+def hard_combine_targets(kubeconfig):
+    apart, combined = pressure.apart_and_combined(pressure.patient_among_the_impatient, kubeconfig)
+    what = "`combine`, behind 50 impatient callers: seconds that a patient one waits"
+    yield at_most(what, combined, 1, f"{apart:.2f} without")
+    apart, combined = pressure.apart_and_combined(pressure.blocking_edits, kubeconfig)
+    yield at_least("`combine`, 100 edits that block for 50 ms: commits", combined, apart)
+    apart, combined = pressure.apart_and_combined(pressure.large_object, kubeconfig)
+    yield at_least("`combine`, 1,000 callers on 900 kB: commits", combined[0], apart[0])
+    yield at_most("The same: peak MB", combined[1] / 1e6, 100, f"{apart[1] / 1e6:.0f} without")
 
 
 def overhead_targets(kubeconfig):
@@ -98,10 +115,11 @@ def main():
     with ControlPlane() as plane:
         server = client.VersionApi(api_client(plane.kubeconfig)).get_code().git_version
         results = contention.measure(plane.kubeconfig, args.rounds, args.seconds)
-        busy = contention.beside_a_status_writer(plane.kubeconfig)
+        busy = pressure.beside_a_status_writer(plane.kubeconfig)
         targets = [
             *contention_targets(results),
-            *scope_targets(busy),
+            *busy_targets(busy),
+            *hard_combine_targets(plane.kubeconfig),
             *overhead_targets(plane.kubeconfig),
             *recovery_targets(plane),
         ]

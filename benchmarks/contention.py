@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import multiprocessing
 import statistics
-import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,6 @@ from kubernetes.aio import config as aio_config
 import kconflict
 from benchmarks import peers
 from tests.support.helpers import api_client
-from tests.support.objects import DEPLOYMENT
 
 # Processes, and threads in each. None stands for coroutines.
 SHAPES = {
@@ -176,41 +174,3 @@ def one_writer(kubeconfig, writes=1000):
             write()
             seconds.append(time.perf_counter() - began)
     return [statistics.median(seconds) for seconds in timings.values()]
-
-
-def beside_a_status_writer(kubeconfig, writes=100):
-    """By way of writing `spec.replicas`: the attempts and the seconds of each write."""
-    apps, theirs = (client.AppsV1Api(api_client(kubeconfig)) for _ in "ab")
-    where = (f"busy-{uuid.uuid4().hex[:8]}", "default")
-    apps.create_namespaced_deployment("default", DEPLOYMENT.manifest(where[0]))
-    ref, done = kconflict.ObjectRef(apps.read_namespaced_deployment, *where), threading.Event()
-
-    def rival():
-        for count in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
-            theirs.patch_namespaced_deployment_status(*where, {"status": {"replicas": count}})
-
-    def scale(deployment):
-        deployment.spec.replicas += 1
-
-    def plain_patch():
-        replicas = ref.get().spec.replicas + 1
-        began = time.perf_counter()
-        apps.patch_namespaced_deployment(*where, {"spec": {"replicas": replicas}})
-        return 1, time.perf_counter() - began
-
-    def update(**options):
-        began = time.perf_counter()
-        return ref.update(scale, **options).attempts, time.perf_counter() - began
-
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(rival)
-        try:
-            results = {
-                "`update`": [update() for _ in range(writes // 5)],  # Each can take seconds.
-                '`update(scope="/spec")`': [update(scope="/spec") for _ in range(writes)],
-                "The client's own patch": [plain_patch() for _ in range(writes)],
-            }
-        finally:
-            done.set()
-    assert ref.get().spec.replicas == 1 + sum(map(len, results.values())), "Lost or doubled."
-    return results

@@ -43,8 +43,15 @@ def writer(peer, core, name, is_async=False):
         ref, last = kconflict.ObjectRef(core.read_namespaced_config_map, name, "default"), [None]
         return lambda: last.append(ref.update(increment, seen=last.pop()))
     if peer == "official helper":
+        return retried(peer, lambda: plain(core, name), is_async)
+    return functools.partial(retried(peer, plain), core, name)
+
+
+def retried(peer, write, is_async=False):
+    """`write`, as another retry than kconflict runs it."""
+    if peer == "official helper":
         helper = (aio_retry if is_async else utils).retry_on_conflict
-        return lambda: helper(lambda: plain(core, name))
+        return lambda: helper(write)
     decorators = {
         "tenacity": tenacity.retry(
             retry=tenacity.retry_if_exception(is_409),
@@ -55,4 +62,4 @@ def writer(peer, core, name, is_async=False):
         "stamina": stamina.retry(on=is_409),
         "no retry": lambda function: function,
     }
-    return functools.partial(decorators[peer](plain), core, name)
+    return decorators[peer](write)

@@ -1,7 +1,5 @@
 """The results as Markdown tables and one chart."""
 
-import statistics
-
 import matplotlib
 from matplotlib.figure import Figure
 
@@ -49,20 +47,24 @@ def contention_table(results):
 
 
 def busy_table(results):
-    rows = []
-    for way, writes in results.items():
-        attempts, seconds = zip(*writes, strict=True)
-        median, worst = (f"{1000 * pick(seconds):.0f}" for pick in (statistics.median, max))
-        rows.append(
-            [way, len(writes), f"{statistics.mean(attempts):.2f}", max(attempts), median, worst]
-        )
     header = [
         "Beside a busy status writer",
-        "Writes",
-        "Attempts",
-        "Most attempts",
-        "p50 ms",
+        "Commits",
+        "Give-ups",
+        "Requests per commit",
+        "ms per commit",
         "Slowest ms",
+    ]
+    rows = [
+        [
+            way,
+            len(totals.latencies),
+            totals.give_ups,
+            f"{totals.cost:.2f}",
+            f"{1000 / totals.rate:.0f}",
+            f"{1000 * max(totals.latencies):.0f}",
+        ]
+        for way, totals in results.items()
     ]
     return table(header, rows)
 

@@ -82,6 +82,7 @@ class Retries:
     def __init__(self, deadline: Deadline, span: _telemetry.Span, subject: Address | str) -> None:
         self.attempts = 0
         self.rivals: set[str] = set()  # The field managers that were seen writing.
+        self._lost_to_the_status = 0  # Attempts that a writer of nothing but the status has beaten.
         self._deadline = deadline
         self._span = span
         self._subject = subject
@@ -98,6 +99,10 @@ class Retries:
     def begin_attempt(self) -> None:
         self.attempts += 1
         self._attempt_started = time.monotonic()
+
+    def note_status_writer(self) -> None:
+        """A read has shown that the last attempt lost to a rival who only wrote the status."""
+        self._lost_to_the_status = min(self._lost_to_the_status + 1, self.attempts - 1)
 
     @property
     def waiting_for(self) -> str:
@@ -138,9 +143,12 @@ class Retries:
         if _test_limits or self._again is None or self._again.at_once:
             return 0
         # A rival's attempt takes about as long as ours, so that is the scale to spread out on.
-        # The first retry is quick. One that fails too has met a crowd, and stays out of its way.
         unit = max(0.005, 2 * (time.monotonic() - self._attempt_started))
-        ceiling = _doubled(unit, 3 * (state.attempt_number - 1), self._deadline.policy.max_wait)
+        # The first retry is quick. One that fails too has met a crowd, and stays out of its way.
+        # But a controller that reports a status never backs off, so waiting for it gains little.
+        lost_to_the_crowd = state.attempt_number - 1 - self._lost_to_the_status
+        doublings = 3 * lost_to_the_crowd + self._lost_to_the_status / 10
+        ceiling = _doubled(unit, doublings, self._deadline.policy.max_wait)
         return max(0, min(random.uniform(ceiling / 2, ceiling), self._deadline.remaining))
 
     def _must_stop(self, state: tenacity.RetryCallState) -> bool:
@@ -174,8 +182,8 @@ class Retries:
         return (None, None) if isinstance(named, str) else (named.resource, named.name)
 
 
-def _doubled(start: float, times: int, cap: float) -> float:
-    return min(cap, math.ldexp(start, min(times, 64)))
+def _doubled(start: float, times: float, cap: float) -> float:
+    return min(cap, start * math.pow(2, min(times, 64)))
 
 
 def requeue_delay(count: int, *, first: float, cap: float) -> float:

@@ -5,6 +5,7 @@ This knows no operation. Each of those says what one attempt does, and `Call` ru
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from kconflict import _checks, _telemetry
@@ -13,6 +14,7 @@ from kconflict._clients.base import BoundClient
 from kconflict._concurrency import BoundedMap, run_sync
 from kconflict._errors import ObjectReplaced
 from kconflict._follow_up.table import TABLE
+from kconflict._json.diff import Change, Path
 from kconflict._json.encode import Json
 from kconflict._own_log import log
 from kconflict._retry import Deadline, Retries, RetryNeeded, RetryPolicy
@@ -21,7 +23,7 @@ from kconflict._transport.answers import Meaning
 from kconflict._transport.requester import Exchange, Requester
 from kconflict._writes.queue import QueueTicket
 from kconflict._writes.result import Outcome, WriteResult
-from kconflict._writes.rivals import rivals_between
+from kconflict._writes.rivals import is_only_the_status, rivals_behind
 
 # The answer to a dry run has an edit that was never stored, under a version that was.
 _dry_run_results = BoundedMap[int, None](10_000)
@@ -147,6 +149,7 @@ class Call:
         self.given_uid = uid or client.uid  # The user has asked for this very object.
         self.uid = self.given_uid  # The pinned one: if none was given, the first to be read.
         self.has_waited = False  # Whether another writer was ahead of it in the queue.
+        self.contested: Collection[Path] = ()  # The fields that its last refused write touched.
         self._last_read: ServerObject | None = None
 
     async def write(self, operation: Operation) -> WriteResult[Any]:
@@ -185,8 +188,8 @@ class Call:
         path = self.address.path(self.address.subresource)
         stored = self.object_in(await self.requester.read(self.address, path))
         self.pin(stored)
-        if self._last_read is not None:
-            self.retries.rivals |= rivals_between(self._last_read.json, stored.json)
+        if self._last_read is not None and self._last_read.uid == stored.uid:
+            self._note_rivals(Change.between(self._last_read.json, stored.json))
         self._last_read, self.requester.last_seen = stored, stored.json
         return stored
 
@@ -215,7 +218,13 @@ class Call:
         self.uid = stored.uid
 
     def unpin(self) -> None:
-        self.uid = self._last_read = None
+        self.uid = None
+
+    def _note_rivals(self, between_reads: Change) -> None:
+        self.retries.rivals |= rivals_behind(between_reads)
+        # One who writes the very fields that we do is a writer like us, also within the status.
+        if is_only_the_status(between_reads, but_not=self.contested):
+            self.retries.note_status_writer()
 
     async def _locate(self) -> None:
         address = await self.client.locate(self.requester.timeout)

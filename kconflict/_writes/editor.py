@@ -145,6 +145,7 @@ class Editor(Operation):
         """What the answer to a patch comes to. Raises if it is a refusal that no rival caused."""
         if done.meaning is Meaning.DONE:
             return self._finished(patch, done)
+        self.call.contested = patch.change.paths
         if done.meaning is Meaning.READ_AGAIN:
             return RetryNeeded(done.error())
         if done.meaning is Meaning.READ_AND_COMPARE:

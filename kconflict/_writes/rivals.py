@@ -1,19 +1,32 @@
 """Name the field managers behind a field, or behind the changes between two reads."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kconflict._json.diff import diff, steps
+from kconflict._json.diff import Change, Path, same, steps, value_at
 from kconflict._json.encode import Json
 
+# What the server moves along with any write. Without /status, a status moves the generation too.
+_BOOKKEEPING = {("metadata", key) for key in ("resourceVersion", "managedFields", "generation")}
 
-def rivals_between(old: Json, new: Json) -> set[str]:
+
+def is_only_the_status(change: Change, but_not: Iterable[Path]) -> bool:
+    """Whether `change` is to the status alone, and leaves the fields `but_not` as they were."""
+    paths = {path for path in change.paths if path[:2] not in _BOOKKEEPING}
+    is_status = bool(paths) and all(path[0] == "status" for path in paths)
+    return is_status and all(
+        same(value_at(change.before, path), value_at(change.after, path)) for path in but_not
+    )
+
+
+def rivals_behind(change: Change) -> set[str]:
+    old, new = change.before, change.after
     known = old["metadata"].get("managedFields") or []
     entries = new["metadata"].get("managedFields") or []
     # An entry's time counts whole seconds, so a busy rival's entry can look untouched. But it
     # also takes ownership of each field that it changes.
-    changed = [steps(op["path"]) for op in diff(old, new) if op["op"] != "remove"]
+    changed = [steps(op["path"]) for op in change.operations if op["op"] != "remove"]
     rivals = {owner for path in changed for owner in owners_of(new, path)}
     # An entry also shrinks, without a new time, when someone else takes a field from it.
     seen = {_stamp(entry) for entry in known}

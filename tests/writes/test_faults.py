@@ -1,12 +1,13 @@
 """Lost answers and a frozen server, over every client."""
 
+import random
 import traceback
 
 import pytest
 
 from kconflict import OutcomeUnknown, is_conflict
 from tests.support.clients import code_of, put, scale_up
-from tests.support.objects import SECRET
+from tests.support.objects import SECRET, WIDGET
 
 PASSWORD = "aHVudGVyMi1odW50ZXIy"
 
@@ -63,3 +64,34 @@ def test_lost_answer_to_a_delete_is_not_resent(client, web, relay):
     with pytest.raises(OutcomeUnknown):
         ref.delete()
     assert (web.exists(), len(relay.writes)) == (False, 1)
+
+
+def bump_status(obj):
+    obj.setdefault("status", {})["ours"] = obj.get("status", {}).get("ours", 0) + 1
+
+
+@pytest.mark.parametrize(
+    ("write", "path", "field", "is_gentle"),
+    [
+        (lambda ref: ref.update(scale_up), "/status", ("status", "theirs"), True),
+        (lambda ref: ref.create_or_update(scale_up, initial={}), "/status", ("status", "a"), True),
+        (lambda ref: ref.delete(), "/status", ("status", "theirs"), True),
+        (lambda ref: ref.update_status(bump_status), "/status", ("status", "theirs"), True),
+        (lambda ref: ref.update_status(bump_status), "/status", ("status", "ours"), False),
+        (lambda ref: ref.update(scale_up), "", ("spec", "replicas"), False),
+    ],
+)
+def test_wait_grows_gently_beside_a_status_writer_and_steeply_beside_a_writer_like_us(
+    thing, rest, dict_ref, relay, clock, monkeypatch, write, path, field, is_gentle
+):
+    widget, values = thing(WIDGET).create(), [14, 13, 12, 11, 10]
+    rest.merge(f"{widget.path}/status", {"status": {"ours": 0}})
+
+    def rival():
+        rest.merge(widget.path + path, {field[0]: {field[1]: values.pop()}})
+
+    relay.choose_fault = lambda method, _: rival if values and method != "GET" else None
+    monkeypatch.setattr(random, "uniform", max)
+    assert write(dict_ref(widget)).attempts == 6
+    gentle = [0.005 * 2 ** (n / 10) for n in range(5)]
+    assert clock.sleeps == pytest.approx(gentle if is_gentle else [0.005, 0.04, 0.32, 1, 1])
