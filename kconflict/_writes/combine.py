@@ -4,11 +4,15 @@ The writer who has the turn is the sender. It offers each writer behind it a slo
 as the edits so far have left it. Each such member runs its own edit, and waits for the batch's
 verdict. Until then nothing that it has found out is final, as it rests on edits that may yet be
 taken back.
+
+A batch holds up its first edits for the sake of its last, and each slot has a copy of the object.
+So it is bounded in time and in bytes. Whoever does not fit waits for the next one.
 """
 
 import asyncio
 import math
 import threading
+import time
 from collections.abc import Hashable, Iterator
 
 from kconflict._errors import OutcomeUnknown
@@ -22,8 +26,9 @@ from kconflict._writes.editor import Editor
 from kconflict._writes.ignored import is_blank
 from kconflict._writes.result import Outcome
 
-# How long the sender waits for one edit. That edit may need a lock which another member holds.
-_LONGEST_EDIT = 5.0
+_EDITING_PER_BATCH = 0.1  # Seconds. Once its edits have run for this long, a batch is sent.
+_LONGEST_EDIT = 0.25  # The wait for one edit, which may need a lock that another member holds.
+_MAX_BYTES = 4_000_000  # Of all the copies of the object that a batch hands out.
 
 # What became of a batch. With `StartOver`, the edits count for nothing, and are to run again.
 Verdict = AttemptResult | OutcomeUnknown
@@ -33,7 +38,8 @@ class CombiningEditor(Editor):
     """This editor shares its patch with those that are queued next to it."""
 
     slot: "BatchSlot | None" = None  # The latest that another sender has offered it.
-    batch_size = math.inf  # The largest batch that it sends or joins. A refusal halves it.
+    batch_size = math.inf  # The largest batch that it sends or joins. A failure halves it.
+    edit_took = 0.0  # Seconds, the last time that its edit ran.
 
     def may_go_early(self) -> bool:
         return self.slot is not None and self.slot.is_open
@@ -51,6 +57,13 @@ class CombiningEditor(Editor):
     def take_seen(self) -> ServerObject | None:
         known = super().take_seen()
         return None if known and self._has_members else known  # A batch shares one read.
+
+    async def plan(self, stored: ServerObject) -> Change:
+        began = time.monotonic()
+        try:
+            return await super().plan(stored)
+        finally:
+            self.edit_took = time.monotonic() - began
 
     async def edit(self, stored: ServerObject) -> AttemptResult:
         change = await self.plan(stored)
@@ -185,15 +198,12 @@ class Batch:
         call = self.sender.call
         self._slots.append(slot := BatchSlot(self, self.sender, self._stored))
         slot.result, self.wanted = own, own.after
-        is_sealed = False
         try:
             await self._gather()
-            is_sealed = self._seal()
-        finally:
-            if not is_sealed:
-                self._tell(StartOver())
-        if not is_sealed:
-            return StartOver()
+            self._seal()
+        except BaseException:  # The sender is cancelled, say. A smaller batch is sent sooner.
+            self._split()
+            raise
         if call.client.adapter.is_async:
             # Cancelling the sender must not cut off the others' write.
             self._sending = asyncio.ensure_future(self._send())
@@ -206,25 +216,45 @@ class Batch:
 
     async def _gather(self) -> None:
         call, offer = self.sender.call, self._stored
+        seconds, size = self.sender.edit_took, len(offer.content)
+        # Each writer keeps half of the time that it has left, for the batch to be sent in.
+        ends = time.monotonic() + call.deadline.remaining / 2
         for member in self.sender.members():
+            size += len(offer.content)
+            now = time.monotonic()
+            ends = min(ends, now + member.call.deadline.remaining / 2)
+            if seconds >= _EDITING_PER_BATCH or size > _MAX_BYTES or now >= ends:
+                return
             if self.wanted is not offer.json:
                 offer = ServerObject(go_json(self.wanted), self.wanted)
             self._slots.append(slot := BatchSlot(self, member, offer))
             member.slot = slot
             member.call.ticket.gate.wake()
-            patience = min(call.deadline.remaining / 2, _LONGEST_EDIT)
-            if not await call.ticket.wait(slot.is_answered, patience) or slot.verdict is not None:
-                self._slots.pop().tell(StartOver())
+            if not await call.ticket.wait(slot.is_answered, min(ends - now, _LONGEST_EDIT)):
+                member.batch_size = 1  # It is too slow to wait for again.
+                slot.tell(StartOver())
+            if slot.verdict is not None:
+                self._slots.pop()
                 return  # Those behind it keep their order.
-            if slot.result is None:
+            seconds += member.edit_took
+            if slot.result is None:  # Its writer has gone.
                 self._slots.pop().tell(StartOver())
             elif slot.change:
                 self.wanted = slot.change.after
 
-    def _seal(self) -> bool:
-        """From here on no edit can be taken back. False if one has been."""
-        held = [(one.claim() and one.editor.is_waiting) or not one.change for one in self._slots]
-        return all(held)
+    def _seal(self) -> None:
+        """From here on no edit can be taken back.
+
+        If one has been, the edits behind it rest on it, and run again. Those before it are sent,
+        the sender's among them, so every batch makes progress.
+        """
+        for at, slot in enumerate(self._slots[1:], start=1):
+            if not (slot.claim() and slot.editor.is_waiting) and slot.change:
+                self.wanted = slot.offered.json
+                self._slots, behind = self._slots[:at], self._slots[at:]
+                for later in behind:
+                    later.tell(StartOver())
+                return
 
     async def _send(self) -> Exchange | None:
         """Tell everyone the verdict. Returns the answer, if it is that of a busy server."""
@@ -263,7 +293,7 @@ class Batch:
         self._tell(verdict)
 
     def _split(self) -> None:
-        """Halve the batch, until the edit that the server refuses is alone and gets the error."""
+        """Start over with half the batch, until an edit that is refused is alone with its error."""
         for slot in self._slots:
             slot.editor.batch_size = len(self._slots) // 2
         self._tell(StartOver())

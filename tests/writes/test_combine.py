@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import gc
+import json
 import sys
 import threading
 import time
@@ -57,6 +58,13 @@ def combined(ref, *mutates, **options):
 
 def outcomes(futures):
     return [type(f.exception()).__name__ if f.exception() else f.result().outcome for f in futures]
+
+
+@pytest.fixture(autouse=True)
+def _no_hurry(monkeypatch):
+    """Or a busy machine would end a batch early."""
+    monkeypatch.setattr(combine, "_EDITING_PER_BATCH", 100)
+    monkeypatch.setattr(combine, "_LONGEST_EDIT", 100)
 
 
 @pytest.fixture
@@ -264,6 +272,46 @@ def test_cancelling_one_during_the_send_does_not_cut_off_the_others(relay, count
             return (await tasks[2]).object["data"]["log"]
 
     assert (asyncio.run(main()), len(relay.writes)) == ("abc", 1)
+
+
+@pytest.mark.parametrize(
+    ("cancelled", "patches"), [(0, ["bc", "bcd"]), (1, ["a", "acd"]), (2, ["ab", "abd"])]
+)
+def test_batch_that_loses_an_edit_makes_progress(relay, counter, cancelled, patches):
+    """The edits before the lost one go out. If it is the sender's, the next batch is smaller."""
+
+    async def main():
+        def last(obj):
+            tasks[cancelled].cancel()
+            append("d")(obj)
+
+        async with async_ref(relay, counter) as ref:
+            edits = [*map(append, "abc"), last]
+            tasks = [asyncio.create_task(ref.update(edit, combine=True)) for edit in edits]
+            await asyncio.wait(tasks)
+
+    asyncio.run(main())
+    sent = [json.loads(body)[0]["value"] for _, body in relay.sent]
+    assert sent == patches
+
+
+def test_batch_is_sent_once_its_edits_have_had_their_time(ref, relay, monkeypatch):
+    now = [1000]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(combine, "_EDITING_PER_BATCH", 3)
+
+    def slow(obj):
+        now[0] += 1
+        append("a")(obj)
+
+    assert outcomes(combined(ref, *[slow] * 7, timeout=1000)) == ["updated"] * 7
+    assert [json.loads(body)[0]["value"] for _, body in relay.sent] == ["a" * n for n in (3, 6, 7)]
+
+
+def test_batch_hands_out_few_copies_of_a_large_object(ref, counter, relay):
+    counter.merge({"data": {"padding": "x" * 900_000}})
+    assert outcomes(combined(ref, *map(append, "abcdefgh"))) == ["updated"] * 8
+    assert (counter.get()["data"]["log"], len(relay.writes)) == ("abcdefgh", 2)
 
 
 EDITS = st.lists(
