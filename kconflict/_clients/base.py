@@ -216,10 +216,6 @@ class ClientLibrary:
         """The apiVersion and the kind, where the class of `item` knows them."""
         return None
 
-    def kind_of_class(self, item: Any) -> str | None:
-        """The kind, where the name of the class of `item` gives no more than that."""
-        return None
-
     def drops_attributes(self, mapping: Any) -> bool:
         """Whether `mapping` lets an attribute be set as if it were a key, and does not store it."""
         return False

@@ -38,12 +38,14 @@ def names_in(item: Any) -> Names:
     return Names(api_version, kind, *map(metadata.get, ("namespace", "name", "uid")))
 
 
-def bind_object(item: Any, client: Any, *, is_async: bool) -> BoundClient:
+def bind_object(
+    item: Any, client: Any, default_namespace: str | None, *, is_async: bool
+) -> BoundClient:
     api_version, kind, namespace, name, uid = names_in(item)
     if not api_version or not kind:
         raise ValueError(
-            "The object has no apiVersion or no kind. Set both: a typed model that you have built "
-            "yourself, or taken from a list, lacks them."
+            "The object has no apiVersion or no kind. Set both: an item of a list lacks them, if "
+            "it is a dict."
         )
     if not name:
         raise ValueError("The object has no metadata.name. Set it: a generateName names no object.")
@@ -51,6 +53,14 @@ def bind_object(item: Any, client: Any, *, is_async: bool) -> BoundClient:
         _checks.text(label, value)
     if not _API_VERSION.fullmatch(api_version):
         raise ValueError('The apiVersion must look like "v1" or "apps/v1".')
+    if default_namespace is not None:
+        _checks.text("namespace", default_namespace)
+        if namespace and namespace != default_namespace:
+            raise ValueError(
+                f'The object is in the namespace "{namespace}", not in "{default_namespace}". '
+                "Leave namespace= out."
+            )
+        namespace = default_namespace
     library = library_of(item)
     client = library.client_of(item) if client is None else client
     adapter = _adapter(client)

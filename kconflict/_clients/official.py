@@ -40,6 +40,12 @@ from kconflict._concurrency import BoundedMap
 _PACKAGES = ("kubernetes", "kubernetes_asyncio")
 _BEFORE_KIND = re.compile(r"^\w*?V\d+(?:(?:alpha|beta)\d+)?")  # As in CoreV1Event.
 _RAW = {"_preload_content": False, "_return_http_data_only": True}
+# All that a read call needs of an ApiClient to say where it would go.
+_NO_CLIENT = SimpleNamespace(
+    configuration=SimpleNamespace(host=""),
+    client_side_validation=False,
+    select_header_accept=lambda accepts: "",
+)
 
 # The address and the model of each read call. A reconcile makes the same ref again and again, and
 # the client's checks are slow.
@@ -115,13 +121,21 @@ class Official(ClientLibrary):
         is_dynamic = _is_a(item, "ResourceInstance") or _is_a(item, "ResourceField")
         return item.to_dict() if is_dynamic else None
 
-    def kind_of_class(self, item: Any) -> str | None:
-        return _kind_of_model(_model_of(item) or "")
+    def type_of(self, item: Any) -> tuple[str, str] | None:
+        model = _model_of(item)
+        if model is None or not {"api_version", "kind"} <= model.attribute_map.keys():
+            return None
+        # What it says comes first, as a model may be borrowed for a custom resource of its shape.
+        if (item.api_version and item.kind) or (address := _address_of_model(model)) is None:
+            return None
+        if (item.kind or address.kind) != address.kind:
+            return None
+        return item.api_version or address.api_version, _kind_of_model(model.__name__)
 
     def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode | None:
         if (model := _model_of(item)) is None:
             return json.loads
-        return adapter.decoder(model) if isinstance(adapter, OpenApiAdapter) else None
+        return adapter.decoder(model.__name__) if isinstance(adapter, OpenApiAdapter) else None
 
     def adapter_for(self, client: Any) -> Adapter | None:
         if _is_a(client, "DynamicClient"):
@@ -151,10 +165,30 @@ def _package_of(api_client: object) -> str:
     raise TypeError("It has no real ApiClient behind it.")
 
 
-def _model_of(item: object) -> str | None:
-    """The name of the generated model that `item` is, or extends."""
-    generated = (cls for cls in type(item).__mro__ if ".client.models." in cls.__module__)
-    return next((cls.__name__ for cls in generated), None)
+def _model_of(item: object) -> Any:
+    """The generated model that `item` is, or extends. None if there is none."""
+    return next((cls for cls in type(item).__mro__ if ".client.models." in cls.__module__), None)
+
+
+@functools.cache
+def _address_of_model(model: type) -> Address | None:
+    """That of the client's own call which reads such an object. None if it has no such call."""
+    package = model.__module__.partition(".models.")[0]
+    client = importlib.import_module(package)
+    kind = _kind_of_model(model.__name__)
+    version = re.sub(r"^\w*?(?=V\d)", "", model.__name__.removesuffix(kind))
+    readers = {f"read{kind}".lower(), f"readnamespaced{kind}".lower()}
+    # The newer client loads an API when it is first named, which is slow. So the likeliest first.
+    names = [name for name in dir(client) if name.endswith(f"{version}Api")]
+    names.sort(key=lambda name: (name not in vars(client), not name.startswith(("Core", "Apps"))))
+    for api_class in (getattr(client, name) for name in names):
+        for name, method in vars(api_class).items():
+            if name.replace("_", "") in readers:
+                args = ("name", "namespace") if "_namespaced_" in name else ("name",)
+                address, returns = _address_and_model(method, name, api_class(_NO_CLIENT), args, {})
+                if returns == model.__name__:
+                    return address
+    return None
 
 
 def _kind_of_model(model: str) -> str:

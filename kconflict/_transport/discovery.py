@@ -24,7 +24,8 @@ async def with_plural(requester: Requester, address: Address) -> Address:
         )
     if found["namespaced"] and not address.namespace:
         raise BadEdit(
-            f'{kind} is namespaced, but "{address.name}" has no metadata.namespace. Set it.'
+            f'{kind} is namespaced, but "{address.name}" has no metadata.namespace. Set it, or '
+            "pass namespace= to of()."
         )
     namespace = address.namespace if found["namespaced"] else None
     return address._replace(plural=found["name"], namespace=namespace).checked()

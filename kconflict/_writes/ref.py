@@ -124,24 +124,29 @@ class ObjectRef(Generic[T]):
 
     @overload
     @classmethod
-    def of(cls, obj: Mapping[str, Any], client: object = None) -> "ObjectRef[dict[str, Any]]": ...
+    def of(
+        cls, obj: Mapping[str, Any], client: object = None, *, namespace: str | None = None
+    ) -> "ObjectRef[dict[str, Any]]": ...
     @overload
     @classmethod
-    def of(cls, obj: U, client: object = None) -> "ObjectRef[U]": ...
+    def of(
+        cls, obj: U, client: object = None, *, namespace: str | None = None
+    ) -> "ObjectRef[U]": ...
     @classmethod
-    def of(cls, obj: Any, client: object = None) -> Any:
+    def of(cls, obj: Any, client: object = None, *, namespace: str | None = None) -> Any:
         """The ref of an object in hand: a dict, kopf's `body`, or any client's object.
 
         It pins the object's uid, if it has one. `mutate` gets the same type, or a dict for a
-        mapping. Objects of kr8s and pykube need no `client`. The plural is looked up at first use.
+        mapping. Objects of kr8s and pykube need no `client`. `namespace` is for an object that has
+        none. The plural is looked up at first use.
 
         Raises:
-            ValueError: It has no kind or name. At first use: the server does not have the kind,
-                or the object lacks a namespace that it needs.
+            ValueError: It has no kind or name, or is in another `namespace`. At first use: the
+                server does not have the kind, or the object lacks a namespace that it needs.
             TypeError: `client` is missing, is no client, or is async.
         """
         ref = cls.__new__(cls)
-        ref._client = bind_object(obj, client, is_async=False)
+        ref._client = bind_object(obj, client, namespace, is_async=False)
         return ref
 
     def get(
@@ -364,16 +369,18 @@ class AsyncObjectRef(Generic[T]):
     @overload
     @classmethod
     def of(
-        cls, obj: Mapping[str, Any], client: object = None
+        cls, obj: Mapping[str, Any], client: object = None, *, namespace: str | None = None
     ) -> "AsyncObjectRef[dict[str, Any]]": ...
     @overload
     @classmethod
-    def of(cls, obj: U, client: object = None) -> "AsyncObjectRef[U]": ...
+    def of(
+        cls, obj: U, client: object = None, *, namespace: str | None = None
+    ) -> "AsyncObjectRef[U]": ...
     @classmethod
-    def of(cls, obj: Any, client: object = None) -> Any:
+    def of(cls, obj: Any, client: object = None, *, namespace: str | None = None) -> Any:
         """`ObjectRef.of`, for an async client. It is not awaited."""
         ref = cls.__new__(cls)
-        ref._client = bind_object(obj, client, is_async=True)
+        ref._client = bind_object(obj, client, namespace, is_async=True)
         return ref
 
     async def get(

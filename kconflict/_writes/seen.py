@@ -7,7 +7,7 @@ from typing import Any
 
 from kconflict._address import Address
 from kconflict._clients.from_object import names_in
-from kconflict._clients.registry import as_mapping, fields_of, library_of
+from kconflict._clients.registry import as_mapping, fields_of
 from kconflict._errors import BadEdit
 from kconflict._json.diff import ABSENT, Change, resolve, steps
 from kconflict._json.encode import Json, ModelJson, go_json, go_time, to_json
@@ -38,8 +38,7 @@ async def checked_uid(
         (names.uid, pinned or names.uid),
     )
     is_it = all(given in (None, own) for given, own in compared)
-    kind = names.kind or library_of(seen).kind_of_class(seen)  # An item of a list has none.
-    if not is_it or (kind and not await _is_kind_of(kind, address, requester)):
+    if not is_it or (names.kind and not await _is_kind_of(names.kind, address, requester)):
         raise BadEdit(f"seen is another object than {address}. Nothing was written.")
     return names.uid or pinned
 
@@ -57,7 +56,10 @@ def as_stored(seen: object, address: Address) -> ServerObject | None:
     """None if it cannot stand in for a read."""
     item = to_json(seen)
     metadata = item["metadata"]
-    is_same_version = address.subresource or item.get("apiVersion") in (None, address.api_version)
+    is_same_version = address.subresource or names_in(seen).api_version in (
+        None,
+        address.api_version,
+    )
     if not (metadata.get("uid") and metadata.get("resourceVersion") and is_same_version):
         return None
     stored = ServerObject(go_json(item), _marked(item, itertools.count()), is_seen=True)

@@ -8,6 +8,7 @@ from kconflict import _telemetry as telemetry
 from kconflict._address import Address
 from kconflict._clients import official
 from kconflict._clients.base import Reply
+from kconflict._clients.from_object import names_in
 from kconflict._clients.official import OpenApiAdapter
 from kconflict._clients.registry import answer_of
 from kconflict._follow_up import refusals, watch

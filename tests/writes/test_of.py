@@ -1,5 +1,7 @@
 """A ref from an object in hand."""
 
+import importlib
+import re
 import types
 import uuid
 from unittest import mock
@@ -9,11 +11,11 @@ import pytest
 from kubernetes import client as k8s
 
 from kconflict import AsyncObjectRef, KConflictError, ObjectRef, ObjectReplaced
-from tests.support import objects
+from tests.support import clients, objects
 from tests.support.clients import dig, raises_http, scale_up
 from tests.support.helpers import api_client
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, NODE, Kind, Thing
-from tests.support.private import discovery
+from tests.support.private import discovery, names_in
 from tests.support.rest import Rest
 
 
@@ -71,7 +73,13 @@ def test_adopted_object_of_a_cluster_wide_kind(thing, api, logged):
     ("item", "error", "says"),
     [
         ({"metadata": {"name": "a"}, "apiVersion": "v1"}, ValueError, "no kind"),
-        (k8s.V1Pod(metadata=k8s.V1ObjectMeta(name="a")), ValueError, "no kind"),
+        (k8s.V1Pod(metadata=k8s.V1ObjectMeta(name="a")), ValueError, "is namespaced"),
+        (
+            k8s.V1Pod(kind="Widget", metadata=k8s.V1ObjectMeta(name="a")),
+            ValueError,
+            "no apiVersion",
+        ),
+        (k8s.V1PodTemplateSpec(metadata=k8s.V1ObjectMeta(name="a")), ValueError, "no kind"),
         ({"apiVersion": "v1", "kind": "Pod"}, ValueError, "metadata.name"),
         (DEPLOYMENT.manifest("a"), ValueError, "is namespaced"),
         (DEPLOYMENT.manifest("a/b", namespace="a"), ValueError, "name"),
@@ -117,3 +125,77 @@ def test_of_two_resources_of_one_kind_the_readable_one_is_meant(fake, monkeypatc
     ]
     monkeypatch.setitem(discovery._cache, (fake.url, template.api_version), resources)
     assert ObjectRef.of(item.get(), fake.api_client()).add_finalizer("a.io/b").outcome == "updated"
+
+
+TYPED = [name for name in clients.NAMES if name.endswith(":typed")]
+
+
+@pytest.mark.parametrize("client", TYPED, indirect=True)
+def test_item_of_a_list_and_a_model_that_was_built(client, web, relay):
+    models = client._module("client")
+    [item] = client.call(
+        models.AppsV1Api(client.api).list_namespaced_deployment, web.namespace
+    ).items
+    ref = client.of(item)
+    ref.get()
+    relay.requests.clear()
+    assert (item.kind, ref.update(scale_up, seen=item).outcome) == (None, "updated")
+    assert (web.replicas, len(relay.requests)) == (2, 1)
+
+    built = models.V1Secret(metadata=models.V1ObjectMeta(name="built"), string_data={"a": "b"})
+    secret = clients.Blocking(client._ref_class.of(built, client.api, namespace=web.namespace))
+    assert secret.create_if_absent(built).outcome == "created"
+    assert secret.apply(built, field_manager="a").object.data == {"a": "Yg=="}
+    assert (built.kind, built.metadata.namespace) == (None, None)
+    with pytest.raises(ValueError, match="another apiVersion"):
+        ref.apply(models.V1Secret(), field_manager="a")
+
+
+@pytest.mark.parametrize("package", [name.partition(":")[0] for name in TYPED])
+def test_every_model_that_the_server_stores_knows_its_type(package, rest):
+    models = importlib.import_module(f"{package}.client")
+    groups = rest.get("/apis")["groups"]
+    versions = ["v1", *(one["groupVersion"] for group in groups for one in group["versions"])]
+    served = {
+        (version, resource["kind"])
+        for version in versions
+        if "example.com" not in version
+        for resource in rest.get(f"/api{'s' * ('/' in version)}/{version}")["resources"]
+        if "get" in resource["verbs"] and "/" not in resource["name"]
+    }
+    kinds, found = {kind for _, kind in served}, set()
+    for name in dir(models):
+        if (match := re.fullmatch(r"(?:Core|Events)?V\d(\w+)", name)) and match[1] in kinds:
+            model = getattr(models, name)
+            item = (
+                model.model_construct()
+                if hasattr(model, "model_construct")
+                else model.__new__(model)
+            )
+            vars(item).update({f"_{field}": None for field in model.attribute_map})
+            vars(item).update(dict.fromkeys(model.attribute_map))
+            found.add(names_in(item)[:2])
+    assert found <= served
+    assert {kind for _, kind in served - found if hasattr(models, f"V1{kind}")} == set()
+    assert {("v1", "Event"), ("events.k8s.io/v1", "Event")} <= found
+
+
+def test_seen_model_of_another_api_version_is_read_again(api, relay, namespace):
+    target = {"kind": "Deployment", "name": "web", "apiVersion": "apps/v1"}
+    manifest = {"metadata": {"name": "a"}, "spec": {"maxReplicas": 2, "scaleTargetRef": target}}
+    v1 = k8s.AutoscalingV1Api(api)
+    v1.create_namespaced_horizontal_pod_autoscaler(namespace, manifest)
+    [old] = v1.list_namespaced_horizontal_pod_autoscaler(namespace).items
+    v2 = k8s.AutoscalingV2Api(api_client(relay.kubeconfig))
+    ObjectRef(v2.read_namespaced_horizontal_pod_autoscaler, "a", namespace).add_finalizer(
+        "a.io/b", seen=old
+    )
+    assert [method for method, _ in relay.requests] == ["GET", "PATCH"]
+
+
+def test_namespace_may_repeat_the_objects_but_not_contradict_it(counter, api):
+    assert ObjectRef.of(counter.get(), api, namespace=counter.namespace).get() == counter.get()
+    with pytest.raises(ValueError, match='not in "other"'):
+        ObjectRef.of(counter.get(), api, namespace="other")
+    with pytest.raises(ValueError, match="namespace must not be empty"):
+        ObjectRef.of(counter.get(), api, namespace="")

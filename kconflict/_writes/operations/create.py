@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from kconflict._address import Address
 from kconflict._clients.base import complaint
-from kconflict._clients.registry import as_mapping
+from kconflict._clients.registry import as_mapping, library_of
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json, go_json, to_json
 from kconflict._retry import RetryNeeded
@@ -155,6 +155,8 @@ def _manifest_for(address: Address, name: str, manifest: object) -> Json:
             f"{name} must be a manifest, as a dict or a model, not {type(manifest).__name__}."
         )
     body = to_json(manifest)
+    if own_type := library_of(manifest).type_of(manifest):  # A model need not say what it is.
+        body["apiVersion"], body["kind"] = own_type
     metadata = body["metadata"] = body.get("metadata") or {}
     for part, key, own in (
         (body, "apiVersion", address.api_version),
