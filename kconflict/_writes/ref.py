@@ -270,6 +270,7 @@ class ObjectRef(Generic[T]):
         *,
         field_manager: str,
         force: bool = False,
+        take_over: Sequence[str] = (),
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
@@ -280,11 +281,15 @@ class ObjectRef(Generic[T]):
         A field that another manager owns is the client's own 409, unless `force` takes it over.
         Like `create_or_update`, it creates a missing object and waits for a terminating one.
 
+        `take_over` names the managers that have written the object before, with a create, a
+        replace or a patch. What they own, but for the status, first becomes `field_manager`'s, so
+        that it is removed if `manifest` does not have it.
+
         Raises:
             ValueError: `manifest` names another object.
         """
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        return run_sync(call.write(Apply(manifest, field_manager, force)))
+        return run_sync(call.write(Apply(manifest, field_manager, force, take_over)))
 
     def create_if_absent(
         self,
@@ -488,6 +493,7 @@ class AsyncObjectRef(Generic[T]):
         *,
         field_manager: str,
         force: bool = False,
+        take_over: Sequence[str] = (),
         timeout: float | None = 30,
         attempts: int | None = None,
         max_wait: float = 1,
@@ -495,7 +501,7 @@ class AsyncObjectRef(Generic[T]):
     ) -> WriteResult[T]:
         """`ObjectRef.apply`, awaited."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        return await call.write(Apply(manifest, field_manager, force))
+        return await call.write(Apply(manifest, field_manager, force, take_over))
 
     async def create_if_absent(
         self,

@@ -9,6 +9,7 @@ from kconflict._transport.requester import Exchange
 from kconflict._writes import fights, ignored
 from kconflict._writes.call import AttemptResult, Call, Finished, ServerObject
 from kconflict._writes.operations.create import CreatingOperation, complete, conclude_create
+from kconflict._writes.operations.take_over import handed_over, parse_managers
 from kconflict._writes.result import Outcome
 from kconflict._writes.rivals import owners_of
 
@@ -21,10 +22,14 @@ class Apply(CreatingOperation):
 
     name = "apply"
 
-    def __init__(self, manifest: object, field_manager: str, force: bool) -> None:
+    def __init__(
+        self, manifest: object, field_manager: str, force: bool, take_over: object
+    ) -> None:
         _checks.text("field_manager", field_manager)
         if not isinstance(force, bool):
             raise TypeError(f"force must be True or False, not {type(force).__name__}.")
+        self._old_managers = parse_managers(take_over)
+        self._has_taken_over = False
         self._manifest, self._manager = manifest, field_manager
         self._query = {"fieldManager": field_manager, **({"force": "true"} if force else {})}
 
@@ -35,6 +40,15 @@ class Apply(CreatingOperation):
         return await conclude_create(self.call, self._body, await self._send(_ONLY_IF_ABSENT))
 
     async def if_present(self, stored: ServerObject) -> AttemptResult:
+        entries = stored.metadata.get("managedFields") or []
+        if (wanted := handed_over(entries, self._old_managers, self._manager)) is not None:
+            done = await self._send_owners(stored, wanted)
+            if done.meaning is Meaning.READ_AGAIN:
+                return RetryNeeded(done.error())
+            stored, self._has_taken_over = self.call.object_in(done), True
+        return await self._apply_to(stored)
+
+    async def _apply_to(self, stored: ServerObject) -> AttemptResult:
         call = self.call
         # The version tells our write from a rival's for certain, but is not worth two conflicts.
         by_version = call.retries.attempts == 1
@@ -51,7 +65,16 @@ class Apply(CreatingOperation):
         has_changed = _note_changes(call, self._manager, stored, written)
         if by_version and not call.client.adapter.dry_run:
             has_changed = written.version != stored.version
+        has_changed |= self._has_taken_over
         return Finished(Outcome.UPDATED if has_changed else Outcome.UNCHANGED, written)
+
+    async def _send_owners(self, stored: ServerObject, entries: list[Json]) -> Exchange:
+        patch: list[Json] = [
+            {"op": "replace", "path": "/metadata/managedFields", "value": entries},
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": stored.version},
+        ]
+        address = self.call.address
+        return await self.call.requester.write(address, "PATCH", address.path(), patch)
 
     async def _send(self, guard: Json) -> Exchange:
         address = self.call.address
