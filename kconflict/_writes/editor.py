@@ -1,6 +1,7 @@
 """Edit an object that exists: read it, work out the change, and send that as a guarded patch."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from kconflict._clients.registry import answer_of
@@ -150,10 +151,20 @@ class Editor(Operation):
             return RetryNeeded(done.error())
         if done.meaning is Meaning.READ_AND_COMPARE:
             return await self._read_and_compare(patch, done)
-        if self.subresource == "status" and done.reply.status == 404:
-            await self.call.read()  # /status says "not found" for a missing subresource too.
+        if self.subresource == "status" and await self._lacks_status(done):
             raise ignored.no_status_subresource(self.call.address) from done.error()
         raise self.call.failure(done)
+
+    async def _lacks_status(self, refused: Exchange) -> bool:
+        call = self.call
+        if refused.reply.status == 404:
+            await call.read()  # /status says "not found" for a missing object too.
+            return True
+        # RBAC answers before the server looks for the subresource.
+        if refused.reply.status == 403 and not call.address.is_built_in:
+            with suppress(Exception):  # The refusal is the error to raise.
+                return await discovery.lacks_status(call.requester, call.address)
+        return False
 
     async def _read_and_compare(self, patch: GuardedPatch, done: Exchange) -> AttemptResult:
         """A failed `test` and a webhook's denial do not say whether a rival is to blame."""
@@ -211,7 +222,6 @@ class Editor(Operation):
             result = await self.edit_once()
         except Exception as error:
             answer = answer_of(error.__cause__ or error)
-            # RBAC answers before the server looks for the subresource.
             may_lack_it = not was_inline and answer is not None and answer.code in (403, 404)
             if not may_lack_it or not await discovery.lacks_status(call.requester, call.address):
                 raise

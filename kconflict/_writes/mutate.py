@@ -33,9 +33,10 @@ def update_status_method(mutate: Callback) -> EditMethod:
 
 
 def mutating(mutate: Callback) -> Edit:
-    if as_mapping(mutate) is not None:
+    if as_mapping(mutate) is not None or isinstance(mutate, list):
         raise TypeError(
-            f"mutate takes a function, not {type(mutate).__name__}. To write a manifest, use "
+            f"mutate takes a function, not {type(mutate).__name__}. A fixed patch cannot conflict, "
+            "so send it with the client's own patch call. To write a whole manifest, use "
             "apply(manifest, field_manager=...)."
         )
     _checks.function("mutate", mutate)

@@ -368,3 +368,16 @@ def test_exception_that_is_a_frozen_dataclass_passes_through(ref):
 
     with pytest.raises(Frozen):
         retry_on_conflict(ref.update)(mutate)
+
+
+@pytest.mark.parametrize("patch", [{"spec": {"replicas": 2}}, [{"op": "remove", "path": "/data"}]])
+def test_fixed_patch_is_sent_to_the_clients_own_call(counter, ref_to, patch):
+    with pytest.raises(TypeError, match=r"fixed patch cannot conflict.*client's own patch"):
+        ref_to(counter).update(patch)
+
+
+def test_finalizer_in_a_namespaces_spec_is_pointed_out(rest, api, namespace):
+    ref = ObjectRef.of(rest.get(f"/api/v1/namespaces/{namespace}"), api)
+    with pytest.raises(ValueError, match=r"spec\.finalizers.*replace_namespace_finalize"):
+        ref.remove_finalizer("kubernetes")
+    assert ref.remove_finalizer("example.com/absent").outcome == "unchanged"

@@ -142,6 +142,11 @@ def test_rights_to_the_status_are_needed_only_where_there_is_a_subresource(thing
     rest.create(f"{rbac}/clusterrolebindings", name | to)
     eventually(lambda: Rest(plane.url, plane.token_nobody, plane.ca).exists(gizmo.path))
     nobody = api_client(plane.kubeconfig_nobody)
+    report = lambda obj: obj.update(status={"ready": True})  # noqa: E731
+    with pytest.raises(KConflictError, match=r"no status subresource.*with update\(\)"):
+        ObjectRef.of(gizmo.get(), nobody).update_status(report)
+    with pytest.raises(Exception, match="widgets/status"):
+        ObjectRef.of(widget.get(), nobody).update_status(report)
     assert ObjectRef.of(gizmo.get(), nobody).set_condition("A", True).outcome == "updated"
     with pytest.raises(Exception, match="widgets/status"):
         ObjectRef.of(widget.get(), nobody).set_condition("A", True)

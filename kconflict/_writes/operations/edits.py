@@ -1,6 +1,8 @@
 """The edits that kconflict makes itself: those of finalizers and of conditions."""
 
 from kconflict import _checks
+from kconflict._address import Address
+from kconflict._errors import BadEdit
 from kconflict._json.encode import Json
 from kconflict._writes import conditions
 from kconflict._writes.call import Call, ServerObject
@@ -11,6 +13,8 @@ def set_finalizer(finalizer: str, *, present: bool) -> EditMethod:
     _checks.text("The finalizer", finalizer)
 
     async def edit(call: Call, stored: ServerObject) -> Json:
+        if not present and call.address.resource == "namespaces":
+            _refuse_finalizer_in_spec(finalizer, stored, call.address)
         return _with_finalizer(finalizer, present, stored.json)
 
     name = "add_finalizer" if present else "remove_finalizer"
@@ -36,6 +40,17 @@ def set_condition(
         return conditions.with_condition(condition, stored.json, call.address)
 
     return EditMethod("set_condition", edit, "status", sets_a_condition=True)
+
+
+def _refuse_finalizer_in_spec(finalizer: str, namespace: ServerObject, address: Address) -> None:
+    """A Namespace has a second list of finalizers, which only /finalize writes."""
+    is_in_spec = finalizer in (namespace.json.get("spec", {}).get("finalizers") or ())
+    if is_in_spec and finalizer not in (namespace.metadata.get("finalizers") or ()):
+        raise BadEdit(
+            f'The finalizer "{finalizer}" of {address} is in spec.finalizers, not in '
+            "metadata.finalizers. Remove it with the client's replace_namespace_finalize. Nothing "
+            "was written."
+        )
 
 
 def _with_finalizer(finalizer: str, present: bool, item: Json) -> Json:
