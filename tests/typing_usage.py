@@ -18,12 +18,37 @@ def official(apps: AppsV1Api, name: Any) -> None:
     assert_type(web.update(lambda obj: assert_type(obj, V1Deployment)).object, V1Deployment)
     assert_type(web.delete().object, V1Deployment | None)
     web.update(str.upper)  # type: ignore[arg-type]
+    web.update(
+        lambda obj: obj.spec and obj.spec.template.spec and obj.spec.template.spec.containers.pop()
+    )
+    web.delete(only_if=lambda obj: obj.metadata and obj.metadata.labels)
+
+    async def edit(deployment: V1Deployment) -> None: ...
+
+    web.update(edit)  # type: ignore[arg-type]
+    web.update_status(edit)  # type: ignore[arg-type]
+    web.create_or_update(edit, initial={})  # type: ignore[arg-type]
+    web.delete(only_if=edit)  # type: ignore[arg-type]
 
 
 def custom_object(custom: CustomObjectsApi, name: Any) -> None:
     read = custom.get_namespaced_custom_object
     widget = kconflict.ObjectRef(read, "example.com", "v1", "default", "widgets", name)
     widget.update(lambda obj: obj["spec"].update(replicas=1))
+    assert_type(widget, kconflict.ObjectRef[dict[str, Any]])
+    gizmo = kconflict.ObjectRef(custom.get_cluster_custom_object, "a.io", "v1", "gizmos", "a")
+    assert_type(gizmo.update(lambda obj: obj["spec"].pop("a")).object, dict[str, Any])
+
+    async def edit(obj: dict[str, Any]) -> dict[str, Any]:
+        return obj
+
+    widget.update(edit)  # type: ignore[arg-type]
+
+
+async def custom_object_async(custom: aio.CustomObjectsApi) -> None:
+    read = custom.get_namespaced_custom_object
+    widget = kconflict.AsyncObjectRef(read, "example.com", "v1", "default", "widgets", "a")
+    assert_type(await widget.get(), dict[str, Any])
 
 
 async def official_async(apps: aio.AppsV1Api) -> None:
@@ -64,6 +89,7 @@ async def decorated() -> None:
 
 def in_hand(api: ApiClient, deployment: V1Deployment, body: kopf.Body) -> None:
     assert_type(kconflict.ObjectRef.of(deployment, api).get(), V1Deployment)
+    assert_type(kconflict.ObjectRef.of(deployment, api, namespace="a").get(), V1Deployment)
     ref = kconflict.ObjectRef.of(body, api)
     assert_type(ref.apply({"spec": {}}, field_manager="a").object, dict[str, Any])
     ref.update(lambda obj: obj["spec"].clear(), scope="/spec", seen=body, combine=True)

@@ -7,10 +7,11 @@ calls, their calls for custom objects, and their dynamic clients.
 import copy
 import functools
 import importlib
+import importlib.resources
 import inspect
 import json
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from http.client import responses
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -173,15 +174,9 @@ def _model_of(item: object) -> Any:
 @functools.cache
 def _address_of_model(model: type) -> Address | None:
     """That of the client's own call which reads such an object. None if it has no such call."""
-    package = model.__module__.partition(".models.")[0]
-    client = importlib.import_module(package)
     kind = _kind_of_model(model.__name__)
-    version = re.sub(r"^\w*?(?=V\d)", "", model.__name__.removesuffix(kind))
     readers = {f"read{kind}".lower(), f"readnamespaced{kind}".lower()}
-    # The newer client loads an API when it is first named, which is slow. So the likeliest first.
-    names = [name for name in dir(client) if name.endswith(f"{version}Api")]
-    names.sort(key=lambda name: (name not in vars(client), not name.startswith(("Core", "Apps"))))
-    for api_class in (getattr(client, name) for name in names):
+    for api_class in _apis_that_mention(model):
         for name, method in vars(api_class).items():
             if name.replace("_", "") in readers:
                 args = ("name", "namespace") if "_namespaced_" in name else ("name",)
@@ -189,6 +184,16 @@ def _address_of_model(model: type) -> Address | None:
                 if returns == model.__name__:
                     return address
     return None
+
+
+def _apis_that_mention(model: type) -> Iterator[type]:
+    """To import every API of the newer client takes many seconds. To search their text does not."""
+    apis = importlib.import_module(model.__module__.partition(".models.")[0] + ".api")
+    mention = re.compile(rf"{model.__name__}\b")
+    for file in importlib.resources.files(apis).iterdir():
+        if file.name.endswith("_api.py") and mention.search(file.read_text("utf-8")):
+            module = importlib.import_module(f"{apis.__name__}.{file.name.removesuffix('.py')}")
+            yield from (value for name, value in vars(module).items() if name.endswith("Api"))
 
 
 def _kind_of_model(model: str) -> str:

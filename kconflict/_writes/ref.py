@@ -2,8 +2,11 @@
 
 import functools
 import inspect
+import re
 import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Sized
+from datetime import date
+from enum import Enum
 from typing import Any, Generic, Literal, Protocol, TypeVar, cast, overload
 
 from kconflict import _stack
@@ -36,6 +39,21 @@ class _CustomObjectGet(Protocol):
     """This is a read call for custom objects. It returns a dict, though it declares `object`."""
 
     def __call__(self, group: str, version: str, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class _Model(Protocol):
+    """This is any client's model of an object, or of a part of one."""
+
+    def to_dict(self) -> Any: ...
+
+
+# What a typed read call returns. Without the bound, a call for custom objects would fit too, and
+# mypy makes Any of a call that fits two overloads.
+Read = TypeVar("Read", bound=_Model | Sized)
+
+# What a sync ref's callback may return. Types cannot say "anything but", so this lists all that an
+# object holds, as a lambda that ends in `pop` or `setdefault` returns that.
+_NoCoroutine = Sized | float | date | Enum | _Model | re.Match[str] | None
 
 
 def _editor_for(method: EditMethod, scope: object, seen: object, combine: object) -> Editor:
@@ -118,7 +136,9 @@ class ObjectRef(Generic[T]):
     @overload
     def __init__(self, read: _GetByClass, res: type[T], /, *args: Any, **kwargs: Any) -> None: ...
     @overload
-    def __init__(self, read: Callable[..., T], /, *args: Any, **kwargs: Any) -> None: ...
+    def __init__(
+        self: "ObjectRef[Read]", read: Callable[..., Read], /, *args: Any, **kwargs: Any
+    ) -> None: ...
     def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
         self._client = bind_read(read, args, kwargs, is_async=False)
 
@@ -163,7 +183,7 @@ class ObjectRef(Generic[T]):
 
     def update(
         self,
-        mutate: Callable[[T], object],
+        mutate: Callable[[T], T | _NoCoroutine],
         *,
         scope: str | Sequence[str] | None = None,
         seen: object = None,
@@ -187,7 +207,7 @@ class ObjectRef(Generic[T]):
 
     def update_status(
         self,
-        mutate: Callable[[T], object],
+        mutate: Callable[[T], T | _NoCoroutine],
         *,
         scope: str | Sequence[str] | None = None,
         seen: object = None,
@@ -310,7 +330,7 @@ class ObjectRef(Generic[T]):
 
     def create_or_update(
         self,
-        mutate: Callable[[T], object],
+        mutate: Callable[[T], T | _NoCoroutine],
         *,
         initial: T | Mapping[str, Any],
         timeout: float | None = 30,
@@ -332,7 +352,7 @@ class ObjectRef(Generic[T]):
     def delete(
         self,
         *,
-        only_if: Callable[[T], object] | None = None,
+        only_if: Callable[[T], T | _NoCoroutine] | None = None,
         propagation_policy: Propagation | None = None,
         grace_period_seconds: int | None = None,
         timeout: float | None = 30,
@@ -367,7 +387,13 @@ class AsyncObjectRef(Generic[T]):
     @overload
     def __init__(self, read: _GetByClass, res: type[T], /, *args: Any, **kwargs: Any) -> None: ...
     @overload
-    def __init__(self, read: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> None: ...
+    def __init__(
+        self: "AsyncObjectRef[Read]",
+        read: Callable[..., Awaitable[Read]],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None: ...
     def __init__(self, read: Any, /, *args: Any, **kwargs: Any) -> None:
         self._client = bind_read(read, args, kwargs, is_async=True)
 

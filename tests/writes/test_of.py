@@ -167,6 +167,8 @@ def test_every_model_that_the_server_stores_knows_its_type(package, rest):
     for name in dir(models):
         if (match := re.fullmatch(r"(?:Core|Events)?V\d(\w+)", name)) and match[1] in kinds:
             model = getattr(models, name)
+            if "kind" not in model.attribute_map:  # A Pod's spec has a ResourceClaim of its own.
+                continue
             item = (
                 model.model_construct()
                 if hasattr(model, "model_construct")
