@@ -5,6 +5,7 @@ validation:
   anchors: warn
 nav:
   - index.md
+  - adopting.md
   - writes.md
   - fewer-conflicts.md
   - logging.md

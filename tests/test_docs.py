@@ -48,14 +48,13 @@ def test_page(page, plane, rest, tmp_path):
 
 def check_quickstart(code, output):
     assert code == 0, output
-    rows = re.findall(r"^(?:usual|kconflict) +(\d+) +(\d+) +(\d+) +(\d+)$", output, re.MULTILINE)
-    (commits, failed, _, errors), ours = (tuple(map(int, row)) for row in rows)
-    assert commits + failed == 40
-    assert errors == failed >= 3
-    assert ours == (40, 0, 80, 0)
-    assert "is retried:\n   (nothing logged)\n" in output
-    assert "1 s later:\n   ERROR A conflict was never retried: kconflict-quickstart-" in output
-    assert re.search(r"What shows:\n +ERROR .* already exists$", output)
+    count, retried, real, error = output.strip().splitlines()
+    assert count.endswith("leave the count at 40")
+    assert (retried, real) == (
+        "A conflict that is logged and then retried shows nothing:",
+        "A real failure is still an error:",
+    )
+    assert re.match(r"ERROR Could not create the counter: .* already exists", error)
 
 
 def test_quickstart_on_the_fake_ignores_the_environments_cluster(relay):

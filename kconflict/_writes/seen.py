@@ -15,8 +15,8 @@ from kconflict._transport import discovery
 from kconflict._transport.requester import Requester
 from kconflict._writes.call import ServerObject
 
-# Stands for whatever fields a typed model has dropped. A patch that would have to move or remove
-# one cannot be made without a read.
+# A mark stands for whatever fields a typed model has dropped. A patch that would have to move or
+# remove one cannot be made without a read.
 _UNKNOWN = "\x00unknown"
 _LEFT_ALONE = "managedFields"  # Often most of an object, and every model knows all of it.
 _NULL_IF_UNSET = ("lastHeartbeatTime", "lastProbeTime", "lastTransitionTime", "lastUpdateTime")
