@@ -90,11 +90,38 @@ class Retries:
         self._again: RetryNeeded | None = None  # Why the last attempt asked for another, if it did.
 
     def run(self, attempt: Callable[[], R | RetryNeeded]) -> R:
-        """Call `attempt` until it needs no retry. Raises `RetriesExhausted` at the limits."""
-        return cast(R, tenacity.Retrying(sleep=time.sleep, **self._rules())(attempt))
+        """Call `attempt` until it needs no retry. Raises `RetriesExhausted` at the limits.
+
+        Most calls end with their first attempt, so tenacity is set up only after that has failed.
+        """
+        try:
+            first = attempt()
+        except Exception as error:
+            if not is_conflict(error):
+                raise
+            first = RetryNeeded(error)
+        if not isinstance(first, RetryNeeded):
+            return first
+        made = [first]
+        retrying = tenacity.Retrying(sleep=time.sleep, **self._rules())
+        return cast(R, retrying(lambda: made.pop() if made else attempt()))
 
     async def run_async(self, attempt: Callable[[], Awaitable[R | RetryNeeded]]) -> R:
-        return cast(R, await tenacity.AsyncRetrying(sleep=asyncio.sleep, **self._rules())(attempt))
+        try:
+            first = await attempt()
+        except Exception as error:
+            if not is_conflict(error):
+                raise
+            first = RetryNeeded(error)
+        if not isinstance(first, RetryNeeded):
+            return first
+        made = [first]
+
+        async def next_attempt() -> R | RetryNeeded:
+            return made.pop() if made else await attempt()
+
+        retrying = tenacity.AsyncRetrying(sleep=asyncio.sleep, **self._rules())
+        return cast(R, await retrying(next_attempt))
 
     def begin_attempt(self) -> None:
         self.attempts += 1

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
 from opentelemetry import metrics, trace
@@ -57,12 +58,19 @@ class Span:
     ) -> None:
         self._labels = {"kconflict.operation": name, **_labels(resource)}
         self._conflicts = 0
-        attributes = self._labels | {key: value for key, value in subject.items() if value}
-        self._scope = _tracer.start_as_current_span(f"kconflict.{name}", attributes=attributes)
+        self._name = f"kconflict.{name}"
+        self._attributes = self._labels | {key: value for key, value in subject.items() if value}
 
     def __enter__(self) -> Self:
         self._started = time.monotonic()
-        self._span = self._scope.__enter__()
+        self._span = _tracer.start_span(self._name, attributes=self._attributes)
+        # Without an SDK there is no span, and to make that the current one is the larger cost.
+        self._scope: AbstractContextManager[object] = (
+            nullcontext()
+            if self._span is trace.INVALID_SPAN
+            else trace.use_span(self._span, end_on_exit=True)
+        )
+        self._scope.__enter__()
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:

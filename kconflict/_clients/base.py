@@ -5,7 +5,7 @@ import importlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Hashable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 from urllib.parse import urlencode
@@ -110,7 +110,7 @@ class Adapter(ABC):
 
     @property
     @abstractmethod
-    def identity(self) -> Hashable:
+    def identity(self) -> object:
         """Equal for two adapters only if the server cannot tell their requests apart."""
 
     @abstractmethod

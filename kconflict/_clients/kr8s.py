@@ -4,7 +4,7 @@ import asyncio
 import functools
 import importlib
 import json
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Self, TypeVar
 
 from kconflict import _checks
@@ -142,7 +142,7 @@ class Kr8sAdapter(Adapter):
         return str(self.api.auth.server)
 
     @property
-    def identity(self) -> Hashable:
+    def identity(self) -> object:
         return id(self.api)
 
     async def connect(self, timeout: float) -> None:

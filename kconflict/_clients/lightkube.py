@@ -3,7 +3,7 @@
 import functools
 import importlib
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from kconflict._address import Address
@@ -130,7 +130,7 @@ class LightkubeAdapter(Adapter):
         return str(self._http.base_url)
 
     @property
-    def identity(self) -> Hashable:
+    def identity(self) -> object:
         return id(self._generic)
 
     async def send(self, request: Request) -> Reply:

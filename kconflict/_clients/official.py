@@ -228,8 +228,8 @@ class OpenApiAdapter(Adapter):
         return self._client.configuration.host  # type: ignore[no-any-return]
 
     @property
-    def identity(self) -> Hashable:
-        return id(self._client), repr((self._headers, self._auth))
+    def identity(self) -> object:
+        return id(self._client), self._headers, self._auth
 
     async def send(self, request: Request) -> Reply:
         return await self._send_async(request) if self.is_async else self._send(request)

@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from kconflict._clients.base import (
@@ -95,7 +95,7 @@ class PykubeAdapter(Adapter):
         return str(self._api.url)
 
     @property
-    def identity(self) -> Hashable:
+    def identity(self) -> object:
         return id(self._api)
 
     async def send(self, request: Request) -> Reply:

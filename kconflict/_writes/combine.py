@@ -13,7 +13,7 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from kconflict._errors import OutcomeUnknown
 from kconflict._json.diff import ABSENT, Change, resolve, same, steps
@@ -81,12 +81,13 @@ class CombiningEditor(Editor):
     def members(self) -> Iterator["CombiningEditor"]:
         """The writers next in line whose edits can go out with this one."""
         room, route = self.batch_size - 1, self._route
+        timeout = self.call.requester.write_timeout
         for other in self.call.ticket.behind():
             if room < 1 or not isinstance(other, CombiningEditor):
                 return
             if other.batch_size < 2 or other._route != route:
                 return
-            if other.call.requester.write_timeout > self.call.requester.write_timeout:
+            if other.call.requester.write_timeout > timeout:
                 return  # Or the sender would cut its write short.
             if other.is_waiting:
                 room -= 1
@@ -97,7 +98,7 @@ class CombiningEditor(Editor):
         return self.batch_size > 1 and self.is_waiting and any(self.members())
 
     @property
-    def _route(self) -> Hashable:
+    def _route(self) -> object:
         """Edits can share a patch only if this is the same."""
         client, address = self.call.client.adapter.identity, self.call.address
         return client, address.version, address.subresource, self.subresource
