@@ -6,17 +6,21 @@ import logging
 import math
 import queue
 import sys
-import threading
 import time
 from collections.abc import Callable
 
 from kconflict._concurrency import in_forked_child
+from kconflict._worker import Worker
 
 _LEAST_WAIT = 0.05  # Deadlines that are close together share one pass over the table.
+_LONGEST_JOIN = 5
 
 
 class Alarm:
-    """Calls `on_time` at the earliest time that was `set`, and `on_exit` at the end."""
+    """Calls `on_time` at the earliest time that was `set`, and `on_exit` when the process ends.
+
+    Its thread starts at the first `set`, so a program that meets no conflict never has one.
+    """
 
     def __init__(self, on_time: Callable[[], None], on_exit: Callable[[], None]) -> None:
         self._on_time, self._on_exit = on_time, on_exit
@@ -25,38 +29,30 @@ class Alarm:
         in_forked_child(self._reset)
 
     def _reset(self) -> None:
-        self.exited = False
-        self._due = math.inf
-        self._thread: threading.Thread | None = None
-        # Unlike an Event, this is safe to use from a signal handler.
-        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.exited = False  # Once the process is ending, no further deadline can be kept.
+        self._due = math.inf  # When `on_time` is to be called next, by the monotonic clock.
+        self._worker = Worker[None]("kconflict-follow-up", self._keep_time)
 
     def set(self, due: float) -> None:
         """The caller holds the table's lock. Raises if no thread can be started."""
-        if self._thread is None:
-            self._start()
+        if self._worker.start():
+            self._hook_into_exit()
         if due < self._due:
             self._due = due
-            self._wake.put(None)
+            self._worker.send(None)
 
-    def _start(self) -> None:
-        self._thread = threading.Thread(target=self._run, name="kconflict-follow-up", daemon=True)
-        try:
-            self._thread.start()
-        except RuntimeError:
-            self._thread = None
-            raise
+    def _hook_into_exit(self) -> None:
         # The last hook to be registered runs first, so these come before any that stop logging.
         atexit.register(self._exit)
-        self._on_logging_shutdown = _OnShutdown(self._on_exit)
+        self._on_logging_shutdown = _OnShutdown(self._on_exit)  # logging holds it only weakly.
         if processes := sys.modules.get("multiprocessing.util"):  # Its children skip atexit.
             processes.Finalize(None, self._exit, exitpriority=100)
 
-    def _run(self) -> None:
+    def _keep_time(self, wake_ups: queue.SimpleQueue[None]) -> None:
         while not self.exited:
             wait = min(max(self._due - time.monotonic(), _LEAST_WAIT), 1)
             with contextlib.suppress(queue.Empty):
-                self._wake.get(timeout=None if self._due == math.inf else wait)
+                wake_ups.get(timeout=None if self._due == math.inf else wait)
                 continue
             if self._due <= time.monotonic():
                 self._due = math.inf
@@ -66,14 +62,16 @@ class Alarm:
         if self.exited:
             return
         self.exited = True
-        if self._thread is not None:
-            self._wake.put(None)
-            self._thread.join(5)  # It may be in the middle of a report.
+        self._worker.send(None)
+        self._worker.join(_LONGEST_JOIN)  # It may be in the middle of a report.
         self._on_exit()
 
 
 class _OnShutdown(logging.Handler):
-    """On no logger. `logging.shutdown()` closes it before any handler that is older."""
+    """Calls back when `logging.shutdown()` begins, while the program's handlers still work.
+
+    It is attached to no logger. `shutdown` closes every handler there is, the youngest first.
+    """
 
     def __init__(self, callback: Callable[[], None]) -> None:
         super().__init__()

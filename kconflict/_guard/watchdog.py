@@ -16,9 +16,13 @@ from typing import Any
 
 from kconflict._concurrency import Lock, in_forked_child
 from kconflict._own_log import log
+from kconflict._worker import Worker
 
 _LONGEST_FLUSH = 5
-_Lines = queue.SimpleQueue[Callable[[], None] | None]  # None ends them.
+# The watching thread is sent calls that each log one line, and None when the guard is closed.
+_LogCall = Callable[[], None]
+_Inbox = queue.SimpleQueue[_LogCall | None]
+# A stack is its frames, outermost first, each with the line that it was at.
 _Stack = list[tuple[FrameType, int]]
 
 # One for all guards: a signal handler may enter it again, and a forked child finds it free.
@@ -42,48 +46,49 @@ class Health:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Running:
+class _Reconcile:
+    """One `reconciling` block that has begun and not yet ended."""
+
     key: Hashable
     since: float
-    task: "asyncio.Task[Any] | None"
+    task: "asyncio.Task[object] | None"  # A coroutine that waits is on no thread's stack.
 
 
 class Watchdog:
-    """Any caller may notice a change, but only the watching thread logs it.
+    """Keeps the time of a loop's activity, and logs when the loop stalls and when it recovers.
 
-    So a probe is answered while a log handler blocks, and from a signal handler that has
-    interrupted one.
+    Any caller may notice a change, but only the watching thread logs it. So a probe is answered
+    while a log handler blocks, and from a signal handler that has interrupted one.
     """
 
-    def __init__(self, stall_after: float, logger: Any) -> None:
+    def __init__(self, stall_after: float, logger: object) -> None:
         self._stall_after = stall_after
         self._logger = logger
-        self._running: dict[_Running, None] = {}  # Oldest first.
+        # The reconciles that are under way, as a set that keeps the oldest first.
+        self._running: dict[_Reconcile, None] = {}
+        # This is None until the loop first does something, and so long there can be no stall.
         self._last_activity: float | None = None
-        self._stalled = False
+        self._stalled = False  # This is the last verdict. Only a change of it is logged.
         self._closed = False
-        self._lines: _Lines = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._lacks_thread = False
-        self._inherited = False  # From the parent process, and not used here yet.
+        # In a forked child this is true until the child uses the guard itself.
+        self._inherited = False
+        self._worker = Worker[_LogCall | None]("kconflict-guard", self._watch)
         _watchdogs.add(self)
 
     def open(self) -> None:
         with _lock:
             if self._closed:
-                self._closed, self._lines = False, queue.SimpleQueue()
-                self._thread = self._last_activity = None
+                self._closed, self._last_activity = False, None
+                self._worker = self._worker.successor()
 
     def close(self) -> None:
         with _lock:
             if self._closed:
                 return
-            self._closed, thread, lines = True, self._thread, self._lines
-        lines.put(None)
-        if thread is None:
-            self._watch(lines)  # Only for what is still to be logged.
-        elif thread.is_alive():
-            thread.join(_LONGEST_FLUSH)
+            self._closed, worker = True, self._worker
+        worker.send(None)
+        worker.serve_here()  # Only for what is still to be logged.
+        worker.join(_LONGEST_FLUSH)
 
     def beat(self) -> None:
         with _lock:
@@ -100,7 +105,7 @@ class Watchdog:
         except RuntimeError:
             task = None
         self.beat()
-        run = _Running(key, time.monotonic(), task)
+        run = _Reconcile(key, time.monotonic(), task)
         try:
             with _lock:
                 self._running[run] = None
@@ -117,25 +122,25 @@ class Watchdog:
             stalled = quiet >= self._stall_after
             changed, self._stalled = self._stalled != stalled, stalled
             if changed and not self._closed:
-                self._lines.put(self._stall(quiet, oldest) if stalled else self._recovery)
+                self._worker.send(self._stall(quiet, oldest) if stalled else self._recovery)
         if stalled:
             return Health(False, _reason(quiet, oldest))
         return Health(True, "The loop is running." if started else "The loop has not started yet.")
 
     def after_fork(self) -> None:
         """The child has none of its parent's threads, so their reconciles would never end."""
-        self._running, self._lines = {}, queue.SimpleQueue()
-        self._thread, self._stalled, self._inherited = None, False, True
+        self._running, self._stalled, self._inherited = {}, False, True
+        self._worker = self._worker.successor()
         if self._last_activity is not None:
             self._start()
 
-    def _quiet(self) -> tuple[float, _Running | None]:
+    def _quiet(self) -> tuple[float, _Reconcile | None]:
         """The oldest reconcile and its age, else the age of the last activity."""
         oldest = next(iter(self._running), None)
         since = oldest.since if oldest else self._last_activity
         return 0 if since is None else time.monotonic() - since, oldest
 
-    def _stall(self, quiet: float, oldest: _Running | None) -> Callable[[], None]:
+    def _stall(self, quiet: float, oldest: _Reconcile | None) -> _LogCall:
         """Notes where everything is now, and leaves the slow part to whoever logs it."""
         frames = sys._current_frames().items()
         threads = {ident: list(traceback.walk_stack(frame))[::-1] for ident, frame in frames}
@@ -154,27 +159,21 @@ class Watchdog:
         log(logging.INFO, "Reconcile loop recovered", to=self._logger)
 
     def _start(self) -> None:
-        with _lock:
-            if self._thread is not None or self._closed:
-                return
-            self._thread = thread = threading.Thread(
-                target=self._watch, args=(self._lines,), name="kconflict-guard", daemon=True
-            )
-        try:
-            thread.start()
-        except Exception as error:  # The loop goes on, and its next activity tries again.
-            self._thread, said, self._lacks_thread = None, self._lacks_thread, True
-            if not said:
-                log(logging.ERROR, "Could not start a thread", to=self._logger, reason=str(error))
+        """Without a thread the loop goes on, and its next activity tries again."""
+        if not self._closed:
+            self._worker.start_or(self._say_no_thread)
 
-    def _watch(self, lines: _Lines) -> None:
+    def _say_no_thread(self, error: Exception) -> None:
+        log(logging.ERROR, "Could not start a thread", to=self._logger, reason=str(error))
+
+    def _watch(self, lines: _Inbox) -> None:
         while (line := self._next(lines)) is not None:
             try:
                 line()
             except Exception:  # As logging does for a handler. The next stall has to be seen.
                 traceback.print_exc()
 
-    def _next(self, lines: _Lines) -> Callable[[], None] | None:
+    def _next(self, lines: _Inbox) -> _LogCall | None:
         """The next line to log. None once there is nothing more to watch."""
         while True:
             with _lock:
@@ -184,7 +183,8 @@ class Watchdog:
                 return lines.get(timeout=min(max(due, 0), 1))
             with _lock:
                 if self._inherited and _is_worker_process():
-                    self._thread = self._last_activity = None
+                    self._last_activity = None
+                    self._worker.retire()
                     return None
             self.check()
 
@@ -206,13 +206,13 @@ def _is_worker_process() -> bool:
     return multiprocessing is not None and multiprocessing.parent_process() is not None
 
 
-def _reason(quiet: float, oldest: _Running | None) -> str:
+def _reason(quiet: float, oldest: _Reconcile | None) -> str:
     if oldest:
         return f"The reconcile of {oldest.key} has run for {quiet:.1f} s."
     return f"No reconcile or heartbeat for {quiet:.1f} s."
 
 
-def _stacks(threads: dict[int, _Stack], tasks: dict[_Running, _Stack]) -> str:
+def _stacks(threads: dict[int, _Stack], tasks: dict[_Reconcile, _Stack]) -> str:
     """Every thread's stack, and that of each reconcile which waits in a coroutine. No locals."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     titled = [(f"Thread {names.get(ident, ident)}", stack) for ident, stack in threads.items()]

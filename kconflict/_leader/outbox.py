@@ -3,79 +3,90 @@
 import atexit
 import logging
 import queue
-import threading
 import time
 import traceback
 from collections import deque
-from typing import Any
+from typing import NamedTuple
 
 from kconflict._leader.drivers import Driver
 from kconflict._own_log import log
+from kconflict._worker import Worker
 
 _DEBUG_BACKLOG = 1000
 
 
+class _LogLine(NamedTuple):
+    """A line of the log that waits for its turn to be written."""
+
+    level: int
+    message: str
+    error: BaseException | None
+    fields: dict[str, object]
+
+
 class Outbox:
-    def __init__(self, driver: Driver, patience: float, **fields: object) -> None:
+    """Takes an election's log lines without ever waiting, and has them written in order.
+
+    `fields` are added to every line. The end of the block, and of the process, waits up to
+    `longest_flush` seconds for the lines that are left.
+    """
+
+    def __init__(self, driver: Driver, longest_flush: float, **fields: object) -> None:
         self._driver = driver
-        self._patience = patience
+        self._longest_flush = longest_flush
         self._fields = fields
-        self._lines: deque[tuple[int, str, dict[str, Any]]] = deque()  # Each until it is written.
-        self._wake_ups = queue.SimpleQueue[None]()
-        self._writer = threading.Lock()  # Held for the one thread that writes. Never waited for.
-        self._lacks_thread = False
+        # A line stays here until it has been written, so empty means that nothing can be lost.
+        self._lines = deque[_LogLine]()
+        self._worker = Worker[None]("kconflict-log", self._write)
         self._is_closed = False
 
     def open(self) -> None:
         """Start the thread ahead of need, as a line may have to say that none can be started."""
-        if self._driver.is_forked or not self._writer.acquire(blocking=False):
-            return
-        try:
-            threading.Thread(target=self._write, name="kconflict-log", daemon=True).start()
-        except Exception as error:  # The next line tries again.
-            if not self._lacks_thread:
-                self._add(logging.ERROR, "Could not start a thread", {"reason": str(error)})
-            self._lacks_thread = True
-            self._writer.release()
+        if not self._driver.is_forked:
+            self._worker.start_or(self._say_no_thread)  # The next line tries again.
 
-    def log(self, level: int, message: str, **fields: Any) -> None:
-        self._add(level, message, fields)
+    def log(
+        self, level: int, message: str, exc_info: BaseException | None = None, **fields: object
+    ) -> None:
+        self._add(_LogLine(level, message, exc_info, fields))
         self.open()
 
     async def close(self) -> None:
         self._is_closed = True
-        self._wake_ups.put(None)
+        self._worker.send(None)
         if self._lines:
             self.open()
-        if self._writer.acquire(blocking=False):  # There is no thread to be had.
-            self._write()
-        await self._driver.until(lambda: not self._writer.locked(), self._patience)
+        self._worker.serve_here()  # In case there is no thread to be had.
+        await self._driver.until(lambda: not self._worker.is_serving, self._longest_flush)
 
-    def _add(self, level: int, message: str, fields: dict[str, Any]) -> None:
-        if level > logging.DEBUG or len(self._lines) < _DEBUG_BACKLOG:
-            self._lines.append((level, message, self._fields | fields))
-            self._wake_ups.put(None)
+    def _say_no_thread(self, error: Exception) -> None:
+        self._add(_LogLine(logging.ERROR, "Could not start a thread", None, {"reason": str(error)}))
 
-    def _write(self) -> None:
+    def _add(self, line: _LogLine) -> None:
+        if line.level > logging.DEBUG or len(self._lines) < _DEBUG_BACKLOG:
+            self._lines.append(line)
+            self._worker.send(None)
+
+    def _write(self, wake_ups: queue.SimpleQueue[None]) -> None:
         atexit.register(self._linger)
         while self._lines or not self._is_closed:
             if not self._lines:
-                self._wake_ups.get()
+                wake_ups.get()
                 continue
-            level, message, fields = self._lines[0]
+            level, message, error, fields = self._lines[0]
             try:
-                log(level, message, **fields)
+                log(level, message, exc_info=error, **self._fields | fields)
             except BaseException:  # Whatever a handler or a filter does, the next line is due.
                 traceback.print_exc()
             self._lines.popleft()
         atexit.unregister(self._linger)
-        self._writer.release()
+        self._worker.retire()
         self._driver.notify()
         if self._lines:  # From a callback that has outlived the election.
             self.open()
 
     def _linger(self) -> None:
         """Python does not wait for a daemon thread."""
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._longest_flush
         while self._lines and time.monotonic() < deadline and not self._driver.is_forked:
             time.sleep(0.01)
