@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
 from kconflict._leader.drivers import Callback, Driver
-from kconflict._leader.lease import Budget, Failure, Lease
+from kconflict._leader.lease import Lease, LeaseRequestFailed, NextTimeout
 from kconflict._leader.outbox import Outbox
-from kconflict._leader.terms import Terms
+from kconflict._leader.terms import TermKeeper
 
 _REPEAT_LOG_AFTER = 300
 _SHORTEST_REQUEST = 0.1
@@ -18,12 +18,21 @@ _ATTEMPTS = 3
 
 
 class Timings(NamedTuple):
+    """The three durations of an election, in seconds. `LeaderElector` explains them."""
+
     lease_duration: float
     renew_deadline: float
     retry_period: float
 
 
 class Campaign:
+    """One elector's part in the election, from the start of its block to the end.
+
+    A background job plays one round after another, each a try to take or renew the Lease. When
+    the block ends or the leader resigns, that job hands over: it renews until the callbacks and
+    the work have stopped, and then releases. All times are by the monotonic clock.
+    """
+
     def __init__(
         self,
         driver: Driver,
@@ -35,14 +44,17 @@ class Campaign:
         self.driver = driver
         self.timings = timings
         self.outbox = Outbox(driver, timings.renew_deadline, **log_fields)
-        self.terms = Terms(driver, self.outbox, callbacks)
-        self.working = 0  # How many calls of `run` have work that has not stopped.
+        self.terms = TermKeeper(driver, self.outbox, callbacks)
+        self.working = 0  # So many calls of `run` have work that has not stopped.
         self._lease = lease
         self._log = self.outbox.log
-        self._next_round = -math.inf
-        self._held_until = -math.inf  # It goes on after a term, while the work stops.
+        self._next_round = -math.inf  # The next try to take or renew the Lease is due then.
+        # We can count on the Lease until then. That goes on after a term, while the work stops.
+        self._held_until = -math.inf
+        # The block has ended, and the release is done or given up. Nothing more is sent.
         self._is_finished = False
-        self._failing_since = math.inf
+        self._failing_since = math.inf  # No round has succeeded since then.
+        # This says when each HTTP status was last logged above DEBUG. 0 stands for an outage.
         self._logged_at: dict[int, float] = {}
 
     @property
@@ -51,13 +63,13 @@ class Campaign:
 
     def open(self) -> None:
         try:
-            self.driver.start(self._campaign, vital=True)
+            self.driver.start(self._campaign, restart=True)
         except BaseException:  # After a KeyboardInterrupt the thread may run, with no block to end.
             self.step_down()
             raise
 
     def step_down(self) -> None:
-        """For good. The campaign releases the Lease once everything has stopped."""
+        """Stop leading for good. The campaign releases the Lease once everything has stopped."""
         self.terms.closed_at = min(self.terms.closed_at, time.monotonic())
         self.driver.notify()
 
@@ -163,11 +175,13 @@ class Campaign:
             return False
         return await until(lambda: not self.working, deadline - time.monotonic())
 
-    async def _announce(self, post: Callable[[Budget], Awaitable[object]]) -> None:
+    async def _announce(self, post: Callable[[NextTimeout], Awaitable[object]]) -> None:
         if failure := await self._persist(post):
             self._log(logging.DEBUG, "Could not post the Event", reason=failure.reason)
 
-    async def _persist(self, send: Callable[[Budget], Awaitable[object]]) -> Failure | None:
+    async def _persist(
+        self, send: Callable[[NextTimeout], Awaitable[object]]
+    ) -> LeaseRequestFailed | None:
         """A few tries within `renew_deadline`. Those that meet a 429 do not count."""
         deadline, tries = time.monotonic() + self.timings.renew_deadline, 0
         while self._goes_on:
@@ -191,10 +205,10 @@ class Campaign:
     def _late(self, cause: str) -> str:
         return f"not renewed within {self.timings.renew_deadline} s: {cause}"
 
-    def _report(self, failure: Failure) -> None:
+    def _report(self, failure: LeaseRequestFailed) -> None:
         if (term := self.terms.current) and self.is_leader:
             cause = "the renewal kept conflicting" if failure.is_lost_race else failure.reason
-            term.why_lost = self._late(cause)
+            term.reason_if_lost = self._late(cause)
         if failure.is_lost_race:
             self._log(logging.DEBUG, "Lost a race for the lease")
             return
@@ -220,6 +234,8 @@ class Campaign:
         return level
 
 
-def _as_failure(error: Exception) -> Failure:
+def _as_failure(error: Exception) -> LeaseRequestFailed:
     """An answer that is no Lease can raise anything, and must not end the campaign either."""
-    return error if isinstance(error, Failure) else Failure(type(error).__name__)
+    return (
+        error if isinstance(error, LeaseRequestFailed) else LeaseRequestFailed(type(error).__name__)
+    )

@@ -9,14 +9,16 @@ import math
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar, cast
 
 from kconflict._clients.registry import is_pending, refuse_pending
 from kconflict._concurrency import TaskGate, ThreadGate, run_sync, wait_until
 
-Job = Callable[[], Coroutine[Any, Any, None]]
+T = TypeVar("T")
+# A job is a part of the election that runs in the background.
+Job = Callable[[], Coroutine[object, None, None]]
 Callback = Callable[[], object]
 
 _NAME = "kconflict-leader"
@@ -25,11 +27,13 @@ _LONGEST_SLEEP = 1  # A forked child that closes its copy of the event loop take
 
 
 class Driver(ABC):
-    _gate: type[ThreadGate | TaskGate]
+    """Starts an election's jobs, and lets them wait. Only here do threads and tasks differ."""
+
+    _gate: type[ThreadGate | TaskGate]  # This is the kind of gate at which its jobs wait.
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._gates: set[ThreadGate | TaskGate] = set()
+        self._gates: set[ThreadGate | TaskGate] = set()  # There is one for each call of `until`.
 
     @property
     def is_forked(self) -> bool:
@@ -51,10 +55,11 @@ class Driver(ABC):
             self._gates.discard(gate)
 
     @abstractmethod
-    def start(self, job: Job, then: Callback = lambda: None, *, vital: bool = False) -> None:
+    def start(self, job: Job, then: Callback = lambda: None, *, restart: bool = False) -> None:
         """Run `job` in the background, and `then` however it ends.
 
-        A `vital` job is run again if it is stopped from outside, so it keeps its state elsewhere.
+        With `restart`, a job that is stopped from outside is run again from its beginning, so it
+        has to keep its state elsewhere.
         """
 
     @abstractmethod
@@ -71,9 +76,11 @@ class Driver(ABC):
 
 
 class ThreadDriver(Driver):
+    """Runs each job in a daemon thread, which nothing can stop from outside."""
+
     _gate = ThreadGate
 
-    def start(self, job: Job, then: Callback = lambda: None, *, vital: bool = False) -> None:
+    def start(self, job: Job, then: Callback = lambda: None, *, restart: bool = False) -> None:
         def run() -> None:
             try:
                 run_sync(job())
@@ -90,27 +97,29 @@ class ThreadDriver(Driver):
 
 
 class TaskDriver(Driver):
+    """Runs each job as a task, on the event loop in which the block was entered."""
+
     _gate = TaskGate
 
     def __init__(self) -> None:
         super().__init__()
         self._loop = asyncio.get_running_loop()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._is_closed = False
+        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
+        self._is_closed = False  # The block has ended, so no job is restarted any more.
 
     def notify(self) -> None:
         # Also from the loop's own thread: after a signal handler, the loop would sleep on.
         with suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(super().notify)
 
-    def start(self, job: Job, then: Callback = lambda: None, *, vital: bool = False) -> None:
+    def start(self, job: Job, then: Callback = lambda: None, *, restart: bool = False) -> None:
         def ended(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             # kopf, asyncio.run and many a shutdown handler cancel every task that they can find.
             # And what a signal handler raises lands in whichever task is running.
             was_stopped = task.cancelled() or isinstance(task.exception(), _EXITS)
-            if vital and was_stopped and not (self._is_closed or self.is_forked):
-                self.start(job, then, vital=True)
+            if restart and was_stopped and not (self._is_closed or self.is_forked):
+                self.start(job, then, restart=True)
                 return
             self._finish(then)
             if not was_stopped:
@@ -121,10 +130,10 @@ class TaskDriver(Driver):
         self._tasks.add(task)
 
     async def call(self, name: str, callback: Callback) -> None:
-        result: Any = callback()
+        result = callback()
         # A task that it has started, as in `lambda: create_task(...)`, is not part of the call.
         if is_pending(result) and not isinstance(result, asyncio.Task):
-            await result
+            await cast(Awaitable[object], result)
 
     def is_interruption(self, error: BaseException) -> bool:
         if isinstance(error, asyncio.CancelledError):
@@ -135,7 +144,7 @@ class TaskDriver(Driver):
     async def close_after(self, job: Job) -> None:
         """Run a last job to its end, even if cancelled meanwhile, and leave no task behind."""
         done = self._loop.create_future()
-        self.start(job, lambda: done.set_result(None), vital=True)
+        self.start(job, lambda: done.set_result(None), restart=True)
         cancellation = await outlast(done)
         self._is_closed = True
         for task in self._tasks:
@@ -146,7 +155,7 @@ class TaskDriver(Driver):
             await asyncio.wait(self._tasks, timeout=_LONGEST_SLEEP)
 
 
-async def outlast(future: asyncio.Future[Any]) -> asyncio.CancelledError | None:
+async def outlast(future: asyncio.Future[T]) -> asyncio.CancelledError | None:
     """Wait for `future`. A cancellation meanwhile is returned, for the caller to raise."""
     cancellation = None
     while not future.done():

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class _Elector:
+    """What the two electors share: their arguments, and all that needs no waiting."""
+
     _is_async: ClassVar[bool]
 
     def __init__(
@@ -36,6 +38,7 @@ class _Elector:
     ) -> None:
         self._timings = _timings(lease_duration, renew_deadline, retry_period)
         self.identity = _new_identity() if identity is None else identity
+        # The process that made up the identity is noted, as a forked child needs another.
         self._named_in = os.getpid() if identity is None else None
         for label, value in (("identity", self.identity), ("name", name), ("namespace", namespace)):
             _checks.text(label, value)
@@ -45,7 +48,7 @@ class _Elector:
         self._callbacks = {"on_started": on_started, "on_stopped": on_stopped}
         for label, callback in self._callbacks.items():
             _check_callback(label, callback, is_async=self._is_async)
-        self._campaign: Campaign | None = None
+        self._campaign: Campaign | None = None  # There is none until the block is entered.
 
     @property
     def is_leader(self) -> bool:

@@ -13,18 +13,18 @@ from kconflict._json.encode import Json
 from kconflict._transport.answers import Meaning
 from kconflict._transport.requester import exchange
 
-# The timeout for the next request.
-Budget = Callable[[], float]
+# Gives the timeout for the next request, which shrinks as the caller's deadline comes closer.
+NextTimeout = Callable[[], float]
 
 
 @dataclass(eq=False)
-class Failure(Exception):
-    """A request that was not `DONE`."""
+class LeaseRequestFailed(Exception):
+    """A request for the Lease or its Event was refused, or got no usable answer."""
 
-    reason: str  # Fit for a log: without the reply's headers and body.
+    reason: str  # This is fit for a log: it has neither the reply's headers nor its body.
     meaning: Meaning = Meaning.UNKNOWN
-    status: int = 0
-    retry_after: float = 0
+    status: int = 0  # The HTTP status is 0 if no answer came.
+    retry_after: float = 0  # A busy server has asked for a pause of so many seconds.
 
     @property
     def is_lost_race(self) -> bool:
@@ -41,13 +41,18 @@ class Failure(Exception):
 
 
 class Lease:
+    """One candidate's view of the Lease object, and the requests that read and write it."""
+
     def __init__(self, adapter: Adapter, address: Address, identity: str, duration: float) -> None:
-        self.may_hold = False  # A write in our name was sent, whatever became of it.
+        # A write in our name was sent, whatever became of it, so there is something to release.
+        self.may_hold = False
         self._adapter = adapter
         self._address = address
         self._identity = identity
         self._duration = math.ceil(duration)  # A Lease holds whole seconds.
-        self._ours: Json | None = None  # As we last wrote it, if we know of nothing since.
+        # This is the Lease as we last wrote it, if we know of nothing since. It saves a read.
+        self._ours: Json | None = None
+        # This is the latest spec, and when we first saw it. Another's lease expires from then.
         self._observed: Json = {}
         self._observed_at = -math.inf
 
@@ -63,14 +68,14 @@ class Lease:
         duration: int = self._observed.get("leaseDurationSeconds") or self._duration
         return max(0, self._observed_at + duration - time.monotonic())
 
-    async def claim(self, budget: Budget) -> float | None:
+    async def claim(self, timeout: NextTimeout) -> float | None:
         """Take or renew the lease. Returns when the write was sent; None if another holds it.
 
-        Raises `Failure`, for a lost race too.
+        Raises `LeaseRequestFailed`, for a lost race too.
         """
         lease, self._ours = self._ours, None
         if lease is None:
-            lease = await self._read(budget)
+            lease = await self._read(timeout)
         # Also if the Lease was deleted: its holder does not know that yet, and still leads.
         if self.free_in > 0:
             return None
@@ -79,15 +84,15 @@ class Lease:
         sent = time.monotonic()
         if lease is None:
             body = {"metadata": {"name": address.name}, "spec": spec}
-            self._ours = await self._send("POST", address.collection_path, budget, body)
+            self._ours = await self._send("POST", address.collection_path, timeout, body)
         else:
-            self._ours = await self._send("PUT", address.path(), budget, {**lease, "spec": spec})
+            self._ours = await self._send("PUT", address.path(), timeout, {**lease, "spec": spec})
         self._observe(self._ours)
         return sent
 
-    async def release(self, budget: Budget) -> None:
+    async def release(self, timeout: NextTimeout) -> None:
         self._ours = None
-        lease = await self._read(budget)
+        lease = await self._read(timeout)
         if lease is not None and self.holder == self._identity:
             now = _now()
             spec = lease["spec"] | {
@@ -96,10 +101,10 @@ class Lease:
                 "acquireTime": now,
                 "renewTime": now,
             }
-            await self._send("PUT", self._address.path(), budget, {**lease, "spec": spec})
+            await self._send("PUT", self._address.path(), timeout, {**lease, "spec": spec})
         self.may_hold = False
 
-    def announcement(self) -> Callable[[Budget], Awaitable[object]]:
+    def announcement(self) -> Callable[[NextTimeout], Awaitable[object]]:
         """A call that posts the usual Event for the lease as it was just acquired."""
         address, now = self._address, _now()
         subject = {
@@ -121,7 +126,7 @@ class Lease:
             "count": 1,
         }
         path = address._replace(group="", plural="events").collection_path
-        return lambda budget: self._send("POST", path, budget, event)
+        return lambda timeout: self._send("POST", path, timeout, event)
 
     def _renewed(self, lease: Json | None) -> Json:
         now = _now()
@@ -133,10 +138,10 @@ class Lease:
             )
         return spec | {"leaseDurationSeconds": self._duration, "renewTime": now}
 
-    async def _read(self, budget: Budget) -> Json | None:
+    async def _read(self, timeout: NextTimeout) -> Json | None:
         try:
-            lease = await self._send("GET", self._address.path(), budget)
-        except Failure as failure:
+            lease = await self._send("GET", self._address.path(), timeout)
+        except LeaseRequestFailed as failure:
             if failure.meaning is Meaning.ABSENT:
                 return None
             raise
@@ -148,21 +153,25 @@ class Lease:
         if spec != self._observed:
             self._observed, self._observed_at = spec, time.monotonic()
 
-    async def _send(self, method: str, path: str, budget: Budget, body: Json | None = None) -> Json:
+    async def _send(
+        self, method: str, path: str, timeout: NextTimeout, body: Json | None = None
+    ) -> Json:
         try:
             done = await exchange(
-                self._adapter, self._address, method, path, budget(), body, resend=False
+                self._adapter, self._address, method, path, timeout(), body, resend=False
             )
         except Exception as error:
             # For a write, the client's error is behind an OutcomeUnknown.
             cause = error if method == "GET" else error.__cause__ or error
-            raise Failure(type(cause).__name__) from None
+            raise LeaseRequestFailed(type(cause).__name__) from None
         if done.meaning is Meaning.DONE:
             return done.body
         status = done.reply.status
         explanation = done.body.get("message", "") if status in (403, 404) else ""
         retry_after = done.retry_after if done.meaning is Meaning.WAIT else 0
-        raise Failure(f"HTTP {status} {explanation}".strip(), done.meaning, status, retry_after)
+        raise LeaseRequestFailed(
+            f"HTTP {status} {explanation}".strip(), done.meaning, status, retry_after
+        )
 
 
 def _now() -> str:

@@ -19,25 +19,30 @@ _HEAD_START = 0.1
 
 @dataclass(eq=False)
 class Term:
-    ends_at: float  # Unless it is renewed.
-    why_lost: str  # What to log if it does end then.
-    given_up_at: float = math.inf
+    """One unbroken stretch of leadership, from taking the Lease to losing it or giving it up."""
+
+    ends_at: float  # The term is lost at this time, unless it is renewed before.
+    reason_if_lost: str  # This is logged if it does end then.
+    given_up_at: float = math.inf  # The leader resigned then. Infinite means that it has not.
     has_begun: bool = False  # The previous on_stopped has returned, so work may start.
     is_over: bool = False  # Its end was noticed, and a late renewal cannot revive it.
-    owes_on_stopped: bool = False
+    owes_on_stopped: bool = False  # on_started was called, and on_stopped has not been yet.
 
 
-class Terms:
+class TermKeeper:
+    """Begins, extends and ends an elector's terms, and calls their callbacks in order."""
+
     def __init__(
         self, driver: Driver, outbox: Outbox, callbacks: Mapping[str, Callback | None]
     ) -> None:
-        self.current: Term | None = None
-        self.closed_at = math.inf
+        self.current: Term | None = None  # The latest term may have ended: ask `is_live`.
+        self.closed_at = math.inf  # The block ended then. Infinite means that it has not.
         self._driver = driver
         self._log = outbox.log
         self._callbacks = callbacks
-        self._unfinished: list[Term] = []  # Until on_stopped has returned. Oldest first.
-        self._in_on_started: set[Term] = set()
+        # A term is here until its on_stopped has returned. Only the first, the oldest, may begin.
+        self._unfinished: list[Term] = []
+        self._in_on_started: set[Term] = set()  # The on_started of these terms still runs.
 
     @property
     def is_closed(self) -> bool:
@@ -58,24 +63,26 @@ class Terms:
             return False
         return time.monotonic() < term.ends_at
 
-    def renew(self, ends_at: float, why_lost: str) -> Term | None:
+    def renew(self, ends_at: float, reason_if_lost: str) -> Term | None:
         """Extend the current term. If that has ended, begin another and return it."""
         term = self.current
         if term and self.is_live(term):
-            term.ends_at, term.why_lost = ends_at, why_lost
+            term.ends_at, term.reason_if_lost = ends_at, reason_if_lost
             return None
         if self.given_up_at < math.inf or ends_at <= time.monotonic():
             return None
         self._log(logging.INFO, "Became leader")
-        self.current = new = Term(ends_at, why_lost)
+        self.current = new = Term(ends_at, reason_if_lost)
         self._unfinished.append(new)
-        self.start(new, lambda: self._serve(new), lambda: self._unfinished.remove(new), vital=True)
+        self.start(
+            new, lambda: self._serve(new), lambda: self._unfinished.remove(new), restart=True
+        )
         self._driver.notify()
         return new
 
     def lose(self, reason: str) -> None:
         if (term := self.current) and self.is_live(term):
-            term.why_lost, term.ends_at = reason, time.monotonic()
+            term.reason_if_lost, term.ends_at = reason, time.monotonic()
             self._driver.notify()
 
     def give_up(self, term: Term | None) -> None:
@@ -84,11 +91,11 @@ class Terms:
             self._driver.notify()
 
     def start(
-        self, term: Term, job: Job, then: Callback = lambda: None, *, vital: bool = False
+        self, term: Term, job: Job, then: Callback = lambda: None, *, restart: bool = False
     ) -> bool:
         """A process that has no thread for a job of its term had better not lead."""
         try:
-            self._driver.start(job, then, vital=vital)
+            self._driver.start(job, then, restart=restart)
         except Exception as error:
             self.give_up(term)
             self._log(logging.ERROR, "Could not start a thread", reason=str(error))
@@ -97,6 +104,8 @@ class Terms:
         return True
 
     async def wait_out(self, term: Term, unless: Callable[[], bool] = lambda: False) -> None:
+        """Wait until the term has ended, however often it is renewed."""
+
         def is_done() -> bool:
             return not self.is_live(term) or unless()
 
@@ -104,6 +113,7 @@ class Terms:
             pass  # It was renewed.
 
     async def _serve(self, term: Term) -> None:
+        """The job of one term. If it is restarted, the term's flags say where to go on."""
         if not (term.has_begun or term.is_over) and await self._gets_its_turn(term):
             self._begin(term)
         await self.wait_out(term)
@@ -144,9 +154,10 @@ class Terms:
         if term.given_up_at < math.inf:
             self._log(logging.INFO, "Resigned leadership")
         elif term.ends_at <= self.closed_at:
-            self._log(logging.ERROR, "Lost leadership", reason=term.why_lost)
+            self._log(logging.ERROR, "Lost leadership", reason=term.reason_if_lost)
 
     async def _call(self, name: str) -> bool:
+        """Run a callback, and return whether it succeeded. Its failure is logged."""
         try:
             if (callback := self._callbacks[name]) is not None:
                 await self._driver.call(name, callback)

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from kconflict._leader.campaign import Campaign
 from kconflict._leader.drivers import outlast
@@ -15,7 +15,7 @@ T = TypeVar("T")
 NO_ASYNC_FUNCTION = "work must be an async function, uncalled: `await elector.run(work)`."
 
 
-class _Exit(Exception):
+class _ExitInWork(Exception):
     """Carries a `SystemExit` to `run`. One that leaves a task stops the event loop on the spot."""
 
 
@@ -42,7 +42,7 @@ async def run(campaign: Campaign, work: Callable[[], Awaitable[T]]) -> T | None:
 
 
 def _result(task: asyncio.Task[T]) -> T:
-    if not task.cancelled() and isinstance(error := task.exception(), _Exit):
+    if not task.cancelled() and isinstance(error := task.exception(), _ExitInWork):
         raise error.args[0]
     return task.result()
 
@@ -60,7 +60,7 @@ async def _work_in(
         try:
             return await pending
         except (SystemExit, KeyboardInterrupt) as error:
-            raise _Exit(error) from None
+            raise _ExitInWork(error) from None
 
     # In this order: kopf, when it stops, cancels every task that is younger than itself.
     end = asyncio.create_task(campaign.terms.wait_out(term))
@@ -83,7 +83,7 @@ async def _work_in(
     return None if is_cut_short and not campaign.terms.is_live(term) else task
 
 
-async def _stopped(task: asyncio.Task[Any], campaign: Campaign) -> asyncio.CancelledError | None:
+async def _stopped(task: asyncio.Task[T], campaign: Campaign) -> asyncio.CancelledError | None:
     message = "The work still runs after its cancellation"
     warning = task.get_loop().call_later(
         campaign.timings.renew_deadline, campaign.outbox.log, logging.WARNING, message
