@@ -1,5 +1,6 @@
 """When to take, renew and release the Lease. Written once, for both drivers."""
 
+import asyncio
 import logging
 import math
 import random
@@ -15,6 +16,7 @@ from kconflict._leader.terms import TermKeeper
 _REPEAT_LOG_AFTER = 300
 _SHORTEST_REQUEST = 0.1
 _ATTEMPTS = 3
+_TIME_FOR_LAST_LINE = 1  # The line that says that the release was given up comes past the deadline.
 
 
 class Timings(NamedTuple):
@@ -45,7 +47,7 @@ class Campaign:
         self.timings = timings
         self.outbox = Outbox(driver, timings.renew_deadline, **log_fields)
         self.terms = TermKeeper(driver, self.outbox, callbacks)
-        self.working = 0  # So many calls of `run` have work that has not stopped.
+        self.work: set[asyncio.Task[object]] = set()  # These tasks run the user's work.
         self._lease = lease
         self._log = self.outbox.log
         self._next_round = -math.inf  # The next try to take or renew the Lease is due then.
@@ -53,6 +55,7 @@ class Campaign:
         self._held_until = -math.inf
         # The block has ended, and the release is done or given up. Nothing more is sent.
         self._is_finished = False
+        self._release_by = math.inf  # This is the one deadline of the end of the block.
         self._failing_since = math.inf  # No round has succeeded since then.
         # This says when each HTTP status was last logged above DEBUG. 0 stands for an outage.
         self._logged_at: dict[int, float] = {}
@@ -82,12 +85,18 @@ class Campaign:
         return self.is_leader
 
     async def wait_until_released(self) -> None:
-        await self._stops_by(math.inf)
-        # A round may be under way, and then the release has its time.
-        if not await self.driver.until(lambda: self._is_finished, 2 * self.timings.renew_deadline):
+        """The end of the block. If it is interrupted, another call keeps to the same deadline.
+
+        Once the work has stopped, the callbacks have one `renew_deadline` and the release another.
+        Only the clock is relied on, as an exception from a signal handler can break any job.
+        """
+        await self.driver.until(self._work_has_stopped)
+        self._release_by = min(self._release_by, time.monotonic() + 2 * self.timings.renew_deadline)
+        time_left = self._release_by - time.monotonic()
+        if not await self.driver.until(lambda: self._is_finished, time_left):
             self._is_finished = True
             self._could_not_release("the request did not return")
-        await self.outbox.close()
+        await self.outbox.close(self._release_by + _TIME_FOR_LAST_LINE)
 
     async def _campaign(self) -> None:
         def has_given_up() -> bool:
@@ -173,7 +182,10 @@ class Campaign:
         await until(lambda: not terms.is_calling_back, min(limit, deadline) - time.monotonic())
         if terms.is_calling_back and time.monotonic() < limit:
             return False
-        return await until(lambda: not self.working, deadline - time.monotonic())
+        return await until(self._work_has_stopped, deadline - time.monotonic())
+
+    def _work_has_stopped(self) -> bool:
+        return all(task.done() for task in self.work)
 
     async def _announce(self, post: Callable[[NextTimeout], Awaitable[object]]) -> None:
         if failure := await self._persist(post):

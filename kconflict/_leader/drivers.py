@@ -8,22 +8,24 @@ import asyncio
 import math
 import os
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import TypeVar, cast
+from typing import cast
 
 from kconflict._clients.registry import is_pending, refuse_pending
 from kconflict._concurrency import TaskGate, ThreadGate, run_sync, wait_until
+from kconflict._leader.interrupts import EXITS, abandon, rescue_lost_tasks
 
-T = TypeVar("T")
 # A job is a part of the election that runs in the background.
 Job = Callable[[], Coroutine[object, None, None]]
 Callback = Callable[[], object]
 
 _NAME = "kconflict-leader"
-_EXITS = (KeyboardInterrupt, SystemExit)
 _LONGEST_SLEEP = 1  # A forked child that closes its copy of the event loop takes away the wake-ups.
+_TIME_TO_CANCEL = 1
+_RESCUE_EVERY = 1
 
 
 class Driver(ABC):
@@ -106,6 +108,8 @@ class TaskDriver(Driver):
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
         self._is_closed = False  # The block has ended, so no job is restarted any more.
+        self._in_callback: set[object] = set()  # These tasks are running code of the user's.
+        self._next_rescue: asyncio.TimerHandle | None = None
 
     def notify(self) -> None:
         # Also from the loop's own thread: after a signal handler, the loop would sleep on.
@@ -117,7 +121,7 @@ class TaskDriver(Driver):
             self._tasks.discard(task)
             # kopf, asyncio.run and many a shutdown handler cancel every task that they can find.
             # And what a signal handler raises lands in whichever task is running.
-            was_stopped = task.cancelled() or isinstance(task.exception(), _EXITS)
+            was_stopped = task.cancelled() or isinstance(task.exception(), EXITS)
             if restart and was_stopped and not (self._is_closed or self.is_forked):
                 self.start(job, then, restart=True)
                 return
@@ -125,6 +129,8 @@ class TaskDriver(Driver):
             if not was_stopped:
                 task.result()  # Has the loop report an exception.
 
+        if self._next_rescue is None:
+            self._keep_rescuing()
         task = self._loop.create_task(job(), name=_NAME)
         task.add_done_callback(ended)
         self._tasks.add(task)
@@ -133,7 +139,11 @@ class TaskDriver(Driver):
         result = callback()
         # A task that it has started, as in `lambda: create_task(...)`, is not part of the call.
         if is_pending(result) and not isinstance(result, asyncio.Task):
-            await cast(Awaitable[object], result)
+            self._in_callback.add(task := asyncio.current_task())
+            try:
+                await cast(Awaitable[object], result)
+            finally:
+                self._in_callback.discard(task)
 
     def is_interruption(self, error: BaseException) -> bool:
         if isinstance(error, asyncio.CancelledError):
@@ -141,26 +151,51 @@ class TaskDriver(Driver):
             return task is not None and task.cancelling() > 0
         return isinstance(error, KeyboardInterrupt | GeneratorExit)
 
-    async def close_after(self, job: Job) -> None:
-        """Run a last job to its end, even if cancelled meanwhile, and leave no task behind."""
-        done = self._loop.create_future()
-        self.start(job, lambda: done.set_result(None), restart=True)
-        cancellation = await outlast(done)
+    async def close_after(self, last_job: Job) -> None:
+        """Run `last_job` to its end, even if interrupted meanwhile, and leave no task behind.
+
+        It runs in the caller's own task, so the block's end depends on no other.
+        """
+        interruption = await outlast(last_job)
         self._is_closed = True
         for task in self._tasks:
             task.cancel()
-        if cancellation:
-            raise cancellation
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=_LONGEST_SLEEP)
+        deadline = time.monotonic() + _TIME_TO_CANCEL
+
+        def have_ended() -> bool:
+            return all(task.done() for task in self._tasks)
+
+        interruption = await outlast(
+            lambda: self.until(have_ended, deadline - time.monotonic()), interruption
+        )
+        # A client that was interrupted can ignore every cancellation, and asyncio.run would wait
+        # for it. A callback that takes its time is left to finish.
+        for task in self._tasks - self._in_callback:
+            abandon(task)
+        if self._next_rescue is not None:
+            self._next_rescue.cancel()
+        rescue_lost_tasks(self._loop)
+        if interruption:
+            raise interruption
+
+    def _keep_rescuing(self) -> None:
+        """All through the block: if the task that is in it is lost, it never gets to the end."""
+        if not self.is_forked:
+            self._next_rescue = self._loop.call_later(_RESCUE_EVERY, self._keep_rescuing)
+            rescue_lost_tasks(self._loop)
 
 
-async def outlast(future: asyncio.Future[T]) -> asyncio.CancelledError | None:
-    """Wait for `future`. A cancellation meanwhile is returned, for the caller to raise."""
-    cancellation = None
-    while not future.done():
+async def outlast(
+    wait: Callable[[], Awaitable[object]], interruption: BaseException | None = None
+) -> BaseException | None:
+    """Await `wait()`, anew after each cancellation or exit. Returns that, for the caller to raise.
+
+    `interruption` is one that the caller has put off already. An exit outranks a cancellation.
+    """
+    while True:
         try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError as error:
-            cancellation = error
-    return cancellation
+            await wait()
+            return interruption
+        except (asyncio.CancelledError, *EXITS) as error:
+            if not isinstance(interruption, EXITS):
+                interruption = error

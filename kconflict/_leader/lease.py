@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from kconflict._address import Address
 from kconflict._clients.base import Adapter
 from kconflict._json.encode import Json
+from kconflict._leader.interrupts import raise_swallowed_exit
 from kconflict._transport.answers import Meaning
-from kconflict._transport.requester import exchange
+from kconflict._transport.requester import Exchange, exchange
 
 # Gives the timeout for the next request, which shrinks as the caller's deadline comes closer.
 NextTimeout = Callable[[], float]
@@ -160,18 +161,24 @@ class Lease:
             done = await exchange(
                 self._adapter, self._address, method, path, timeout(), body, resend=False
             )
-        except Exception as error:
-            # For a write, the client's error is behind an OutcomeUnknown.
-            cause = error if method == "GET" else error.__cause__ or error
-            raise LeaseRequestFailed(type(cause).__name__) from None
-        if done.meaning is Meaning.DONE:
-            return done.body
-        status = done.reply.status
-        explanation = done.body.get("message", "") if status in (403, 404) else ""
-        retry_after = done.retry_after if done.meaning is Meaning.WAIT else 0
-        raise LeaseRequestFailed(
-            f"HTTP {status} {explanation}".strip(), done.meaning, status, retry_after
-        )
+        except (Exception, BaseExceptionGroup) as raised:
+            error = raised
+        else:
+            return _body_of(done)
+        raise_swallowed_exit(error)
+        # For a write, the client's error is behind an OutcomeUnknown.
+        cause = error if method == "GET" else error.__cause__ or error
+        raise LeaseRequestFailed(type(cause).__name__)
+
+
+def _body_of(done: Exchange) -> Json:
+    if done.meaning is Meaning.DONE:
+        return done.body
+    status = done.reply.status
+    explanation = done.body.get("message", "") if status in (403, 404) else ""
+    retry_after = done.retry_after if done.meaning is Meaning.WAIT else 0
+    reason = f"HTTP {status} {explanation}".strip()
+    raise LeaseRequestFailed(reason, done.meaning, status, retry_after)
 
 
 def _now() -> str:

@@ -51,13 +51,15 @@ class Outbox:
         self._add(_LogLine(level, message, exc_info, fields))
         self.open()
 
-    async def close(self) -> None:
+    async def close(self, deadline: float) -> None:
+        """Wait for the lines that are left, but not past `deadline`."""
         self._is_closed = True
         self._worker.send(None)
         if self._lines:
             self.open()
         self._worker.serve_here()  # In case there is no thread to be had.
-        await self._driver.until(lambda: not self._worker.is_serving, self._longest_flush)
+        timeout = min(self._longest_flush, deadline - time.monotonic())
+        await self._driver.until(lambda: not self._worker.is_serving, timeout)
 
     def _say_no_thread(self, error: Exception) -> None:
         self._add(_LogLine(logging.ERROR, "Could not start a thread", None, {"reason": str(error)}))

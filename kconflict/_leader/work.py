@@ -4,10 +4,11 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Generic, TypeVar, cast
 
 from kconflict._leader.campaign import Campaign
 from kconflict._leader.drivers import outlast
+from kconflict._leader.interrupts import EXITS
 from kconflict._leader.terms import Term
 
 T = TypeVar("T")
@@ -30,13 +31,7 @@ async def run(campaign: Campaign, work: Callable[[], Awaitable[T]]) -> T | None:
         if (term := terms.current) is None or not may_work():
             await campaign.driver.until(lambda: may_work() or terms.is_closed)
             continue
-        campaign.working += 1
-        try:
-            finished = await _work_in(term, campaign, work)
-        finally:
-            campaign.working -= 1
-            campaign.driver.notify()
-        if finished:
+        if finished := await _WorkInTerm(term, campaign, work).run():
             return _result(finished)
     return None
 
@@ -47,48 +42,79 @@ def _result(task: asyncio.Task[T]) -> T:
     return task.result()
 
 
-async def _work_in(
-    term: Term, campaign: Campaign, work: Callable[[], Awaitable[T]]
-) -> asyncio.Task[T] | None:
-    """The task if it has ended by itself; None if the term did. Either way the work has stopped."""
+class _WorkInTerm(Generic[T]):
+    """One run of the user's work, in a task, and a second task that cancels it when the term ends.
 
-    async def call() -> T:
-        if not campaign.terms.is_live(term):  # The loop was blocked just now.
+    An exception from a signal handler can end `run` at any line. So the work enlists with the
+    campaign by itself, and does not need `run` to be cancelled or to be counted as stopped.
+    """
+
+    def __init__(self, term: Term, campaign: Campaign, work: Callable[[], Awaitable[T]]) -> None:
+        self._term = term
+        self._campaign = campaign
+        self._work = work
+        self._task: asyncio.Task[T] | None = None
+        self._is_cut_short = False  # The work was cancelled before it had ended.
+        # This comes first: kopf, when it stops, cancels every task that is younger than itself.
+        self._watcher = asyncio.create_task(self._cancel_when_the_term_ends())
+
+    async def run(self) -> asyncio.Task[T] | None:
+        """The task if it has ended by itself; None if the term did. Either way it has stopped."""
+        self._task = task = asyncio.create_task(self._call(), name="kconflict-work")
+        task.add_done_callback(lambda _: self._campaign.driver.notify())
+        interruption: BaseException | None = None
+        try:
+            await asyncio.wait([task, self._watcher], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError as error:
+            interruption = error
+        was_cancelled = task.cancelled()
+        self._cancel_once()
+        self._watcher.cancel()
+        interruption = await self._wait_until_stopped(task, interruption)
+        # A failure of the work outranks a cancellation, but not an exit.
+        if not (isinstance(interruption, EXITS) or task.cancelled()) and task.exception():
+            return task
+        if interruption:
+            raise interruption
+        if (was_cancelled or self._is_cut_short) and not self._campaign.terms.is_live(self._term):
+            return None
+        return task
+
+    async def _call(self) -> T:
+        campaign = self._campaign
+        self._task = task = cast(asyncio.Task[T], asyncio.current_task())
+        campaign.work.add(task)
+        task.add_done_callback(campaign.work.discard)
+        if not campaign.terms.is_live(self._term):  # The loop was blocked just now.
             raise asyncio.CancelledError
-        if not inspect.isawaitable(pending := work()):
+        if not inspect.isawaitable(pending := self._work()):
             raise TypeError(NO_ASYNC_FUNCTION)
         try:
             return await pending
-        except (SystemExit, KeyboardInterrupt) as error:
+        except EXITS as error:
             raise _ExitInWork(error) from None
 
-    # In this order: kopf, when it stops, cancels every task that is younger than itself.
-    end = asyncio.create_task(campaign.terms.wait_out(term))
-    task = asyncio.create_task(call(), name="kconflict-work")
-    cancellation = None
-    try:
-        await asyncio.wait([task, end], return_when=asyncio.FIRST_COMPLETED)
-    except asyncio.CancelledError as error:
-        cancellation = error
-    is_cut_short = not task.done() or task.cancelled()
-    # Once only, or its clean-up would be cut short. Whoever cancelled both has done it for us.
-    if not (end.cancelling() and task.cancelling()):
-        task.cancel()
-    end.cancel()
-    cancellation = await _stopped(task, campaign) or cancellation
-    if not task.cancelled() and task.exception():
-        return task
-    if cancellation:
-        raise cancellation
-    return None if is_cut_short and not campaign.terms.is_live(term) else task
+    async def _cancel_when_the_term_ends(self) -> None:
+        await self._campaign.terms.wait_out(self._term)
+        self._cancel_once()
 
+    def _cancel_once(self) -> None:
+        """A second cancellation would cut the work's clean-up short."""
+        if self._task is None or self._task.done() or self._is_cut_short:
+            return
+        # Whoever has stopped the watcher, and cancelled the work too, has done it for us.
+        if not (self._task.cancelling() and (self._watcher.cancelling() or self._watcher.done())):
+            self._task.cancel()
+        self._is_cut_short = True
 
-async def _stopped(task: asyncio.Task[T], campaign: Campaign) -> asyncio.CancelledError | None:
-    message = "The work still runs after its cancellation"
-    warning = task.get_loop().call_later(
-        campaign.timings.renew_deadline, campaign.outbox.log, logging.WARNING, message
-    )
-    try:
-        return await outlast(task)
-    finally:
-        warning.cancel()
+    async def _wait_until_stopped(
+        self, task: asyncio.Task[T], interruption: BaseException | None
+    ) -> BaseException | None:
+        campaign, message = self._campaign, "The work still runs after its cancellation"
+        warning = task.get_loop().call_later(
+            campaign.timings.renew_deadline, campaign.outbox.log, logging.WARNING, message
+        )
+        try:
+            return await outlast(lambda: campaign.driver.until(task.done), interruption)
+        finally:
+            warning.cancel()

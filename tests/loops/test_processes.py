@@ -199,12 +199,34 @@ def test_resign_in_a_signal_handler(leading, lease):
     eventually(lambda: holder(lease) == "")
 
 
+# Lets the signal in only where the program sleeps, as nearly every real one finds it. Anywhere else
+# chance would pick the outcome, as Python itself drops an exit that lands in a finalizer.
+# test_exits.py forces the other places. The threads that start later inherit the mask.
+ONLY_WHILE_ASLEEP = """
+    import selectors
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def open_to_the_signal(sleep):
+        def sleep_openly(*args):
+            try:
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+                return sleep(*args)
+            finally:
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        return sleep_openly
+
+    time.sleep = open_to_the_signal(time.sleep)
+    selectors.DefaultSelector.select = open_to_the_signal(selectors.DefaultSelector.select)
+"""
+
+
 def test_exit_from_a_signal_handler_releases(leading, lease):
-    process = leading("""
+    body = """
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         print("ready")
         await asyncio.sleep(600)
-    """)
+    """
+    process = leading(body, before=ONLY_WHILE_ASLEEP)
     process.wait_for("ready")
     assert (process.terminate(), holder(lease), len(process.saying("stopped"))) == (0, "", 1)
 

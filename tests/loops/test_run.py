@@ -1,6 +1,7 @@
 """`AsyncLeaderElector.run`, and what only an event loop can do to an elector."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import sys
@@ -164,6 +165,83 @@ async def test_work_has_more_time_to_stop_than_the_callbacks(make, lease, work, 
     assert await running is None
     [warning] = logged("WARNING")
     assert warning.startswith("The work still runs after its cancellation")
+
+
+@in_a_loop
+async def test_deadline_of_the_block_begins_when_the_work_has_stopped(make, lease, work):
+    async def drain_past_two_deadlines():
+        await work.reaches("draining")
+        await asyncio.sleep(4.5)
+        await work.drains_under_the_lease()
+
+    async with make(renew_deadline=2) as elector:
+        running = asyncio.create_task(elector.run(work))
+        await work.reaches("started")
+        draining = asyncio.create_task(drain_past_two_deadlines())
+    assert (work.events[-1], holder(lease)) == ("stopped", "")
+    await asyncio.gather(running, draining)
+
+
+@in_a_loop
+async def test_no_cancellation_puts_off_the_deadline(make, lease, logged, monkeypatch):
+    async def leave():
+        async with make(renew_deadline=1) as elector:
+            assert await elector.wait_until_leader(60)
+            monkeypatch.setattr(Lease, "release", lambda *_: asyncio.Event().wait())
+            leaving.set()
+
+    leaving, task = asyncio.Event(), asyncio.create_task(leave())
+    await leaving.wait()
+    async with asyncio.timeout(60):
+        while task.cancel():
+            await asyncio.sleep(0.05)
+    assert (task.cancelled(), holder(lease)) == (True, "a")
+    assert logged("WARNING")[-1].startswith("Could not release")
+
+
+@in_a_loop
+async def test_task_that_is_busy_after_its_cancellation_is_not_taken_for_lost(make):
+    async def clean_up(pause):
+        itself, end = asyncio.current_task(), time.monotonic() + 2.5
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        while time.monotonic() < end:
+            await pause()
+        return asyncio.current_task() is itself
+
+    async def on_a_future():
+        loop = asyncio.get_running_loop()
+        loop.call_soon((future := loop.create_future()).set_result, None)
+        await future
+
+    async def cancelled_again():
+        asyncio.current_task().cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(0)
+
+    async with make():
+        pauses = (lambda: asyncio.sleep(0), on_a_future, cancelled_again)
+        tasks = [asyncio.create_task(clean_up(pause)) for pause in pauses]
+        await asyncio.sleep(0)
+        for task in tasks:
+            task.cancel()
+        assert await asyncio.gather(*tasks) == [True] * 3
+
+
+@in_a_loop
+async def test_callback_that_is_slow_to_cancel_is_left_to_finish(make):
+    async def on_started():
+        tasks.append(asyncio.current_task())
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            await may_finish.wait()
+
+    tasks, may_finish = [], asyncio.Event()
+    async with make(renew_deadline=1, on_started=on_started):
+        await soon(lambda: tasks)
+    may_finish.set()
+    assert await tasks[0] is None
 
 
 @in_a_loop
