@@ -156,6 +156,21 @@ def test_deleting_a_live_lease_does_not_make_two_leaders(relay, campaign, lease)
     assert not relay.writes
 
 
+def test_deleted_lease_can_give_two_leaders_until_the_next_renewal(relay, campaign, lease, logged):
+    first = campaign("a", relay.kubeconfig)
+    assert first.wait_until_leader()
+    renewing, may_renew = threading.Event(), threading.Event()
+    relay.once("PUT", lambda: renewing.set() or may_renew.wait(60))
+    assert renewing.wait(60)
+    lease.delete()
+    newcomer = campaign("b")  # It has never seen the Lease, so it has no expiry to wait for.
+    assert (newcomer.wait_until_leader(), first.is_leader) == (True, True)
+    may_renew.set()
+    [error] = eventually(lambda: logged("ERROR"))
+    assert error.endswith("reason=b holds the lease")
+    assert (newcomer.is_leader, first.is_leader) == (True, False)
+
+
 @every_client
 def test_403_is_one_error(campaign, plane, logged):
     campaign("a", plane.kubeconfig_nobody)
