@@ -58,12 +58,12 @@ class Span:
     ) -> None:
         self._labels = {"kconflict.operation": name, **_labels(resource)}
         self._conflicts = 0
-        self._name = f"kconflict.{name}"
+        self._span_name = f"kconflict.{name}"
         self._attributes = self._labels | {key: value for key, value in subject.items() if value}
 
     def __enter__(self) -> Self:
         self._started = time.monotonic()
-        self._span = _tracer.start_span(self._name, attributes=self._attributes)
+        self._span = _tracer.start_span(self._span_name, attributes=self._attributes)
         # Without an SDK there is no span, and to make that the current one is the larger cost.
         self._scope: AbstractContextManager[object] = (
             nullcontext()
