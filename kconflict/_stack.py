@@ -9,6 +9,9 @@ from itertools import dropwhile, islice
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+# A stack is its frames, outermost first, each with the line that it was at.
+Stack = list[tuple[FrameType, int]]
+
 
 class Site(NamedTuple):
     """A site is a line of code."""
@@ -95,6 +98,20 @@ def site_below_catcher(error: BaseException) -> Site:
     """The line from which `error` rose to the frame that has caught it."""
     raw, line = list(islice(traceback.walk_tb(error.__traceback__), 2))[-1]
     return Frame(raw).site._replace(line=line)
+
+
+def of_threads() -> dict[int, Stack]:
+    frames = sys._current_frames().items()
+    return {ident: list(traceback.walk_stack(raw))[::-1] for ident, raw in frames}
+
+
+def of_coroutine(coroutine: Any) -> Stack:
+    """Where it waits. `Task.get_stack()` would give only its outermost frame."""
+    stack = []
+    while (raw := getattr(coroutine, "cr_frame", None)) is not None:
+        stack.append((raw, raw.f_lineno))
+        coroutine = coroutine.cr_await
+    return stack
 
 
 def clear_locals(error: BaseException, *, but_not: BaseException | None) -> None:

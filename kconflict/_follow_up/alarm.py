@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 
+from kconflict import _stack
 from kconflict._concurrency import in_forked_child
 from kconflict._worker import Worker
 
@@ -81,7 +82,7 @@ class _OnShutdown(logging.Handler):
         self.lock = None  # It would be held while the reports are logged.
 
     def close(self) -> None:
-        caller = sys._getframe(1).f_back
+        caller = _stack.caller().caller
         # dictConfig calls shutdown() too, and the program goes on.
-        if caller is None or caller.f_globals.get("__name__") != "logging.config":
+        if caller is None or caller.module != "logging.config":
             self._callback()

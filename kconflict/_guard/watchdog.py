@@ -11,19 +11,17 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any
 
+from kconflict import _stack
 from kconflict._concurrency import Lock, in_forked_child
 from kconflict._own_log import log
+from kconflict._stack import Stack
 from kconflict._worker import Worker
 
 _LONGEST_FLUSH = 5
 # The watching thread is sent calls that each log one line, and None when the guard is closed.
 _LogCall = Callable[[], None]
 _Inbox = queue.SimpleQueue[_LogCall | None]
-# A stack is its frames, outermost first, each with the line that it was at.
-_Stack = list[tuple[FrameType, int]]
 
 # One for all guards: a signal handler may enter it again, and a forked child finds it free.
 _lock = Lock()
@@ -142,10 +140,9 @@ class Watchdog:
 
     def _stall(self, quiet: float, oldest: _Reconcile | None) -> _LogCall:
         """Notes where everything is now, and leaves the slow part to whoever logs it."""
-        frames = sys._current_frames().items()
-        threads = {ident: list(traceback.walk_stack(frame))[::-1] for ident, frame in frames}
+        threads = _stack.of_threads()
         tasks = {
-            run: list(_awaiting(run.task.get_coro())) for run in list(self._running) if run.task
+            run: _stack.of_coroutine(run.task.get_coro()) for run in list(self._running) if run.task
         }
         return lambda: log(
             logging.ERROR,
@@ -212,7 +209,7 @@ def _reason(quiet: float, oldest: _Reconcile | None) -> str:
     return f"No reconcile or heartbeat for {quiet:.1f} s."
 
 
-def _stacks(threads: dict[int, _Stack], tasks: dict[_Reconcile, _Stack]) -> str:
+def _stacks(threads: dict[int, Stack], tasks: dict[_Reconcile, Stack]) -> str:
     """Every thread's stack, and that of each reconcile which waits in a coroutine. No locals."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     titled = [(f"Thread {names.get(ident, ident)}", stack) for ident, stack in threads.items()]
@@ -221,10 +218,3 @@ def _stacks(threads: dict[int, _Stack], tasks: dict[_Reconcile, _Stack]) -> str:
         f"\n{title}:\n" + "".join(traceback.StackSummary.extract(iter(stack)).format())
         for title, stack in titled
     )
-
-
-def _awaiting(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
-    # Task.get_stack() gives only the outermost frame of a suspended coroutine.
-    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-        yield frame, frame.f_lineno
-        coroutine = coroutine.cr_await
