@@ -14,6 +14,10 @@ from typing import cast
 
 EXITS = (KeyboardInterrupt, SystemExit)
 
+# Of the loop, in which a task has to stand still. To take over a live one would break it, and after
+# one step that could look the same by chance.
+_ROUNDS = 10
+
 # Each lost task is here with the task that runs the rest of its coroutine, until that has ended.
 _stand_ins: dict[asyncio.Task[object], asyncio.Task[object]] = {}
 
@@ -49,14 +53,17 @@ def rescue_lost_tasks(loop: asyncio.AbstractEventLoop) -> None:
     from the queue. Any task can be: ours, a client's, or the one that has to end the block.
     """
 
-    def rescue_if_unmoved() -> None:
-        for task, before in suspects.items():
-            if _owed_step(task) == before and task not in _stand_ins:
-                _rescue(task)
+    def look_again(suspects: dict[asyncio.Task[object], object], rounds: int) -> None:
+        unmoved = {task: mark for task, mark in suspects.items() if _owed_step(task) == mark}
+        if unmoved and rounds:
+            loop.call_soon(look_again, unmoved, rounds - 1)  # After every step that is queued.
+            return
+        for task in unmoved.keys() - _stand_ins.keys():
+            _rescue(task)
 
-    suspects = {task: step for task in asyncio.all_tasks(loop) if (step := _owed_step(task))}
-    if suspects:
-        loop.call_soon(rescue_if_unmoved)  # Every step that is in the queue comes before this.
+    look_again(
+        {task: mark for task in asyncio.all_tasks(loop) if (mark := _owed_step(task))}, _ROUNDS
+    )
 
 
 def _owed_step(task: asyncio.Task[object]) -> tuple[object, int] | None:
