@@ -25,6 +25,8 @@ from kconflict._recognise.classify import classify, is_conflict
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_SHORTEST_CEILING = 0.005  # Of a wait, in seconds.
+
 # The limits of the fast_retries() blocks now open. Not a context variable, because the code
 # under test starts threads of its own.
 _test_limits: list[int] = []
@@ -82,7 +84,8 @@ class Retries:
     def __init__(self, deadline: Deadline, span: _telemetry.Span, subject: Address | str) -> None:
         self.attempts = 0
         self.rivals: set[str] = set()  # The field managers that were seen writing.
-        self._lost_to_the_status = 0  # Attempts that a writer of nothing but the status has beaten.
+        # The attempts that followed a race which was lost to a writer of the status alone.
+        self._after_a_status_writer: set[int] = set()
         self._deadline = deadline
         self._span = span
         self._subject = subject
@@ -129,7 +132,8 @@ class Retries:
 
     def note_status_writer(self) -> None:
         """A read has shown that the last attempt lost to a rival who only wrote the status."""
-        self._lost_to_the_status = min(self._lost_to_the_status + 1, self.attempts - 1)
+        if self.attempts > 1:
+            self._after_a_status_writer.add(self.attempts)
 
     @property
     def waiting_for(self) -> str:
@@ -169,12 +173,15 @@ class Retries:
     def _backoff(self, state: tenacity.RetryCallState) -> float:
         if _test_limits or self._again is None or self._again.at_once:
             return 0
-        # A rival's attempt takes about as long as ours, so that is the scale to spread out on.
-        unit = max(0.005, 2 * (time.monotonic() - self._attempt_started))
-        # The first retry is quick. One that fails too has met a crowd, and stays out of its way.
-        # But a controller that reports a status never backs off, so waiting for it gains little.
-        lost_to_the_crowd = state.attempt_number - 1 - self._lost_to_the_status
-        doublings = 3 * lost_to_the_crowd + self._lost_to_the_status / 10
+        to_status_writers = len(self._after_a_status_writer)
+        if self.attempts in self._after_a_status_writer:
+            # A controller that reports a status never backs off, so waiting for it gains little.
+            unit, doublings = _SHORTEST_CEILING, to_status_writers / 10
+        else:
+            # A rival's attempt takes about as long as ours, so that is the scale to spread out on.
+            # The first retry is quick. One that fails too has met a crowd, and keeps away.
+            unit = max(_SHORTEST_CEILING, 2 * (time.monotonic() - self._attempt_started))
+            doublings = 3 * (state.attempt_number - 1 - to_status_writers)
         ceiling = _doubled(unit, doublings, self._deadline.policy.max_wait)
         return max(0, min(random.uniform(ceiling / 2, ceiling), self._deadline.remaining))
 

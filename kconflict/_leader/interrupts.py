@@ -9,7 +9,7 @@ swallowed, and a task can be left that `asyncio.run` waits for without end.
 import asyncio
 import sys
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Mapping
 from typing import cast
 
 EXITS = (KeyboardInterrupt, SystemExit)
@@ -53,7 +53,7 @@ def rescue_lost_tasks(loop: asyncio.AbstractEventLoop) -> None:
     from the queue. Any task can be: ours, a client's, or the one that has to end the block.
     """
 
-    def look_again(suspects: dict[asyncio.Task[object], object], rounds: int) -> None:
+    def look_again(suspects: Mapping[asyncio.Task[object], object], rounds: int) -> None:
         unmoved = {task: mark for task, mark in suspects.items() if _owed_step(task) == mark}
         if unmoved and rounds:
             loop.call_soon(look_again, unmoved, rounds - 1)  # After every step that is queued.
