@@ -2,9 +2,11 @@
 
 One rule serves for every message. Its words, the paths of fields and short scalars stay. An object,
 a list, a diff, a text that is long or has several lines, and any value of a Secret are removed.
+A short list that holds nothing of the object is a rule that is being cited, and stays.
 """
 
 import base64
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -31,6 +33,9 @@ _QUOTE = re.compile(
 )
 _BRACKETS = re.compile(rf"{_TEXT}|(?P<opens>[{{\[])|(?P<closes>[}}\]])", re.DOTALL)
 _IS_NO_SCALAR = re.compile(r"""\\[nr]|\n|[{\[]\s*\\*["']|map\[|^"\{""")
+_CLOSES = re.compile(r"[}\]]")
+_FLAT_LIST = re.compile(rf"[{{\[](?:(?![\"']: ?)[^{{}}\[\]\n]){{1,{_SHORT}}}[}}\]]")
+_ANNOUNCES_A_VALUE = re.compile(r"(?:value:|got) \S*\Z|\w\Z")  # Or a Go type comes before it.
 _LISTS_A_FIELD = re.compile(r"(?:- |  )\.|conflicts with ")
 
 
@@ -49,8 +54,12 @@ def redacted(reply: Reply, status: Json, address: Address | None, documents: lis
         causes.append({**cause, "message": (kept := redact(said))})
         if said and said in message:
             before, _, message = message.partition(said)
-            pieces += [redact(before), kept]
+            field = f"{cause.get('field')}: "
+            field = field if before.endswith(field) else ""
+            pieces += [redact(before.removesuffix(field)), field, kept]
     cleaned = {**status, "message": "".join([*pieces, redact(message)])}
+    if isinstance(reason := status.get("reason"), str) and not reason.isalpha():
+        cleaned["reason"] = redact(reason)  # A webhook may put its message here.
     if causes:
         cleaned["details"] = {**answer.details, "causes": causes}
     return reply if cleaned == status else reply._replace(content=json.dumps(cleaned).encode())
@@ -64,9 +73,10 @@ class _Redactor:
 
     def __init__(self, address: Address | None, documents: list[Any]) -> None:
         self._names = {address.name, address.namespace, address.kind} if address else set()
-        self._values = {text for one in documents for text in _scalars(one)} - self._names
+        sections = [section for document in documents for section in _sections(document)]
+        self._values = set(_scalars([value for _, value in sections])) - self._names
         is_secret = address is not None and address.resource == "secrets"
-        secrets = {text for one in documents if is_secret for text in _secret_values(one)}
+        secrets = set(_secret_values(sections)) if is_secret else set()
         self._secrets = sorted(secrets - self._names, key=len, reverse=True)
         # Printed bare, these could end a quote too early. The shortest could be its own brackets.
         self._awkward = [
@@ -79,7 +89,8 @@ class _Redactor:
         for value in self._awkward:
             text = text.replace(value, _REMOVED)
         first, *later = "".join(self._outside_quotes(text)).split("\n")
-        text = "\n".join([first, *filter(self._is_prose, later)])
+        later = [_REMOVED if self._is_data(line) else line for line in later]
+        text = "\n".join([first, *(line for line, _ in itertools.groupby(later))])
         for value in self._secrets:
             for form in {value, json.dumps(value, ensure_ascii=False)[1:-1]}:
                 if form in text:
@@ -92,8 +103,9 @@ class _Redactor:
             yield text[position : quote.start()]
             position = quote.end()
             if quote["data"] or quote["first_word"] in self._values:
-                position = _end_of_brackets(text, quote.start())
-                yield _REMOVED
+                position = self._end_of_data(text, quote.start())
+                is_rule = self._is_a_rule(text, quote.start(), position)
+                yield text[quote.start() : position] if is_rule else _REMOVED
             elif quote["first_word"]:  # A list of the server's own complaints.
                 position = quote.start("first_word")
                 yield "["
@@ -107,13 +119,32 @@ class _Redactor:
         is_short = len(quoted) <= _SHORT + 2 and quoted[1:].endswith('"')
         return quoted[1:-1] in self._names or (is_short and not _IS_NO_SCALAR.search(quoted))
 
-    def _is_prose(self, line: str) -> bool:
+    def _end_of_data(self, text: str, start: int) -> int:
+        is_bare = text.startswith("map[", start) or text.endswith("&", 0, start)
+        if is_bare and any(value in text for value in self._values if _CLOSES.search(value)):
+            return len(text)  # Its end cannot be told from a bracket in a value.
+        return _end_of_brackets(text, start)
+
+    def _is_a_rule(self, text: str, start: int, end: int) -> bool:
+        """As in `must be in ["a", "b"]`: a short, flat list that has nothing of the object."""
+        listed = text[start:end]
+        if not _FLAT_LIST.fullmatch(listed) or _ANNOUNCES_A_VALUE.search(
+            text, max(start - 50, 0), start
+        ):
+            return False
+        words = set(re.split(r"""[\s,"']+""", listed[1:-1]))
+        return not any(
+            value in words or (len(value) > 3 and value in listed) for value in self._values
+        )
+
+    def _is_data(self, line: str) -> bool:
         """A webhook explains itself over several lines, but may also print the object as YAML."""
-        if _LISTS_A_FIELD.match(line):
-            return True
-        bare = line.strip().strip("-").rpartition(": ")[2].strip(" '\"")
+        ends = {end.strip(" ,'\"-+") for end in (line, *re.split(": |=", line, maxsplit=1)[1:])}
+        if _LISTS_A_FIELD.match(line) or not (ends := ends - {""}):
+            return False
         parts = (part.strip() for value in self._values for part in value.splitlines())
-        return not any(part == bare or (len(part) > 5 and part in line) for part in parts if part)
+        # YAML folds a long text into several lines.
+        return any(end == part or (len(end) > 20 and end in part) for part in parts for end in ends)
 
 
 def _end_of_brackets(text: str, start: int) -> int:
@@ -134,13 +165,16 @@ def _scalars(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _secret_values(document: Any) -> Iterator[str]:
-    """Those in a Secret or in a JSON patch of one, in base64 and in the clear."""
+def _sections(document: Any) -> list[tuple[str, Any]]:
+    """The values in an object or in a JSON patch, each with the top-level field that it is in."""
     if isinstance(document, list):
-        parts = [(steps(operation["path"])[0], operation.get("value")) for operation in document]
-    else:
-        parts = list((document or {}).items())
-    for text in _scalars([value for key, value in parts if key in ("data", "stringData")]):
+        return [(steps(operation["path"])[0], operation.get("value")) for operation in document]
+    return list((document or {}).items())
+
+
+def _secret_values(sections: list[tuple[str, Any]]) -> Iterator[str]:
+    """In base64 and in the clear."""
+    for text in _scalars([value for key, value in sections if key in ("data", "stringData")]):
         yield text
         with suppress(ValueError):
             yield from filter(None, [base64.b64decode(text, validate=True).decode().strip()])

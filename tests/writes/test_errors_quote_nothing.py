@@ -175,3 +175,34 @@ def test_object_with_no_kind_is_not_echoed(relay):
     relay.once("POST", Canned(400, message=echo))
     ref = ObjectRef.of(WIDGET.manifest("a", namespace="default"), api_client(relay.kubeconfig))
     assert "'Kind' is missing" in refusal(lambda: ref.create_if_absent({}))
+
+
+def test_stray_brackets_in_values_end_no_quote(thing, dict_ref):
+    spec = {"containers": [APP | {"env": {"A": "x]", "B": "y}", "C": PLANTED}}]}
+    assert ".env" in refusal(lambda: dict_ref(thing(POD)).apply({"spec": spec}, field_manager="a"))
+
+
+def test_policy_keeps_its_explanation(thing, plane, rest, dict_ref):
+    explanation = """
+no-latest:
+  tag: 'not allowed. The rule failed at path /spec/containers/0/image/'
+* you may not replace example.com/app:latest during a freeze
+* it must have the labels {"owner"}, drop ["ALL"], and have a size in [2, 10]"""
+    pod = thing(POD).create({"spec": POD_SPEC})
+    with webhook(plane, rest, pod.namespace, lambda _: {"code": 403, "message": explanation}):
+        edit = setting("spec.containers", [APP | {"image": "example.com/app:latest"}])
+        assert refusal(lambda: dict_ref(pod).update(edit)).endswith(explanation)
+
+
+def test_webhook_that_gives_only_a_reason(thing, plane, rest, dict_ref):
+    pod = thing(POD).create({"spec": POD_SPEC})
+    denial = {"code": 403, "reason": f'bad env ["{PLANTED}"] in {json.dumps(APP)}'}
+    with webhook(plane, rest, pod.namespace, lambda _: denial):
+        assert "bad env" in refusal(lambda: dict_ref(pod).add_finalizer("example.com/a"))
+
+
+def test_short_value_of_a_secret_leaves_the_fields_path_whole(thing, dict_ref):
+    body = {"type": "kubernetes.io/tls", "stringData": {"a": "tls", "b": "key"}}
+    assert "data[tls.key]: Required" in refusal(
+        lambda: dict_ref(thing(SECRET)).create_if_absent(body)
+    )
