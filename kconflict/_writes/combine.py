@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from kconflict._errors import OutcomeUnknown
 from kconflict._json.diff import ABSENT, Change, resolve, same, steps
 from kconflict._json.encode import Json, go_json
+from kconflict._json.rebase import rebase
 from kconflict._retry import RetryNeeded
 from kconflict._transport.answers import Meaning
 from kconflict._transport.requester import Exchange
@@ -25,6 +26,7 @@ from kconflict._writes.call import AttemptResult, Call, Finished, ServerObject, 
 from kconflict._writes.editor import Editor
 from kconflict._writes.ignored import is_blank
 from kconflict._writes.result import Outcome
+from kconflict._writes.rivals import is_only_bookkeeping
 
 _EDITING_PER_BATCH = 0.1  # Seconds. Once its edits have run for this long, a batch is sent.
 _LONGEST_EDIT = 0.25  # The wait for one edit, which may need a lock that another member holds.
@@ -39,6 +41,8 @@ class CombiningEditor(Editor):
 
     slot: "BatchSlot | None" = None  # The latest that another sender has offered it.
     batch_size = math.inf  # The largest batch that it sends or joins. A failure halves it.
+    # The result of an edit that its batch did not wait for. To run it again would take as long.
+    _late: Change | None = None
     edit_took = 0.0  # Seconds, the last time that its edit ran.
 
     def may_go_early(self) -> bool:
@@ -59,6 +63,9 @@ class CombiningEditor(Editor):
         return None if known and self._has_members else known  # A batch shares one read.
 
     async def plan(self, stored: ServerObject) -> Change:
+        late, self._late = self._late, None
+        if late and is_only_bookkeeping(Change.between(late.before, stored.json)):
+            return Change.between(stored.json, rebase(stored.json, late.before, late.after))
         began = time.monotonic()
         try:
             return await super().plan(stored)
@@ -126,6 +133,8 @@ class CombiningEditor(Editor):
             await call.ticket.wait(is_over, call.requester.write_timeout + 1)
         if slot.verdict is None:
             slot.tell(StartOver() if is_withdrawn else _unanswered(call))
+        if slot.is_too_slow:
+            self._late = slot.change
         return slot.attempt_result()
 
 
@@ -137,6 +146,7 @@ class BatchSlot:
         self.offered = offered  # The object with the edits before this one.
         self.result: Change | Exception | None = None  # Of its edit, once that has run.
         self.verdict: Verdict | None = None  # Until the batch has one.
+        self.is_too_slow = False  # The batch has gone on without it.
         # Taken once: by the sender to send the edit, or by its writer to take it back.
         self._claim = threading.Lock()
 
@@ -232,7 +242,7 @@ class Batch:
             member.slot = slot
             member.call.ticket.gate.wake()
             if not await call.ticket.wait(slot.is_answered, min(ends - now, _LONGEST_EDIT)):
-                member.batch_size = 1  # It is too slow to wait for again.
+                slot.is_too_slow, member.batch_size = True, 1  # Nobody is to wait for it again.
                 slot.tell(StartOver())
             if slot.verdict is not None:
                 self._slots.pop()

@@ -11,6 +11,10 @@ from kconflict._json.encode import Json
 _BOOKKEEPING = {("metadata", key) for key in ("resourceVersion", "managedFields", "generation")}
 
 
+def is_only_bookkeeping(change: Change) -> bool:
+    return all(path[:2] in _BOOKKEEPING for path in change.paths)
+
+
 def is_only_the_status(change: Change, but_not: Iterable[Path]) -> bool:
     """Whether `change` is to the status alone, and leaves the fields `but_not` as they were."""
     paths = {path for path in change.paths if path[:2] not in _BOOKKEEPING}

@@ -235,6 +235,31 @@ def test_edit_that_waits_for_an_earlier_caller_does_not_hold_the_batch(ref, coun
     assert (outcomes(futures), counter.get()["data"]["log"]) == (["updated"] * 3, "abc")
 
 
+@pytest.mark.parametrize(("rival", "runs", "log"), [(None, 1, "ab"), ("r", 2, "arb")])
+def test_slow_edit_runs_again_only_if_the_object_is_not_as_it_saw_it(
+    ref, counter, monkeypatch, rival, runs, log
+):
+    now, returned, seen = [1000], threading.Event(), []
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(combine, "_LONGEST_EDIT", 1)
+
+    def first():
+        ref.update(append("a"), combine=True)
+        if rival:
+            counter.merge({"data": {"log": f"a{rival}"}})
+        returned.set()
+
+    def slow(obj):
+        seen.append(obj["data"]["log"])
+        now[0] += 2
+        returned.wait()
+        append("b")(obj)
+
+    _, second = together(ref, first, lambda: ref.update(slow, combine=True))
+    assert (second.result().outcome, counter.get()["data"]["log"]) == ("updated", log)
+    assert len(seen) == runs
+
+
 def test_host_that_is_interrupted_while_sending_leaves_the_others_unknown(ref, monkeypatch):
     send = ref._client.adapter.send
     monkeypatch.setattr(ref._client.adapter, "send", lambda r: send(r) if r.is_read else sys.exit())
