@@ -110,3 +110,11 @@ def test_missing_object_is_created_and_bad_names_are_refused(thing, dict_ref, re
         with pytest.raises((TypeError, ValueError), match="take_over"):
             ref.apply({}, field_manager="op", take_over=bad)
     assert (ref.apply({}, **OPTIONS).outcome, len(relay.writes)) == ("created", 1)
+
+
+@pytest.mark.parametrize("ours", [{}, {"old": 1}])
+def test_others_key_in_a_map_that_the_manifest_drops_stays(thing, dict_ref, ours):
+    gizmo = created_by_old(thing(GIZMO), {"spec": {"free": {"tuning": ours}}})
+    gizmo.merge({"spec": {"free": {"tuning": {"theirs": 1}}}})
+    result = dict_ref(gizmo).apply({"spec": {"replicas": 2}}, **OPTIONS)
+    assert result.object["spec"] == {"replicas": 2, "free": {"tuning": {"theirs": 1}}}

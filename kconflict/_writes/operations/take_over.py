@@ -41,12 +41,27 @@ def handed_over(entries: list[Json], old: Collection[str], new: str) -> list[Jso
     # An applier has one entry. The server converts it from whichever API version it names.
     ours = [*applied, *taken]
     fields = functools.reduce(_union, filter(None, (one.get("fieldsV1") for one in ours)))
+    for entry in kept:
+        fields = _without_maps_around(entry.get("fieldsV1") or {}, fields)
     return [*kept, {**ours[0], "manager": new, "operation": "Apply", "fieldsV1": fields}]
 
 
 def _is(entry: Json, managers: Collection[str], operation: str) -> bool:
     is_theirs = entry.get("manager") in managers and entry.get("operation") == operation
     return is_theirs and not entry.get("subresource")
+
+
+def _without_maps_around(theirs: Json, ours: Json) -> Json:
+    """To own a map is to remove it with all of its keys, also those of other managers."""
+    kept = dict(ours)
+    for key in ours.keys() & theirs.keys():
+        if key != "." and (theirs[key].keys() - {"."}):
+            kept[key] = _without_maps_around(theirs[key], ours[key])
+            if key.startswith("f:"):  # An element of a list is not whole without our part.
+                kept[key].pop(".", None)
+                if not kept[key]:
+                    del kept[key]
+    return kept
 
 
 def _union(one: Json, other: Json) -> Json:
