@@ -57,10 +57,14 @@ def learn(address: Address, change: Change, written: Json) -> tuple[Change, list
                 if is_news and not address.is_built_in:
                     return change, []
         elif one.get(_GENERATION) and kept.get(one.get("type")):
-            _dropped_at.pop(_key(address), None)
+            forget(address)
     if not paths:
         return change, []
     return Change.between(change.before, _with_conditions(change.after, conditions)), paths
+
+
+def forget(address: Address) -> None:
+    _dropped_at.pop(_key(address), None)
 
 
 def _conditions_in(item: Json) -> list[Json]:

@@ -80,9 +80,10 @@ class Editor(Operation):
         self.sets_a_condition = method.sets_a_condition
         self._edit, self._wanted_subresource = method.edit, method.subresource
         self._can_test_scope = True  # Until the server has failed a test of values that it holds.
-        self._given_seen = seen.object if isinstance(seen, WriteResult) else seen
-        self._seen: ServerObject | None = None  # It can stand in for the first read only.
+        # It can stand in for the first read only.
+        self._seen = seen.object if isinstance(seen, WriteResult) else seen
         self._denied: list[list[Json] | None] = []  # For each refusal, what a webhook denied.
+        self._has_changes = False  # Whether the edit had something to write, when it last ran.
         self._has_inline_status = False  # The status is written with the rest of the object.
         self._switched_in = 0  # The attempt in which that last changed. It does so once in each.
 
@@ -92,9 +93,8 @@ class Editor(Operation):
         await super().begin(call)
         if self.sets_a_condition and discovery.is_known_to_lack_status(call.address):
             self._write_status_inline(True)
-        if (given := self._given_seen) is not None:
-            call.uid = await seen.checked_uid(given, call.address, call.uid, call.requester)
-            self._seen = seen.as_stored(given, call.address)
+        if self._seen is not None:
+            call.uid = await seen.checked_uid(self._seen, call.address, call.uid, call.requester)
 
     async def attempt(self) -> AttemptResult:
         if self.sets_a_condition and self._switched_in != self.call.retries.attempts:
@@ -107,9 +107,13 @@ class Editor(Operation):
         return await self.edit(await self.call.read())
 
     def take_seen(self) -> ServerObject | None:
-        known, self._seen = self._seen, None
+        """It is copied only now, as a thousand callers may be waiting with the same one."""
+        given, self._seen = self._seen, None
         is_outdated = self.call.has_waited and self.scope is None  # By the writer ahead.
-        return None if is_outdated else known
+        if given is None or is_outdated:
+            return None
+        known = seen.as_stored(given, self.call.address)
+        return known if known and known.uid == self.call.uid else None  # kopf's `body` can change.
 
     async def edit(self, stored: ServerObject) -> AttemptResult:
         """Edit an object that was just read."""
@@ -119,6 +123,7 @@ class Editor(Operation):
         """Run the edit, and refuse what the server would ignore."""
         address = self.call.address
         change = Change.between(stored.json, await self._edit(self.call, stored))
+        self._has_changes = bool(change.operations)
         if self.scope is not None:
             refuse_outside_scope(self.scope, change, address)
         sections = ignored.sections(change.operations)
@@ -226,18 +231,14 @@ class Editor(Operation):
             if not may_lack_it or not await discovery.lacks_status(call.requester, call.address):
                 raise
         else:
-            is_ignored = was_inline and await self._had_no_effect(result)
+            is_unchanged = isinstance(result, Finished) and result.outcome is Outcome.UNCHANGED
+            is_ignored = was_inline and is_unchanged and self._has_changes
             if not is_ignored or await discovery.lacks_status(call.requester, call.address):
                 return result
         self._write_status_inline(not was_inline)
+        conditions.forget(call.address)  # It was not the generation that the server dropped.
         self._switched_in = call.retries.attempts
         return StartOver()
-
-    async def _had_no_effect(self, result: AttemptResult) -> bool:
-        if not isinstance(result, Finished) or result.outcome is Outcome.UPDATED:
-            return False
-        stored = result.stored
-        return stored is not None and await self._edit(self.call, stored) is not stored.json
 
     def _write_status_inline(self, inline: bool) -> None:
         self.subresource, self._has_inline_status = "" if inline else "status", inline

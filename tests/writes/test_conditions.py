@@ -162,7 +162,16 @@ def test_kind_without_a_status_and_bad_arguments(counter, ref_to):
         ref_to(counter).set_condition("A", True, observed_generation="1")
 
 
-def test_status_without_a_subresource_costs_no_more_and_may_gain_one(thing, rest, relay, dict_ref):
+@pytest.mark.parametrize(
+    ("news", "stored"),
+    [
+        ({"status": False}, {"status": "False"}),
+        ({"status": True, "observed_generation": 1}, {"observedGeneration": 1}),
+    ],
+)
+def test_status_without_a_subresource_costs_no_more_and_may_gain_one(
+    thing, rest, relay, dict_ref, news, stored
+):
     kind = Kind(f"g{uuid.uuid4().hex[:8]}.example.com", "Gadget", "gadgets")
     crd = objects.crd(kind)
     subresources = crd["spec"]["versions"][0].pop("subresources")
@@ -182,8 +191,8 @@ def test_status_without_a_subresource_costs_no_more_and_may_gain_one(thing, rest
             return rest.exists(f"{item.path}/status")
 
     eventually(lambda: "/status" in str(rest.get(f"/apis/{kind.api_version}")) and is_served())
-    assert ref.set_condition("A", False).outcome == "updated"
-    assert conditions(item)["A"]["status"] == "False"
+    assert ref.set_condition("A", **news).outcome == "updated"
+    assert conditions(item)["A"].items() >= stored.items()
 
 
 @pytest.mark.parametrize("kind", [WIDGET, GIZMO], ids=lambda kind: kind.kind)
