@@ -297,12 +297,12 @@ def complaint(error: Exception) -> str:
 
 
 def seconds_in(timeout: Any) -> float | None:
-    """How long an answer may take, by a number, a (connect, read) pair or httpx's `Timeout`."""
+    """How long an answer may take, by a number, a (connect, read) pair or a timeout object."""
     if isinstance(timeout, tuple):
         connect, read = timeout
         timeout = read and read + (connect or 0)
-    timeout = getattr(timeout, "read", timeout)
-    return timeout if isinstance(timeout, int | float) else None
+    limits = (timeout, *(getattr(timeout, name, None) for name in ("total", "read", "sock_read")))
+    return min((one for one in limits if isinstance(one, int | float)), default=None)
 
 
 def reply_of(response: Any) -> Reply:

@@ -5,6 +5,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import aiohttp
 import kr8s
 import lightkube
 import pykube
@@ -138,6 +139,16 @@ def test_only_a_timeout_that_the_user_set_cuts_a_write_short(
     )
     assert ref.add_finalizer("example.com/a", timeout=60).outcome == "updated"
     assert timeouts[-1] == expected
+
+
+@pytest.mark.parametrize("own", [7, (3, 4), (None, 7), aiohttp.ClientTimeout(total=7)])
+def test_each_form_of_a_read_calls_timeout(fake, own):
+    async def main():
+        async with k8s_asyncio.ApiClient(k8s_asyncio.Configuration(host=fake.url)) as api:
+            read = k8s_asyncio.CoreV1Api(api).read_namespaced_secret
+            return AsyncObjectRef(read, "a", "default", _request_timeout=own)
+
+    assert asyncio.run(main())._client.adapter.own_timeout == 7
 
 
 def locals_in(error):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from kconflict._address import Address
 from kconflict._clients.base import complaint
 from kconflict._clients.registry import as_mapping, library_of
+from kconflict._concurrency import sleep
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json, go_json, to_json
 from kconflict._retry import RetryNeeded
@@ -121,10 +122,23 @@ async def conclude_create(call: Call, body: Json, done: Exchange) -> AttemptResu
 
 async def _rival_has_created(call: Call, done: Exchange) -> bool:
     """Quotas, webhooks and allocators refuse a second object before its name is looked up."""
-    if done.meaning in (Meaning.REFUSED, Meaning.READ_AND_COMPARE):
-        with suppress(Exception):  # The refusal is the error to raise.
-            read = await call.requester.read(call.address, call.address.path())
-            return read.meaning is Meaning.DONE
+    if done.meaning not in (Meaning.REFUSED, Meaning.READ_AND_COMPARE):
+        return False
+
+    async def exists() -> bool:
+        return (
+            await call.requester.read(call.address, call.address.path())
+        ).meaning is Meaning.DONE
+
+    with suppress(Exception):  # The refusal is the error to raise.
+        if await exists():
+            return True
+        # A rival's object is charged to the quota a moment before it is stored.
+        if "exceeded quota" in str(done.body.get("message")):
+            await sleep(
+                call.deadline.allow_wait(0.2, 0) or 0, is_async=call.client.adapter.is_async
+            )
+            return await exists()
     return False
 
 
