@@ -4,6 +4,7 @@ A Status names no namespace or subresource, and not always the object that was b
 Only the request does, so the latest 409s are remembered until one of them is logged.
 """
 
+import functools
 import itertools
 import re
 import sys
@@ -21,6 +22,8 @@ from kconflict._recognise.kinds import ConflictInfo
 
 _MAX_AGE = 30  # Seconds for which a mere text is taken to be about a 409 that was seen.
 _SCHEME_AND_DEFAULT_PORT = re.compile(r"^https?://|:(?:80|443)(?=/|$)")
+# The server's own URL can have a path, as behind Rancher, so the last root is the API's.
+_ROOT = re.compile(r"(.*)((?<!/namespaces)/(?:api/v1|apis/[^/]+/[^/]+)/.+)")
 
 
 class LocatedConflict(NamedTuple):
@@ -70,6 +73,12 @@ _histories = weakref.WeakValueDictionary[Hashable, _History]()  # Each lives wit
 def server_of(url: str) -> str:
     """One spelling for a server's URL, whichever client it comes from."""
     return _SCHEME_AND_DEFAULT_PORT.sub("", url.lower()).rstrip("/")
+
+
+@functools.lru_cache(maxsize=512)
+def address_in(url: str) -> Address | None:
+    split = _ROOT.fullmatch(url)
+    return Address.parse(split[2], server_of(split[1])) if split else None
 
 
 def note_refusal(address: Address, headers: object, *, is_create: bool) -> None:

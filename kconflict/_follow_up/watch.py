@@ -6,7 +6,6 @@ The wrappers only look, and they import nothing.
 import functools
 import inspect
 import json
-import re
 import sys
 import weakref
 from collections.abc import Callable, Hashable
@@ -23,8 +22,6 @@ from kconflict._follow_up.table import TABLE
 
 KOPF_SEAM = ("kopf._core.actions.execution", "invoke_handler")  # Every handler runs through it.
 
-# The server's own URL can have a path, as behind Rancher, so the last root is the API's.
-_ROOT = re.compile(r"(.*)((?<!/namespaces)/(?:api/v1|apis/[^/]+/[^/]+)/.+)")
 _WRITES = ("POST", "PUT", "PATCH", "DELETE")
 
 _lock = Lock()
@@ -113,7 +110,7 @@ def _saw(request: SeenRequest) -> None:
 
 
 def _address(method: str, url: str, parameters: dict[str, Any], body: Any) -> Address | None:
-    if (address := _parse(url)) is None or address.name:
+    if (address := refusals.address_in(url)) is None or address.name:
         return address
     name = ""
     if method == "POST":
@@ -122,12 +119,6 @@ def _address(method: str, url: str, parameters: dict[str, Any], body: Any) -> Ad
     elif method == "GET":  # kr8s reads one object by listing.
         name = parameters.get("fieldSelector", "").partition("metadata.name=")[2].partition(",")[0]
     return address._replace(name=name) if name else None
-
-
-@functools.lru_cache(maxsize=512)
-def _parse(url: str) -> Address | None:
-    split = _ROOT.fullmatch(url)
-    return Address.parse(split[2], refusals.server_of(split[1])) if split else None
 
 
 def _json(body: Any) -> dict[str, Any]:
