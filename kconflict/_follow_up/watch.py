@@ -27,7 +27,9 @@ _WRITES = ("POST", "PUT", "PATCH", "DELETE")
 _lock = Lock()
 _watchers: weakref.WeakSet[Any] = weakref.WeakSet()  # With none, the wrappers are inert.
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+# As of the last `start`: how many modules were loaded, and each (class, method's name, wrapper).
 _modules_seen = 0
+_in_place: dict[Seam, tuple[object, str, object]] = {}
 _adjust_handler: Callable[[Any], Any] | None = None
 
 
@@ -42,9 +44,13 @@ def start(watcher: object) -> None:
 
 
 def keep_up(watcher: object) -> None:
-    """As `start`, but nearly free if nothing was imported since."""
+    """As `start`, but nearly free if nothing was imported or replaced since."""
     if len(sys.modules) != _modules_seen or watcher not in _watchers:
-        start(watcher)
+        return start(watcher)
+    for holder, name, wrapper in tuple(_in_place.values()):
+        if getattr(holder, name, None) is not wrapper:  # A test's patch has begun or ended.
+            return start(watcher)
+    return None
 
 
 def stop(watcher: object) -> None:
@@ -65,22 +71,25 @@ def adjust_kopf_handlers(adjust: Callable[[Any], Any]) -> bool:
         return False
     with _lock:
         _adjust_handler = adjust
-        return _wrap(_KOPF)
+        _wrap(_KOPF)
+    return True
 
 
 def _wrap(seam: Seam) -> bool:
-    """False if the module is there but the method is not, as in the middle of its import."""
+    """False if it has to be tried again: its module is half imported, or a mock stands in."""
     if (module := sys.modules.get(seam.module)) is None:
         return True
     # The class, never an instance: ObjectRef copies those, and a copy would call the original.
     holder = getattr(module, seam.class_name, None) if seam.class_name else module
     method = getattr(holder, seam.method, None)
-    if not inspect.isfunction(method):
+    # With `autospec`, a mock is a function too.
+    if not inspect.isfunction(method) or hasattr(method, "assert_called_with"):
         return False
     if inspect.unwrap(method, stop=_wrappers.__contains__) not in _wrappers:
-        wrapper = functools.wraps(method)(seam.wrap(method, _look))
-        _wrappers.add(wrapper)
-        setattr(holder, seam.method, wrapper)
+        method = functools.wraps(method)(seam.wrap(method, _look))
+        _wrappers.add(method)
+        setattr(holder, seam.method, method)
+    _in_place[seam] = holder, seam.method, method
     return True
 
 

@@ -112,3 +112,28 @@ def test_client_that_is_imported_later_is_watched_from_its_first_conflict(web, p
         core.delete_namespaced_config_map(*{web.where})
     """
     assert run(program, head) == []
+
+
+@pytest.mark.parametrize("stand_in", ["autospec=True", "new=lambda *args, **kwargs: None"])
+def test_client_that_is_patched_during_set_up_is_watched_once_it_is_back(web, plane, stand_in):
+    program = f"""
+        from unittest import mock
+        from kubernetes import client, config
+        from tests.support.objects import write_stale
+        core = client.CoreV1Api(config.new_client_from_config({plane.kubeconfig!r}))
+        core.read_namespaced_config_map(*{web.where})  # So that nothing is imported later.
+        rest = client.rest.RESTClientObject
+        with mock.patch.object(rest, "request", {stand_in}) as patched:
+            kconflict.install()
+            assert rest.request is patched or not hasattr(patched, "mock")
+        for retry in (True, False):
+            try:
+                write_stale(core, *{web.where})
+            except Exception:
+                logging.exception("failed")
+            if retry:
+                core.patch_namespaced_config_map(*{web.where}, {{}})
+                logging.shutdown()
+                print("retried")
+    """
+    assert run(program) == ["retried", f"{REPORT}web"]
