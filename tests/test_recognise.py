@@ -114,10 +114,30 @@ def test_objects_name_does_not_decide_the_kind():
     assert is_conflict(conflict("test-alreadyexists"))
 
 
-def test_follows_an_explicit_cause_only():
+def test_follows_a_cause_but_not_a_mere_context():
     assert is_conflict(caused(RuntimeError(), caused(ValueError(), conflict())))
     assert not is_conflict(during(RuntimeError(), conflict()))
     assert not is_conflict(caused(api_error("forbidden"), conflict()))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda error: RuntimeError(f"The call failed: {error}"),
+        lambda error: RuntimeError(json.loads(error.body)["message"]),
+        lambda error: RuntimeError(f"Server said {error.body.encode()}"),
+        lambda error: RuntimeError(error.status, json.loads(error.body)),
+        lambda error: RuntimeError("failed", error),
+    ],
+    ids=["text", "message", "body", "Status", "argument"],
+)
+def test_error_that_quotes_its_context_is_as_if_raised_from_it(wrap):
+    for status in ("stale_put_core", "already_exists", "forbidden"):
+        wrapper = during(wrap(error := api_error(status)), error)
+        assert classify(wrapper) == classify(error)
+        assert classify(during(Exception(f"Sync failed: {wrapper}"), wrapper)) == classify(error)
+        assert classify(during(kopf.PermanentError(str(wrapper)), wrapper)) is None
+        assert classify(during(KeyError("Conflict"), wrapper)) is None
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from kconflict._follow_up import refusals
 from kconflict._follow_up.alarm import Alarm
 from kconflict._follow_up.refusals import LocatedConflict
 from kconflict._follow_up.report import Origin, Report
-from kconflict._recognise.classify import classify
+from kconflict._recognise.classify import cause_of, classify
 from kconflict._streaks import Escalation, StreakCount, end_streaks
 
 MAX_ENTRIES = 10_000
@@ -177,8 +177,8 @@ class FollowUpTable:
         """A run has raised `error`. If that is a conflict in the table, its rerun can settle it."""
         if not self._entries or (info := classify(error)) is None:
             return
-        while error.__cause__ is not None and answer_of(error) is None:
-            error = error.__cause__
+        while answer_of(error) is None and (cause := cause_of(error)) is not None:
+            error = cause
         if (conflict := refusals.locate(info, error, {})) is None:
             return
         with self._lock:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kconflict._clients.base import ErrorAnswer, lineage
 from kconflict._clients.registry import answer_of, library_of
-from kconflict._recognise.classify import is_final
+from kconflict._recognise.classify import cause_of, is_final
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer
 from kconflict._recognise.quotes import find_quotes
 from kconflict._recognise.text import reports_nothing_else
@@ -75,8 +75,8 @@ def _conflicts_of(error: BaseException, known: _Known) -> list[FoundConflict]:
         members, says = list(error.exceptions), error.message
     elif batch := library_of(error).errors_collected_in(error):
         members, says = batch, ""
-    elif error.__cause__ is not None and not _is_a_failure_of_its_own(error):
-        members, says = [error.__cause__, *exceptions_among(error.args)], str(error)
+    elif not _is_a_failure_of_its_own(error) and (cause := cause_of(error)) is not None:
+        members, says = [cause, *exceptions_among(error.args)], str(error)
     else:
         return []
     explained = [_explain(member, known) for member in members]
@@ -110,7 +110,7 @@ def class_names(errors: Iterable[BaseException]) -> set[str]:
     while waiting:
         if id(error := waiting.pop()) not in seen:
             seen[id(error)] = type(error).__name__
-            waiting += exceptions_among((error.__cause__, getattr(error, "exceptions", ())))
+            waiting += exceptions_among((cause_of(error), getattr(error, "exceptions", ())))
     return {"ApiException", *seen.values()}
 
 

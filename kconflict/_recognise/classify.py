@@ -8,14 +8,16 @@ from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer, 
 from kconflict._recognise.text import conflicts_in
 
 _FINAL = {("kconflict", "KConflictError"), ("tenacity", "RetryError"), ("kopf", "PermanentError")}
+_LEAST_QUOTE = 12  # Characters. A word or two can turn up in an unrelated error by chance.
 
 
 def classify(error: object) -> ConflictInfo | None:
     """Say which Kubernetes 409 `error` is, or None if it is none. Never raises.
 
     `error` is a Kubernetes client's exception, a Status mapping, or an error's text.
-    `raise X from conflict` is followed, unless X is a `KConflictError`, a `tenacity.RetryError`
-    or a `kopf.PermanentError`.
+    An error of requests or httpx counts if its response's body is a Kubernetes Status.
+    `raise X from conflict` is followed, and so is an X that quotes the conflict which was being
+    handled, unless X is a `KConflictError`, a `tenacity.RetryError` or a `kopf.PermanentError`.
     """
     try:
         if isinstance(error, BaseException):
@@ -41,6 +43,20 @@ def is_final(error: BaseException) -> bool:
     return not isinstance(error, Exception) or not _FINAL.isdisjoint(lineage(error))
 
 
+def cause_of(error: BaseException) -> BaseException | None:
+    """What `error` was raised from, or else the exception being handled, if it quotes that."""
+    if error.__cause__ is not None or (handled := error.__context__) is None:
+        return error.__cause__
+    if any(argument is handled for argument in error.args):
+        return handled
+    answer = answer_of(handled)
+    message = str(answer.status.get("message") or "") if answer else ""
+    # A quote of the body, or a repr(), has the message with its quotation marks escaped.
+    said = str(error).replace("\\", "")
+    quotes = (text.strip().replace("\\", "") for text in (message, str(handled)))
+    return handled if any(len(text) >= _LEAST_QUOTE and text in said for text in quotes) else None
+
+
 def _from_exception(error: BaseException | None) -> ConflictInfo | None:
     seen = set()
     while error is not None and id(error) not in seen and not is_final(error):
@@ -50,7 +66,7 @@ def _from_exception(error: BaseException | None) -> ConflictInfo | None:
         if batch := library_of(error).errors_collected_in(error):
             conflicts = [conflict for member in batch if (conflict := classify(member))]
             return _worst(conflicts) if len(conflicts) == len(batch) else None
-        error = error.__cause__
+        error = cause_of(error)
     return None
 
 

@@ -103,6 +103,8 @@ HARMLESS = {
     "repr of an error": saying(error=f"ApiError({STALE!r})"),
     "failure word in a key": saying(f"could not sync prod/dropped-frames: {STALE}"),
     "wrapped twice": carrying(caused(SyncError("a"), caused(RuntimeError("b"), conflict()))),
+    "quoted with no cause": carrying(during(RuntimeError(f"failed: {conflict()}"), conflict())),
+    "message with no cause": carrying(during(SyncError(STALE), conflict())),
     "group": carrying(group(conflict(), group(caused(Exception(), conflict())))),
     "list": saying(results=[conflict(), None, conflict()]),
     "dict of errors": saying(errors={"a": conflict(), "b": conflict()}),
@@ -147,7 +149,10 @@ REAL = {
     **{name: carrying(api_error(name)) for name, row in STATUSES.items() if row["kind"] != "stale"},
     **{row["text"][:60]: saying(row["text"]) for row in rows("messages") if not row["harmless"]},
     "bug while handling": carrying(during(KeyError("bug"), conflict())),
-    "bug that quotes it": carrying(during(RuntimeError(STALE), conflict())),
+    "bug that quotes it": carrying(during(KeyError(STALE), conflict())),
+    "quotes another conflict": carrying(during(RuntimeError(STALE), conflict("other"))),
+    "quotes it and gives up": carrying(during(RuntimeError(f"giving up: {STALE}"), conflict())),
+    "quotes it and more": carrying(during(RuntimeError(f"{STALE}; no space"), conflict())),
     "while handling a real error": carrying(during(conflict(), OSError("disk full"))),
     "403 behind a NotFound": carrying(
         during(conflict(), during(api_error("not_found"), api_error("forbidden")))
