@@ -11,7 +11,7 @@ import structlog
 import kconflict
 from tests.support import objects
 from tests.support.helpers import api_client
-from tests.support.private import ControlPlane, programs, streaks, table
+from tests.support.private import ControlPlane, lists, programs, streaks, table
 from tests.support.relay import Relay
 from tests.support.rest import Rest
 
@@ -140,5 +140,6 @@ def _clean_logging():
     kconflict.install()()
     structlog.reset_defaults()
     table.forget()  # Or a processor's open conflicts would be reported in a later test.
+    lists.forget()  # Or one test's lists would make the process look as if it polled.
     # The suite runs for minutes, and reports the same object all along.
     vars(streaks.DEFAULT_ESCALATION).pop("_streaks", None)

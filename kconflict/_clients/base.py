@@ -139,7 +139,8 @@ class SeenRequest(NamedTuple):
     query: Any  # The parameters that are not in `url` yet, as pairs or a mapping.
     body: object  # What was sent, as text or JSON. Only a POST and a DELETE need it.
     code: int
-    headers: object  # The very object that the client's exception will hold.
+    headers: Any  # The very object that the client's exception will hold.
+    stream: object = None  # The HTTP library's own response. A watch lasts while that `is_open`.
 
 
 # Shows a request to the follow-up. It is described only if somebody follows, and cannot raise.
@@ -197,6 +198,10 @@ class ClientLibrary:
         if (headers := getattr(error, "headers", None)) is not None:
             return headers
         return getattr(getattr(error, "response", None), "headers", None)
+
+    def unwatched_url_in(self, error: Any) -> str | None:
+        """The URL of the request behind `error`, if no seam would see a retry of it."""
+        return None
 
     def errors_collected_in(self, error: Any) -> list[BaseException]:
         """The members of `error`, if it is one that stands for several failed requests."""
@@ -315,8 +320,14 @@ def seen_in(response: Any) -> SeenRequest:
     request, body = response.request, None
     if request.method in ("POST", "DELETE"):
         body = request.body if hasattr(request, "body") else request.content
-    url = str(request.url)
-    return SeenRequest(request.method, url, None, body, response.status_code, response.headers)
+    url, code = str(request.url), response.status_code
+    stream = getattr(response, "raw", response)  # requests leaves the connection to urllib3.
+    return SeenRequest(request.method, url, None, body, code, response.headers, stream)
+
+
+def is_open(stream: object) -> bool:
+    """Whether more can come of a response of httpx, or of urllib3 or aiohttp."""
+    return not getattr(stream, "is_closed", getattr(stream, "closed", True))
 
 
 def httpx_response(sent: Any, reply: Reply) -> Any:

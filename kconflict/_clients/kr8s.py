@@ -21,6 +21,7 @@ from kconflict._clients.base import (
     Reply,
     Request,
     Seam,
+    SeenRequest,
     httpx_response,
     lineage,
     reply_of,
@@ -30,6 +31,8 @@ from kconflict._clients.base import (
 from kconflict._clients.loans import MAPS, WrapperLoan
 
 T = TypeVar("T")
+
+_EMPTY_LIST = 200  # Bytes. The JSON of a list with any object in it is longer.
 
 
 class _WatchedCall:
@@ -44,11 +47,23 @@ class _WatchedCall:
         except Exception as error:
             self._look(functools.partial(seen_in, getattr(error, "response", None)))
             raise
-        self._look(functools.partial(seen_in, response))
+        self._look(functools.partial(_seen, response))
         return response
 
     async def __aexit__(self, *exc_info: object) -> Any:
         return await self._call.__aexit__(*exc_info)
+
+
+def _seen(response: Any) -> SeenRequest:
+    """kr8s gets an object by listing those of its name, and takes none for a NotFound."""
+    seen = seen_in(response)
+    if seen.method == "GET" and seen.code == 200 and "fieldSelector=metadata.name%3D" in seen.url:
+        headers = seen.headers
+        is_json = headers.get("content-type") == "application/json"
+        is_short = int(headers.get("content-length", _EMPTY_LIST)) < _EMPTY_LIST
+        if is_json and is_short and "content-encoding" not in headers and "watch=" not in seen.url:
+            return seen._replace(code=404)
+    return seen
 
 
 def _watched(call_api: Method, look: Look) -> Method:

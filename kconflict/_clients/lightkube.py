@@ -29,10 +29,20 @@ from kconflict._clients.base import (
 _DEFAULT_TIMEOUT = 10  # The client keeps no trace of whether the user has asked for it.
 
 
-def _watched(handle_response: Method, look: Look) -> Method:
+def _watched(send: Method, look: Look) -> Method:
     def watched(*args: Any, **kwargs: Any) -> Any:
-        look(lambda: seen_in(args[2]))
-        return handle_response(*args, **kwargs)
+        response = send(*args, **kwargs)
+        look(lambda: seen_in(response))
+        return response
+
+    return watched
+
+
+def _watched_async(send: Method, look: Look) -> Method:
+    async def watched(*args: Any, **kwargs: Any) -> Any:
+        response = await send(*args, **kwargs)
+        look(lambda: seen_in(response))
+        return response
 
     return watched
 
@@ -44,7 +54,10 @@ class Lightkube(ClientLibrary):
     http_libraries = ("httpx", "httpx2")
     client_name = "a lightkube client"
     read_examples = ('lightkube_client.get, Deployment, "web", namespace="default"',)
-    seams = (Seam("lightkube.core.generic_client", "GenericClient", "handle_response", _watched),)
+    seams = (
+        Seam("lightkube.core.generic_client", "GenericSyncClient", "send", _watched),
+        Seam("lightkube.core.generic_client", "GenericAsyncClient", "send", _watched_async),
+    )
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
         if not _is_a(error, "ApiError"):

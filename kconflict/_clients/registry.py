@@ -11,6 +11,7 @@ from kconflict._clients.kopf import KopfClient
 from kconflict._clients.kr8s import Kr8s
 from kconflict._clients.lightkube import Lightkube
 from kconflict._clients.official import Official
+from kconflict._clients.plain_http import PlainHttp
 from kconflict._clients.pykube import Pykube
 
 # One row for each client.
@@ -20,6 +21,7 @@ LIBRARIES = (
     Kr8s(),
     Pykube(),
     KopfClient(),
+    PlainHttp(),
 )
 
 _NO_CLIENT = ClientLibrary()

@@ -18,8 +18,12 @@ from typing import NamedTuple
 from kconflict._address import Address, usual_plural
 from kconflict._clients.registry import library_of
 from kconflict._concurrency import BoundedMap, Lock
+from kconflict._follow_up import lists
+from kconflict._follow_up.lists import MOMENTS, Mark
+from kconflict._follow_up.report import Finding
 from kconflict._recognise.kinds import ConflictInfo
 
+_QUOTAS = "resourcequotas"  # A create under a quota conflicts on that.
 _MAX_AGE = 30  # Seconds for which a mere text is taken to be about a 409 that was seen.
 _SCHEME_AND_DEFAULT_PORT = re.compile(r"^https?://|:(?:80|443)(?=/|$)")
 # The server's own URL can have a path, as behind Rancher, so the last root is the API's.
@@ -33,17 +37,22 @@ class LocatedConflict(NamedTuple):
     # namespace only if the record does.
     address: Address
     identity: Hashable  # Equal for two records of one 409. It keeps no exception alive.
-    is_certain: bool  # False if it is only text.
-    was_retried: bool = False  # Between the 409 and the record, the write was made after all.
+    mark: Mark
+    is_create: bool  # Then it is no news that the object is missing.
+    blind_spot: Finding | None = None  # Why its retry would not be seen, if it would not.
+    # Between the 409 and the record, the write was made after all, or the object has gone.
+    was_settled: bool = False
     was_requested: bool = False  # In that time, there was some request for the object.
 
 
-@dataclass
+@dataclass(slots=True, weakref_slot=True)
 class _History:
-    """This says when an object that has met a 409 was last requested and written."""
+    """This says what has last happened to an object that has met a 409, and at which moment."""
 
-    requested: int = 0  # Times are numbers from `_moments`.
+    requested: int = 0
+    deleted: int = 0
     written: dict[str, int] = field(default_factory=dict)  # By subresource.
+    not_found: dict[Address, int] = field(default_factory=dict)  # By where it was asked for.
 
 
 @dataclass(slots=True)
@@ -54,18 +63,25 @@ class _Refusal:
     is_create: bool
     headers: object  # Only held so that its id stays its own.
     history: _History
-    moment: int
+    mark: Mark
     time: float
     thread: int
     is_logged: bool = False
 
     @property
-    def was_retried(self) -> bool:
-        return self.history.written.get(self.address.subresource, 0) > self.moment
+    def was_settled(self) -> bool:
+        history, since = self.history, self.mark.moment
+        if history.requested < since:
+            return False
+        if max(history.deleted, history.written.get(self.address.subresource, 0)) > since:
+            return True
+        return not self.is_create and any(
+            moment > since and shows_gone(asked, self.address)
+            for asked, moment in history.not_found.copy().items()
+        )
 
 
 _lock = Lock()
-_moments = itertools.count(1)  # Unlike a clock, this orders any two events.
 _refusals = BoundedMap[int, _Refusal](1000)  # By the id of the response's headers.
 _histories = weakref.WeakValueDictionary[Hashable, _History]()  # Each lives with its refusals.
 
@@ -81,20 +97,43 @@ def address_in(url: str) -> Address | None:
     return Address.parse(split[2], server_of(split[1])) if split else None
 
 
-def note_refusal(address: Address, headers: object, *, is_create: bool) -> None:
+def note_refusal(address: Address, headers: object, *, is_create: bool) -> Mark:
     """A write got a 409. The response's `headers` are what the client's exception will hold."""
     headers = object() if headers is None else headers
+    mark = lists.mark(address)
     with _lock:
         history = _histories.setdefault(address.identity, _History())
-        when = next(_moments), time.monotonic(), threading.get_ident()
+        when = mark, time.monotonic(), threading.get_ident()
         _refusals.put(id(headers), _Refusal(address, is_create, headers, history, *when))
+    return mark
 
 
 def note_request(address: Address, *, wrote: bool) -> None:
     if (history := _histories.get(address.identity)) is not None:
-        history.requested = next(_moments)
+        history.requested = next(MOMENTS)
         if wrote:
             history.written[address.subresource] = history.requested
+
+
+def note_gone(address: Address, *, deleted: bool) -> None:
+    if (history := _histories.get(address.identity)) is not None:
+        history.requested = next(MOMENTS)
+        if deleted:
+            history.deleted = history.requested
+        else:
+            history.not_found[address] = history.requested
+
+
+def shows_gone(asked: Address, refused: Address) -> bool:
+    """Whether a 404 at `asked` shows that the object is gone whose write to `refused` failed.
+
+    A version or a subresource that is not served is a 404 too. Those of the 409 are served.
+    """
+    return (
+        asked.namespace == refused.namespace
+        and refused.version in ("", asked.version)
+        and asked.subresource in ("", refused.subresource)
+    )
 
 
 def locate(
@@ -103,17 +142,37 @@ def locate(
     """None if no object is named. A record's `fields` give the namespace if no request does."""
     refusal = None if error is None else _refusals.get(id(library_of(error).headers_in(error)))
     if refusal is None:
-        if not conflict.resource or not conflict.name:
-            return None
-        named = _address_in_status(conflict.resource, whereabouts(fields)[0], conflict.name)
-        if not _refusals or (refusal := _likeliest(named)) is None:
-            identity = named if error is None else weakref.ref(error)
-            return LocatedConflict(named, identity, is_certain=error is not None)
+        unseen = _locate_unseen(conflict, error, fields)
+        if unseen is None or unseen.blind_spot is Finding.UNWATCHED or not _refusals:
+            return unseen
+        if (refusal := _likeliest(unseen.address)) is None:
+            return unseen
+    address, mark = refusal.address, refusal.mark
     refusal.is_logged = True
-    was_requested = refusal.history.requested > refusal.moment
+    if conflict.resource == _QUOTAS != address.plural:  # An apply can be a create too.
+        refusal.is_create = True
+    was_requested = refusal.history.requested > mark.moment
     return LocatedConflict(
-        refusal.address, refusal.moment, True, refusal.was_retried, was_requested
+        address, mark.moment, mark, refusal.is_create, None, refusal.was_settled, was_requested
     )
+
+
+def _locate_unseen(
+    conflict: ConflictInfo, error: BaseException | None, fields: Mapping[str, object]
+) -> LocatedConflict | None:
+    """As far as the Status, the exception and the record tell."""
+    if not conflict.resource or not conflict.name:
+        return None
+    address = _address_in_status(conflict.resource, whereabouts(fields)[0], conflict.name)
+    is_create = conflict.resource == _QUOTAS
+    if error is None:
+        return LocatedConflict(address, address, lists.mark(address), is_create, Finding.ONLY_TEXT)
+    blind_spot = None
+    if (url := library_of(error).unwatched_url_in(error)) is not None:
+        blind_spot = Finding.UNWATCHED
+        if (asked := address_in(url.partition("?")[0])) is not None:
+            address = asked if asked.name else address._replace(namespace=asked.namespace)
+    return LocatedConflict(address, weakref.ref(error), lists.mark(address), is_create, blind_spot)
 
 
 def whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
@@ -130,7 +189,7 @@ def whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
 def _likeliest(named: Address) -> _Refusal | None:
     """The recent 409 that a text is about. One that was retried is no guess worth making."""
     oldest, thread = time.monotonic() - _MAX_AGE, threading.get_ident()
-    on_quota = named.resource == "resourcequotas"
+    on_quota = named.resource == _QUOTAS
     with _lock:
         recent = list(itertools.takewhile(lambda r: r.time > oldest, reversed(_refusals.values())))
     return max(
@@ -139,7 +198,7 @@ def _likeliest(named: Address) -> _Refusal | None:
             for refusal in recent
             if (refusal.address.name == named.name and refusal.address.resource == named.resource)
             or (on_quota and refusal.is_create)
-            if not refusal.was_retried
+            if not refusal.was_settled
         ),
         key=lambda r: (r.address.namespace == named.namespace, not r.is_logged, r.thread == thread),
         default=None,

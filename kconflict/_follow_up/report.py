@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+from contextvars import ContextVar
+from enum import Enum
 from typing import Any, NamedTuple
 
 from kconflict import _telemetry
@@ -10,6 +12,53 @@ from kconflict._own_log import log_at
 from kconflict._stack import Site
 
 _STDERR = logging.Logger("kconflict")  # It has no parent, so it writes to `logging.lastResort`.
+RUNNING_HANDLER: ContextVar[str | None] = ContextVar("kconflict.handler", default=None)  # kopf's.
+
+
+class Finding(Enum):
+    """A finding is what was seen of a conflict by its deadline. Its value is a report's reason."""
+
+    # Nothing can have made up for the conflict.
+    NOTHING = (
+        "the process has not written, read, listed or watched the object since; "
+        "retry the write, as ObjectRef and retry_on_conflict do"
+    )
+    NO_RERUN = (
+        "a retry was announced, but no later run has succeeded; "
+        "check that the handler's filter still matches, or that the key is requeued"
+    )
+    STUCK = (
+        "every retry has met a further conflict; "
+        "read the object anew before each write, or find out what else keeps writing it"
+    )
+    # Something may have.
+    ONLY_TEXT = (
+        "only its text was seen, so a retry would not be; check that the write is made again"
+    )
+    UNWATCHED = (
+        "it came through requests or httpx, where a retry is not seen; "
+        "check that the write is made again, or put it under retry_on_conflict"
+    )
+    READ = (
+        "the object was only read again, or written through another subresource; "
+        "check that the write was no longer needed"
+    )
+    LISTED = (
+        "the process has listed the resource since, but not written the object; "
+        "check that the write was no longer needed"
+    )
+    WATCHED = (
+        "the process had a watch on the resource open, but has not written the object; "
+        "check that the write was no longer needed"
+    )
+    POLLS = (
+        "the process polls the resource, but has not listed it since; "
+        "check that its next round makes the write, and set retry_within above its interval"
+    )
+
+    @property
+    def is_error(self) -> bool:
+        return self in (Finding.NOTHING, Finding.NO_RERUN, Finding.STUCK)
 
 
 class Origin(NamedTuple):
@@ -18,6 +67,7 @@ class Origin(NamedTuple):
     logger: object  # Of the stdlib, structlog or loguru.
     site: Site
     k8s_ref: dict[str, Any] | None = None  # The object that kopf was handling.
+    handler: str | None = None  # The id of the handler. For kopf's own lines, `site` is in kopf.
 
 
 class Report(NamedTuple):
@@ -25,7 +75,7 @@ class Report(NamedTuple):
 
     address: Address
     origin: Origin
-    doubt: str | None  # Why there may have been a retry after all.
+    finding: Finding
 
     def send(self) -> None:
         address, origin = self.address, self.origin
@@ -36,10 +86,12 @@ class Report(NamedTuple):
         }
         if address.namespace:
             fields["conflict_namespace"] = address.namespace
+        if origin.handler:
+            fields["handler"] = origin.handler
+        fields["reason"] = self.finding.value
         level, message = logging.ERROR, "A conflict was never retried"
-        if self.doubt:
+        if not self.finding.is_error:
             level, message = logging.WARNING, "A conflict was perhaps never retried"
-            fields["reason"] = self.doubt
         unprinted: dict[str, object] = {"keep_level": True}
         if origin.k8s_ref:
             # kopf can post an Event only from its own tasks.

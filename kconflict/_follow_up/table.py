@@ -7,8 +7,8 @@ The table has one entry for each object and subresource, which is in one of four
            the conflicts escalate   v
                                 ESCALATED ── deadline ──> removed
 
-In any state, a successful write removes the entry. So does the success of every run that it is
-owed.
+In any state, a successful write removes the entry. So does the end of the object, and the success
+of every run that the entry is owed.
 """
 
 import time
@@ -20,10 +20,11 @@ from typing import NamedTuple
 from kconflict._address import Address
 from kconflict._clients.registry import answer_of
 from kconflict._concurrency import Lock, in_forked_child
-from kconflict._follow_up import refusals
+from kconflict._follow_up import lists, refusals
 from kconflict._follow_up.alarm import Alarm
+from kconflict._follow_up.lists import Mark
 from kconflict._follow_up.refusals import LocatedConflict
-from kconflict._follow_up.report import Origin, Report
+from kconflict._follow_up.report import RUNNING_HANDLER, Finding, Origin, Report
 from kconflict._recognise.classify import cause_of, classify
 from kconflict._streaks import Escalation, StreakCount, end_streaks
 
@@ -41,6 +42,7 @@ class Rerun(NamedTuple):
     run: Hashable  # A kopf handler's on one object, a guard key's, or a decorated call's.
     delay: float = 0
     is_announced: bool = True  # So the next process takes it up, if this one ends.
+    handler: str | None = None  # The id of the kopf handler, for a report.
 
 
 class FollowUpPolicy(NamedTuple):
@@ -72,6 +74,10 @@ class _FollowedObject:
     policy: FollowUpPolicy
     origin: Origin  # Where its report goes.
     since: float  # The time of the first conflict, or of the last ERROR.
+    mark: Mark  # That of the last 409.
+    blind_spot: (
+        Finding | None
+    )  # Why a retry would not be seen, if that holds for all its conflicts.
     state: _State = _State.WAITING
     deadline: float = 0
     # What has to happen for it to be settled without a write, and whether that was announced. A key
@@ -80,8 +86,16 @@ class _FollowedObject:
     logged: int = 0  # How many of its conflicts were.
     unlogged: int = 0  # How many 409s it has met since the last record.
     is_swallowed: bool = False  # The last 409 was not logged, and has failed no run.
-    is_certain: bool = False  # There was a client's exception or a 409, and not only text.
+    is_create: bool = False  # One of its conflicts refused a create.
     was_requested: bool = False  # Since the last 409, though not in a way that settles it.
+
+    def note_logged(self, conflict: LocatedConflict) -> None:
+        self.unlogged, self.is_swallowed = 0, False
+        self.is_create |= conflict.is_create
+        if conflict.blind_spot is None:
+            self.blind_spot = None
+        if conflict.mark.moment >= self.mark.moment:  # Else it was logged after a later one came.
+            self.mark, self.was_requested = conflict.mark, conflict.was_requested
 
     def is_stuck(self, conflicts: int, now: float) -> bool:
         _, within, escalation = self.policy
@@ -89,17 +103,24 @@ class _FollowedObject:
         pause = escalation.lasting if escalation and self.state is not _State.WAITING else 0
         return conflicts >= _STUCK_AFTER and now - self.since >= within * _BURST + pause
 
-    def doubt(self, now: float) -> str | None:
-        """Why there may have been a retry after all, if there may."""
-        if not self.is_certain:
-            return "only its text was seen, so a retry would not be"
-        if self.was_requested and not self.is_stuck(self.unlogged + 1, now):
-            return "the object was only read again, or written through another subresource"
-        return None
+    def finding(self, now: float) -> Finding:
+        if self.blind_spot:
+            return self.blind_spot
+        if self.is_stuck(self.unlogged + 1, now):
+            return Finding.STUCK
+        if self.was_requested:
+            return Finding.READ
+        if found := lists.finding(self.address, self.mark):
+            return found
+        return Finding.NO_RERUN if self.is_left_to_the_next_process else Finding.NOTHING
 
     @property
     def is_left_to_the_next_process(self) -> bool:
         return bool(self.owed) and all(self.owed.values())
+
+    @property
+    def was_deleted_with_the_rest(self) -> bool:
+        return not self.is_create and lists.was_emptied(self.address, self.mark)
 
     def may_be_in(self, subresource: str) -> bool:
         return not self.address.server or self.address.subresource == subresource
@@ -139,8 +160,13 @@ class FollowUpTable:
         origin: Callable[[], Origin],
     ) -> StreakCount | None:
         """Wait for the retry of a conflict. Says whether it escalates; None if it does not fit."""
-        if conflict.was_retried:
+        if conflict.was_settled:
             return streak
+
+        def get_origin() -> Origin:
+            handler = rerun.handler if rerun and rerun.handler else RUNNING_HANDLER.get()
+            return origin()._replace(handler=handler)
+
         with self._lock:
             if self._alarm.exited:
                 return None
@@ -150,7 +176,7 @@ class FollowUpTable:
                 pause = policy.escalation.lasting if policy.escalation else 0
                 if entry.state is _State.ESCALATED and now - entry.since < pause:
                     streak = quiet  # It has had its ERROR.
-            elif (found := self._find_or_add(conflict.address, policy, origin, now)) is None:
+            elif (found := self._find_or_add(conflict, policy, get_origin, now)) is None:
                 return None
             else:
                 entry = found
@@ -158,15 +184,16 @@ class FollowUpTable:
             if entry.state is _State.REPORTED:  # The deadline reports it, so escalation need not.
                 entry.since, streak = now, quiet
             if entry.state not in _OPEN:
-                entry.state, entry.origin = _State.WAITING, origin()
+                entry.state, entry.origin = _State.WAITING, get_origin()
                 del self._closed[entry]
-            entry.unlogged, entry.is_swallowed = 0, False
-            entry.was_requested = conflict.was_requested
-            entry.is_certain |= conflict.is_certain
+            entry.note_logged(conflict)
             self._owe(entry, conflict, rerun)
             self._extend(entry, now + policy.within + (rerun.delay if rerun else 0))
             if not streak.escalated and entry.is_stuck(entry.logged, now):
-                streak = StreakCount(entry.logged, escalated=True)
+                if entry.blind_spot is Finding.UNWATCHED:  # Writes may have come between them.
+                    self._expire(entry, now)
+                else:
+                    streak = StreakCount(entry.logged, escalated=True)
             if streak.escalated:
                 entry.state, entry.since = _State.ESCALATED, now
             return streak
@@ -218,18 +245,34 @@ class FollowUpTable:
                     else:
                         entry.was_requested = True
 
+    def gone(self, address: Address, *, deleted: bool) -> None:
+        """The object was deleted, or not found. Then no subresource of it is left to write."""
+        refusals.note_gone(address, deleted=deleted)
+        ended = [address] if deleted else []
+        if self._entries:
+            with self._lock:
+                for entry in self._about(address):
+                    is_news = not entry.is_create and refusals.shows_gone(address, entry.address)
+                    if deleted or is_news:
+                        self._remove(entry)
+                        ended.append(entry.address)
+                    else:
+                        entry.was_requested = True
+        for one in ended:
+            end_streaks(one)
+
     def refused(self, address: Address, headers: object, *, is_create: bool) -> None:
         """A write got a 409. A further one shows that something retries, even if it is unlogged."""
-        refusals.note_refusal(address, headers, is_create=is_create)
+        mark = refusals.note_refusal(address, headers, is_create=is_create)
         with self._lock:
             now = time.monotonic()
             for entry in self._open_at(address):
                 entry.unlogged += 1
                 if not is_create:  # Code branches on AlreadyExists.
-                    entry.is_swallowed, entry.was_requested, entry.is_certain = True, False, True
+                    entry.is_swallowed, entry.was_requested = True, False
+                    entry.mark, entry.blind_spot = mark, None
                 if entry.is_stuck(entry.unlogged + 1, now):
-                    entry.deadline = now
-                    self._alarm.set(now)
+                    self._expire(entry, now)
                 else:
                     self._extend(entry, now + entry.policy.within)
 
@@ -254,21 +297,25 @@ class FollowUpTable:
         reports = []
         with self._lock:
             for entry in filter(is_due, list(self._entries)):
-                if entry.state is _State.WAITING:
-                    reports.append(self._close(entry))
-                elif entry.state is _State.ESCALATED:
+                if entry.state not in _OPEN:
+                    continue
+                if entry.state is _State.ESCALATED or entry.was_deleted_with_the_rest:
                     self._remove(entry)
+                else:
+                    reports.append(self._close(entry))
             if deadlines := [one.deadline for one in list(self._entries) if one.state in _OPEN]:
                 self._alarm.set(min(deadlines))
         for report in reports:  # Without the lock, as a handler can block, or log.
             report.send()
 
     def _close(self, entry: _FollowedObject) -> Report:
-        doubt = entry.doubt(time.monotonic())
-        entry.state = _State.WARNED if doubt else _State.REPORTED
+        finding = entry.finding(time.monotonic())
+        entry.state = _State.REPORTED if finding.is_error else _State.WARNED
         self._owe_nothing(entry)
         self._closed[entry] = None
-        return Report(entry.address, entry.origin, doubt)
+        if finding is Finding.UNWATCHED:  # No write will come to end its count.
+            self._remove(entry)
+        return Report(entry.address, entry.origin, finding)
 
     # The entries and their indexes. The caller holds the lock.
 
@@ -284,9 +331,14 @@ class FollowUpTable:
         return [one for one in about if one.state in _OPEN and one.may_be_in(address.subresource)]
 
     def _find_or_add(
-        self, address: Address, policy: FollowUpPolicy, origin: Callable[[], Origin], now: float
+        self,
+        conflict: LocatedConflict,
+        policy: FollowUpPolicy,
+        origin: Callable[[], Origin],
+        now: float,
     ) -> _FollowedObject | None:
         """None if the table is full of entries that still wait."""
+        address = conflict.address
         for entry in self._by_object.get(_object_key(address), ()):
             if entry.address.key == address.key and entry.policy.owner is policy.owner:
                 return entry
@@ -295,7 +347,7 @@ class FollowUpTable:
                 return None
             self._remove(next(iter(self._closed)))
         self._alarm.set(now + policy.within)  # First, as it raises if there is no thread for it.
-        entry = _FollowedObject(address, policy, origin(), since=now)
+        entry = _FollowedObject(address, policy, origin(), now, conflict.mark, conflict.blind_spot)
         self._entries[entry] = None
         self._by_object.add(_object_key(address), entry)
         return entry
@@ -310,6 +362,10 @@ class FollowUpTable:
         if deadline > entry.deadline:
             entry.deadline = deadline
             self._alarm.set(deadline)
+
+    def _expire(self, entry: _FollowedObject, now: float) -> None:
+        entry.deadline = now
+        self._alarm.set(now)
 
     def _owe(self, entry: _FollowedObject, conflict: LocatedConflict, rerun: Rerun | None) -> None:
         """Note what can make up for `conflict`: the run that it has failed, or else a write."""

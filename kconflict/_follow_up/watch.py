@@ -17,7 +17,8 @@ from kconflict._address import Address
 from kconflict._clients.base import Look, Method, Seam, SeenRequest
 from kconflict._clients.registry import LIBRARIES
 from kconflict._concurrency import Lock
-from kconflict._follow_up import refusals
+from kconflict._follow_up import lists, refusals
+from kconflict._follow_up.report import RUNNING_HANDLER
 from kconflict._follow_up.table import TABLE
 
 KOPF_SEAM = ("kopf._core.actions.execution", "invoke_handler")  # Every handler runs through it.
@@ -102,32 +103,69 @@ def _look(describe: Callable[[], SeenRequest]) -> None:
 
 
 def _saw(request: SeenRequest) -> None:
-    method, url, query, body, code, headers = request
-    is_write = method in _WRITES
-    if not (200 <= code < 300 or code == (409 if is_write else 404)):
+    method, url, query, body, code, headers, _ = request
+    if not (200 <= code < 300 or code == 404 or (code == 409 and method in _WRITES)):
         return
     url, _, in_url = url.partition("?")
-    parameters = dict(query or ()) | dict(parse_qsl(in_url) if in_url else ())
-    if (address := _address(method, url, parameters, body)) is None:
+    if (address := refusals.address_in(url)) is None:
         return
-    if code == 409:
-        TABLE.refused(address, headers, is_create=method == "POST")
-    elif not is_write:
-        TABLE.requested(address, wrote=False)
-    elif not parameters.get("dryRun") and not (method == "DELETE" and _json(body).get("dryRun")):
-        TABLE.requested(address, wrote=True)
-
-
-def _address(method: str, url: str, parameters: dict[str, Any], body: Any) -> Address | None:
-    if (address := refusals.address_in(url)) is None or address.name:
-        return address
-    name = ""
-    if method == "POST":
+    parameters = dict(query or ()) | dict(parse_qsl(in_url) if in_url else ())
+    is_create = method == "POST" and not address.name
+    if is_create:
         metadata = _json(body).get("metadata") or {}
-        name = metadata.get("name") or metadata.get("generateName", "")
-    elif method == "GET":  # kr8s reads one object by listing.
-        name = parameters.get("fieldSelector", "").partition("metadata.name=")[2].partition(",")[0]
-    return address._replace(name=name) if name else None
+        address = address._replace(name=metadata.get("name") or metadata.get("generateName", ""))
+    if method in _WRITES and code < 300 and _is_dry_run(request, parameters):
+        return
+    if not address.name or address.plural == "watch":
+        _saw_collection(request, address, parameters)
+    elif code == 409:
+        TABLE.refused(address, headers, is_create=is_create)
+    elif code == 404:
+        _saw_404(request, address)
+    elif method == "DELETE" and not address.subresource:
+        TABLE.gone(address, deleted=True)
+    else:
+        TABLE.requested(address, wrote=method in _WRITES)
+
+
+def _is_dry_run(request: SeenRequest, parameters: dict[str, Any]) -> bool:
+    in_body = request.method == "DELETE" and _json(request.body).get("dryRun")
+    return bool(parameters.get("dryRun") or in_body)
+
+
+def _saw_404(request: SeenRequest, address: Address) -> None:
+    if request.method == "POST":  # It is the namespace that is missing.
+        return
+    # A path that is not served gets plain text, and a proxy with no server behind it a web page.
+    if request.headers and request.headers.get("Content-Type", "").startswith("application/"):
+        TABLE.gone(address, deleted=False)
+    elif request.method not in _WRITES:
+        TABLE.requested(address, wrote=False)
+
+
+def _saw_collection(request: SeenRequest, address: Address, parameters: dict[str, Any]) -> None:
+    is_watch = str(parameters.get("watch") or "0").lower() not in ("0", "false")
+    if address.plural == "watch":  # The older form, as in /api/v1/watch/namespaces/x/pods.
+        url = "/".join(request.url.partition("?")[0].split("/watch/", 1))
+        address, is_watch = refusals.address_in(url) or address, True
+    selected, is_whole = lists.selection(address, parameters)
+    is_list = request.method == "GET" and not is_watch
+    if parameters.get("continue"):  # A later page belongs to the same list.
+        return
+    if is_list and selected.name:  # That is a way to read one object.
+        if request.code == 404 and is_whole:
+            _saw_404(request, selected)
+        TABLE.requested(selected, wrote=False)
+        if not selected.namespace:  # It may have been in any.
+            lists.note_list(selected)
+    elif request.code >= 300:
+        return
+    elif is_list:
+        lists.note_list(selected)
+    elif request.method == "GET":
+        lists.note_watch(selected, request.stream)
+    elif request.method == "DELETE" and is_whole and not parameters.get("limit"):
+        lists.note_emptied(selected)
 
 
 def _json(body: Any) -> dict[str, Any]:
@@ -139,7 +177,11 @@ def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
     async def watched(*args: Any, **kwargs: Any) -> Any:
         if _adjust_handler is not None:
             kwargs["handler"] = _adjust_handler(kwargs["handler"])
-        result = await invoke_handler(*args, **kwargs)
+        running = RUNNING_HANDLER.set(getattr(kwargs.get("handler"), "id", None))
+        try:
+            result = await invoke_handler(*args, **kwargs)
+        finally:
+            RUNNING_HANDLER.reset(running)
         with suppress(Exception):  # Never the handler's problem.
             _saw_handler_succeed(kwargs["handler"], kwargs["cause"])
         return result

@@ -20,7 +20,7 @@ from kconflict._streaks import Escalation, StreakCount
 _ABOUT_A_HANDLER = re.compile(r"(?:Handler|Timer|Daemon|Activity|Indexer|Webhook) ['\"]")
 # Indexers and webhooks use the same words, but kopf does not run them again.
 _WILL_RETRY = re.compile(
-    r"(?P<handler>(?P<kind>Handler|Timer|Daemon|Activity) '[^']*+') failed "
+    r"(?P<handler>(?P<kind>Handler|Timer|Daemon|Activity) '(?P<id>[^']*+)') failed "
     r"(?:temporarily|with an exception and will try again in (?P<delay>[\d.]++) seconds): "
 )
 
@@ -74,7 +74,8 @@ def read(entry: LogEntry, *, match_text: bool) -> RetryLine | None:
     if error is not None and _is_being_stopped(error):
         return None
     run = handler_run(line["handler"], entry.fields.get("k8s_ref", {}).get("uid"))
-    rerun = Rerun(run, float(line["delay"] or getattr(error, "delay", 0) or 0))
+    delay = float(line["delay"] or getattr(error, "delay", 0) or 0)
+    rerun = Rerun(run, delay, handler=line["id"])
     if error is None:
         return RetryLine(_in_text(line.string[line.end() :], match_text), rerun)
     if ("kopf", "TemporaryError") not in lineage(error):

@@ -4,7 +4,7 @@ import re
 
 from kconflict._clients.registry import answer_of
 from kconflict._logs.chains import FoundConflict
-from kconflict._recognise.quotes import MAX_TEXT
+from kconflict._recognise.quotes import MAX_TEXT, find_quotes
 from kconflict._recognise.text import TRACEBACK
 
 EXCERPT = re.compile(r"(?<![\w./-])(?:409|Conflict)(?![\w/-]|\.\w)")
@@ -47,6 +47,8 @@ def shortened(text: str, found: list[FoundConflict]) -> str:
     if error is None or len(text) > MAX_TEXT or (answer := answer_of(error)) is None:
         return text
     whole, body = str(error).strip(), getattr(error, "body", None)
+    if len(whole) > 40 and whole in text and find_quotes(whole) == ([], [whole]):
+        text = text.replace(whole, "409")  # That of requests or httpx has only the code and a URL.
     body = body.decode(errors="replace") if isinstance(body, bytes) else body
     forms = [answer.status, getattr(error, "status", ""), body and body.encode(), repr(body), body]
     for form in (str(form).strip() for form in (*forms, conflict.message)):

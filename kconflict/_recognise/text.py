@@ -75,7 +75,8 @@ def is_plain(text: str) -> bool:
 @functools.lru_cache(maxsize=256)
 def _is_plain(text: str) -> bool:
     return (
-        find_quotes(text) == ([], [text])
+        "409" not in text  # It may be all that shows of a conflict, as in the text of requests.
+        and find_quotes(text) == ([], [text])
         and not says_gave_up_or_failed(text)
         and not shows_another([text], 1, ())
     )

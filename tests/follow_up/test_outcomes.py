@@ -16,7 +16,7 @@ from tests.follow_up.conftest import Writes, log
 from tests.logs.conftest import SETUPS, Sink
 from tests.support.errors import STALE, conflict
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, Thing
-from tests.support.private import decide, table, table_module, watch
+from tests.support.private import decide, refusals, table, table_module, watch
 
 
 @pytest.fixture(autouse=True)
@@ -160,6 +160,8 @@ def test_create_under_a_quota_is_retried_by_the_same_create(core, rest, namespac
             rivals = pool.map(rival, range(30))
             refused += filter(None, [create(f"c{next(numbers)}") for _ in range(3)])
             list(rivals)
+    with pytest.raises(ApiException, match="NotFound"):  # That is no news, so it settles nothing.
+        core.read_namespaced_config_map(refused[0], namespace)
     for name in refused[1:]:
         while create(name):
             pass
@@ -378,5 +380,5 @@ def test_none_and_undo_turn_it_off(web, wait, loud, undo):
     ],
 )
 def test_server_may_have_a_path(prefix, path, expected):
-    place = watch._address("PUT", f"https://Host:443{prefix}{path}", {}, None).key
+    place = refusals.address_in(f"https://Host:443{prefix}{path}").key
     assert place == (f"host{prefix}", *expected)

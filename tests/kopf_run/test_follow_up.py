@@ -78,6 +78,11 @@ def test_install_requeues_every_handler_and_reports_what_is_dropped(plane, thing
             "filtered": "error",
         }
         assert {report["object"]["name"] for report in reports.values()} == {widget.name}
+        assert {name: report["handler"] for name, report in reports.items()} == {
+            "swallows": "swallows",
+            "filtered": "filtered",
+        }
+        assert "a retry was announced" in reports["filtered"]["reason"]
         assert "follow_up.py:" in reports["swallows"]["logged_at"]
 
 

@@ -1,0 +1,34 @@
+"""requests and httpx, used by themselves or by a client that is built on one, such as easykube."""
+
+from typing import Any
+
+from kconflict._clients.base import ClientLibrary, ErrorAnswer, lineage
+
+_ERRORS = {("requests", "HTTPError"), ("httpx", "HTTPStatusError"), ("httpx2", "HTTPStatusError")}
+
+
+class PlainHttp(ClientLibrary):
+    """This is how to read the errors of `raise_for_status()`.
+
+    It has no seam, as that would have to look at all of a program's traffic to any service.
+    """
+
+    packages = ("requests", "httpx", "httpx2")
+
+    def answer_in(self, error: Any) -> ErrorAnswer | None:
+        """Any service can answer 409, so only a Status counts."""
+        if _ERRORS.isdisjoint(lineage(error)):
+            return None
+        # For a response that is streamed, the public `content` would wait for the network.
+        content = getattr(error.response, "_content", None)
+        if not isinstance(content, bytes) or b'"Status"' not in content:
+            return None
+        answer = ErrorAnswer.of(error.response.status_code, content)
+        is_status = answer.status.get("kind") == "Status"
+        return answer if is_status and answer.status.get("apiVersion", "v1") == "v1" else None
+
+    def unwatched_url_in(self, error: Any) -> str:
+        try:
+            return str(error.request.url)
+        except (AttributeError, RuntimeError):  # A test has made the error, with no request.
+            return ""
