@@ -74,6 +74,7 @@ def overhead_targets(kubeconfig):
             overhead.watched_request(kubeconfig),
             1.02,
         ),
+        ("A watched list: the same", overhead.watched_list(kubeconfig), 1.02),
         ("An info event: time with the processor, as a multiple", overhead.info_event(), 1.05),
         ("An info record: time after `install()`, as a multiple", overhead.stdlib_record(), 1.1),
     ):

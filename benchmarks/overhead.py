@@ -88,24 +88,43 @@ def conflict_event(kubeconfig):
 
 
 def watched_request(kubeconfig):
-    """Seconds for a plain patch with the wrapper at work, and with no wrapper at all.
-
-    The wrapper's cost is far below a request's jitter, so it is timed around a canned answer and
-    added to the fastest real request. A conflict is open meanwhile, so it takes no shortcut.
-    """
+    """Seconds for a plain patch with the wrapper at work, and with no wrapper at all."""
     core = client.CoreV1Api(api_client(kubeconfig))
     name, body = create_counter(core), {"data": {"count": "1"}}
+    return with_and_without_wrapper(
+        lambda: core.patch_namespaced_config_map(name, "default", body),
+        "PATCH",
+        f"{core.api_client.configuration.host}/api/v1/namespaces/default/configmaps/{name}-%d",
+    )
+
+
+def watched_list(kubeconfig):
+    """The same for about the quickest list there is, which has one small object."""
+    core = client.CoreV1Api(api_client(kubeconfig))
+    selector = f"metadata.name={create_counter(core)}"
+    return with_and_without_wrapper(
+        lambda: core.list_namespaced_config_map("default", field_selector=selector),
+        "GET",
+        f"{core.api_client.configuration.host}/api/v1/namespaces/team-%d/configmaps"
+        "?labelSelector=app&limit=500",
+    )
+
+
+def with_and_without_wrapper(request, method, url):
+    """The wrapper's cost is far below a request's jitter, so it is timed around a canned answer.
+
+    That is added to the fastest real request. A conflict is open meanwhile, and each `url` is new,
+    so it takes no shortcut and finds nothing in a cache.
+    """
     rest = client.rest.RESTClientObject
     with unittest.mock.patch.object(rest, "request", inspect.unwrap(rest.request)):
-        patch = plainly(lambda: core.patch_namespaced_config_map(name, "default", body))
-        [plain] = fastest(patch, number=5)
+        [plain] = fastest(plainly(request), number=5)
     undo = kconflict.install()
     logging.getLogger("benchmark").error("failed", exc_info=conflict())
     answer = types.SimpleNamespace(status=200)
     wrapped = official._watched(lambda *args, **kwargs: answer, watch._look)
-    url = f"{core.api_client.configuration.host}/api/v1/namespaces/default/configmaps/{name}"
-    urls = (f"{url}-{n}" for n in itertools.count())  # So that none is in a cache.
-    [wrapper] = fastest(plainly(lambda: wrapped(None, "PATCH", next(urls), body=body)), number=100)
+    urls = (url % n for n in itertools.count())
+    [wrapper] = fastest(plainly(lambda: wrapped(None, method, next(urls))), number=100)
     undo()
     return plain + wrapper, plain
 
