@@ -11,11 +11,12 @@ In any state, a successful write removes the entry. So does the end of the objec
 of every run that the entry is owed.
 """
 
+import functools
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kconflict._address import Address
 from kconflict._clients.registry import answer_of
@@ -27,6 +28,8 @@ from kconflict._follow_up.refusals import LocatedConflict
 from kconflict._follow_up.report import RUNNING_HANDLER, Finding, Origin, Report
 from kconflict._recognise.classify import cause_of, classify
 from kconflict._streaks import Escalation, StreakCount, end_streaks
+
+_Shared = TypeVar("_Shared", bound=Hashable)
 
 MAX_ENTRIES = 10_000
 _MAX_OWED = 200  # To one entry. Past that, only a write settles it.
@@ -75,14 +78,13 @@ class _FollowedObject:
     origin: Origin  # Where its report goes.
     since: float  # The time of the first conflict, or of the last ERROR.
     mark: Mark  # That of the last 409.
-    blind_spot: (
-        Finding | None
-    )  # Why a retry would not be seen, if that holds for all its conflicts.
+    blind_spot: Finding | None  # Why a retry would not be seen, if that is so of every conflict.
     state: _State = _State.WAITING
     deadline: float = 0
-    # What has to happen for it to be settled without a write, and whether that was announced. A key
-    # is a run that has to succeed, or a logged 409 that has failed no run so far.
-    owed: dict[Hashable, bool] = field(default_factory=dict)
+    # What has to happen for it to be settled without a write. Each is a run that has to succeed, or
+    # a logged 409 that has failed no run so far. Most entries have one, so a set would be wasteful.
+    owed: tuple[Hashable, ...] = ()
+    announced: tuple[Hashable, ...] = ()  # Those of the runs that a next process would take up.
     logged: int = 0  # How many of its conflicts were.
     unlogged: int = 0  # How many 409s it has met since the last record.
     is_swallowed: bool = False  # The last 409 was not logged, and has failed no run.
@@ -96,6 +98,10 @@ class _FollowedObject:
             self.blind_spot = None
         if conflict.mark.moment >= self.mark.moment:  # Else it was logged after a later one came.
             self.mark, self.was_requested = conflict.mark, conflict.was_requested
+
+    def strike(self, paid: Hashable) -> None:
+        self.owed = tuple(key for key in self.owed if key != paid)
+        self.announced = tuple(key for key in self.announced if key != paid)
 
     def is_stuck(self, conflicts: int, now: float) -> bool:
         _, within, escalation = self.policy
@@ -116,7 +122,7 @@ class _FollowedObject:
 
     @property
     def is_left_to_the_next_process(self) -> bool:
-        return bool(self.owed) and all(self.owed.values())
+        return 0 < len(self.announced) == len(self.owed)
 
     @property
     def was_deleted_with_the_rest(self) -> bool:
@@ -165,7 +171,8 @@ class FollowUpTable:
 
         def get_origin() -> Origin:
             handler = rerun.handler if rerun and rerun.handler else RUNNING_HANDLER.get()
-            return origin()._replace(handler=handler)
+            logger, site, k8s_ref, _ = origin()
+            return Origin(logger, _shared(site), k8s_ref, handler and _shared(handler))
 
         with self._lock:
             if self._alarm.exited:
@@ -219,7 +226,7 @@ class FollowUpTable:
         if run in self._by_owed:
             with self._lock:
                 for entry in self._by_owed.pop(run, ()):
-                    entry.owed.pop(run, None)
+                    entry.strike(run)
                     if not (entry.owed or entry.is_swallowed):
                         self._remove(entry)
 
@@ -347,6 +354,8 @@ class FollowUpTable:
                 return None
             self._remove(next(iter(self._closed)))
         self._alarm.set(now + policy.within)  # First, as it raises if there is no thread for it.
+        if (newest := next(reversed(self._entries), None)) and newest.policy == policy:
+            policy = newest.policy  # Nearly all have the same, so they share one.
         entry = _FollowedObject(address, policy, origin(), now, conflict.mark, conflict.blind_spot)
         self._entries[entry] = None
         self._by_object.add(_object_key(address), entry)
@@ -371,21 +380,31 @@ class FollowUpTable:
         """Note what can make up for `conflict`: the run that it has failed, or else a write."""
         if _A_WRITE in entry.owed:
             return
-        if rerun and entry.owed.pop(conflict.identity, None) is not None:
+        if rerun and conflict.identity in entry.owed:
+            entry.strike(conflict.identity)
             self._by_owed.discard(conflict.identity, entry)
-        key = rerun.run if rerun else conflict.identity
-        if key not in entry.owed:
-            is_full = not rerun and len(self._by_owed) >= 2 * MAX_ENTRIES
-            if is_full or len(entry.owed) >= _MAX_OWED:
-                self._owe_nothing(entry)
-                entry.owed[_A_WRITE] = False
-                return
-            self._by_owed.add(key, entry)
-        entry.owed[key] = rerun is not None and rerun.is_announced
+        if (key := rerun.run if rerun else conflict.identity) in entry.owed:
+            return
+        is_full = not rerun and len(self._by_owed) >= 2 * MAX_ENTRIES
+        if is_full or len(entry.owed) >= _MAX_OWED:
+            self._owe_nothing(entry)
+            entry.owed = (_A_WRITE,)
+            return
+        self._by_owed.add(key, entry)
+        entry.owed += (key,)
+        if rerun and rerun.is_announced:
+            entry.announced += (key,)
 
     def _owe_nothing(self, entry: _FollowedObject) -> None:
-        while entry.owed:
-            self._by_owed.discard(entry.owed.popitem()[0], entry)
+        owed, entry.owed, entry.announced = entry.owed, (), ()
+        for key in owed:
+            self._by_owed.discard(key, entry)
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(value: _Shared) -> _Shared:
+    """An equal value that is held already, as thousands of entries come from one line."""
+    return value
 
 
 def _object_key(address: Address) -> tuple[str, str | None, str]:

@@ -108,6 +108,18 @@ class DowngradeConflicts:
         return _last_formatted.decision  # type: ignore[no-any-return]
 
 
+class _ConfiguredChain:
+    """This logs through structlog's configured chain. Unlike its own proxy, it is small to hold."""
+
+    __slots__ = ("_logger",)
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(structlog.wrap_logger(self._logger), method)
+
+
 def _origin(logger: Any) -> Origin:
     """Of an event whose call was not found. Its report goes through the configured chain."""
-    return Origin(structlog.wrap_logger(logger), call_site(_stack.caller()))
+    return Origin(_ConfiguredChain(logger), call_site(_stack.caller()))
