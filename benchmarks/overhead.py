@@ -20,7 +20,7 @@ import kconflict
 from benchmarks.contention import create_counter
 from tests.support.errors import STALE, conflict
 from tests.support.helpers import api_client
-from tests.support.private import MAX_TEXT, Reply, diff, official, rebase, table, to_json, watch
+from tests.support.private import MAX_TEXT, Reply, diff, official, rebase, table, to_json, traffic
 
 
 def fastest(*cases, number, repeat=60):
@@ -122,7 +122,7 @@ def with_and_without_wrapper(request, method, url):
     undo = kconflict.install()
     logging.getLogger("benchmark").error("failed", exc_info=conflict())
     answer = types.SimpleNamespace(status=200)
-    wrapped = official._watched(lambda *args, **kwargs: answer, watch._look)
+    wrapped = official._watched(lambda *args, **kwargs: answer, traffic.look)
     urls = (url % n for n in itertools.count())
     [wrapper] = fastest(plainly(lambda: wrapped(None, method, next(urls))), number=100)
     undo()

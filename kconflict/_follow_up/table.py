@@ -14,29 +14,24 @@ of every run that the entry is owed.
 import functools
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
 from kconflict._address import Address
 from kconflict._clients.registry import answer_of
 from kconflict._concurrency import Lock, in_forked_child
-from kconflict._follow_up import lists, refusals
+from kconflict._follow_up import refusals
 from kconflict._follow_up.alarm import Alarm
-from kconflict._follow_up.lists import Mark
+from kconflict._follow_up.followed import OPEN, EntryState, FollowedObject, FollowUpPolicy
 from kconflict._follow_up.refusals import LocatedConflict
 from kconflict._follow_up.report import RUNNING_HANDLER, Finding, Origin, Report
 from kconflict._recognise.classify import cause_of, classify
-from kconflict._streaks import Escalation, StreakCount, end_streaks
+from kconflict._streaks import StreakCount, end_streaks
 
 _Shared = TypeVar("_Shared", bound=Hashable)
 
 MAX_ENTRIES = 10_000
 _MAX_OWED = 200  # To one entry. Past that, only a write settles it.
 _A_WRITE = object()  # What an entry is owed in place of too many other things.
-# An object is stuck at this many conflicts without a write, unless they all came in one burst:
-# within this share of `retry_within`.
-_STUCK_AFTER, _BURST = 10, 2 / 3
 
 
 class Rerun(NamedTuple):
@@ -48,97 +43,13 @@ class Rerun(NamedTuple):
     handler: str | None = None  # The id of the kopf handler, for a report.
 
 
-class FollowUpPolicy(NamedTuple):
-    """This says who follows a conflict, and for how long."""
-
-    owner: object  # Undoing it drops its entries.
-    within: float  # The user's `retry_within`.
-    escalation: Escalation | None
-
-
-class _State(Enum):
-    """This says whether an entry still waits, and what the user has heard of it."""
-
-    WAITING = auto()  # It will be reported at its deadline.
-    ESCALATED = auto()  # A record has stayed an ERROR, so its deadline has nothing to add.
-    # After its report, an entry stays only to count, in case the object conflicts again.
-    WARNED = auto()
-    REPORTED = auto()
-
-
-_OPEN = (_State.WAITING, _State.ESCALATED)
-
-
-@dataclass(slots=True, eq=False)
-class _FollowedObject:
-    """This is an entry of the table: an object whose downgraded conflicts no write has followed."""
-
-    address: Address
-    policy: FollowUpPolicy
-    origin: Origin  # Where its report goes.
-    since: float  # The time of the first conflict, or of the last ERROR.
-    mark: Mark  # That of the last 409.
-    blind_spot: Finding | None  # Why a retry would not be seen, if that is so of every conflict.
-    state: _State = _State.WAITING
-    deadline: float = 0
-    # What has to happen for it to be settled without a write. Each is a run that has to succeed, or
-    # a logged 409 that has failed no run so far. Most entries have one, so a set would be wasteful.
-    owed: tuple[Hashable, ...] = ()
-    announced: tuple[Hashable, ...] = ()  # Those of the runs that a next process would take up.
-    logged: int = 0  # How many of its conflicts were.
-    unlogged: int = 0  # How many 409s it has met since the last record.
-    is_swallowed: bool = False  # The last 409 was not logged, and has failed no run.
-    is_create: bool = False  # One of its conflicts refused a create.
-    was_requested: bool = False  # Since the last 409, though not in a way that settles it.
-
-    def note_logged(self, conflict: LocatedConflict) -> None:
-        self.unlogged, self.is_swallowed = 0, False
-        self.is_create |= conflict.is_create
-        if conflict.blind_spot is None:
-            self.blind_spot = None
-        if conflict.mark.moment >= self.mark.moment:  # Else it was logged after a later one came.
-            self.mark, self.was_requested = conflict.mark, conflict.was_requested
-
-    def strike(self, paid: Hashable) -> None:
-        self.owed = tuple(key for key in self.owed if key != paid)
-        self.announced = tuple(key for key in self.announced if key != paid)
-
-    def is_stuck(self, conflicts: int, now: float) -> bool:
-        _, within, escalation = self.policy
-        # After an ERROR, the pace of the next ones is the escalation's to set.
-        pause = escalation.lasting if escalation and self.state is not _State.WAITING else 0
-        return conflicts >= _STUCK_AFTER and now - self.since >= within * _BURST + pause
-
-    def finding(self, now: float) -> Finding:
-        if self.blind_spot:
-            return self.blind_spot
-        if self.is_stuck(self.unlogged + 1, now):
-            return Finding.STUCK
-        if self.was_requested:
-            return Finding.READ
-        if found := lists.finding(self.address, self.mark):
-            return found
-        return Finding.NO_RERUN if self.is_left_to_the_next_process else Finding.NOTHING
-
-    @property
-    def is_left_to_the_next_process(self) -> bool:
-        return 0 < len(self.announced) == len(self.owed)
-
-    @property
-    def was_deleted_with_the_rest(self) -> bool:
-        return not self.is_create and lists.was_emptied(self.address, self.mark)
-
-    def may_be_in(self, subresource: str) -> bool:
-        return not self.address.server or self.address.subresource == subresource
-
-
-class _Index(dict[Hashable, tuple[_FollowedObject, ...]]):
+class _Index(dict[Hashable, tuple[FollowedObject, ...]]):
     """An index finds the entries that have a key in common."""
 
-    def add(self, key: Hashable, entry: _FollowedObject) -> None:
+    def add(self, key: Hashable, entry: FollowedObject) -> None:
         self[key] = (*self.get(key, ()), entry)
 
-    def discard(self, key: Hashable, entry: _FollowedObject) -> None:
+    def discard(self, key: Hashable, entry: FollowedObject) -> None:
         if others := tuple(one for one in self.pop(key, ()) if one is not entry):
             self[key] = others
 
@@ -148,8 +59,8 @@ class FollowUpTable:
 
     def __init__(self) -> None:
         self._lock = Lock()
-        self._entries: dict[_FollowedObject, None] = {}
-        self._closed: dict[_FollowedObject, None] = {}  # These make room, oldest first.
+        self._entries: dict[FollowedObject, None] = {}
+        self._closed: dict[FollowedObject, None] = {}  # These make room, oldest first.
         self._by_object = _Index()
         self._by_owed = _Index()
         self._alarm = Alarm(self.report_overdue, self._report_at_exit)
@@ -181,17 +92,19 @@ class FollowUpTable:
             if rerun and (logged_already := self._by_owed.get(conflict.identity)):
                 entry = logged_already[-1]  # Logged and then raised, it is still one conflict.
                 pause = policy.escalation.lasting if policy.escalation else 0
-                if entry.state is _State.ESCALATED and now - entry.since < pause:
+                if entry.state is EntryState.ESCALATED and now - entry.since < pause:
                     streak = quiet  # It has had its ERROR.
             elif (found := self._find_or_add(conflict, policy, get_origin, now)) is None:
                 return None
             else:
                 entry = found
                 entry.logged += 1
-            if entry.state is _State.REPORTED:  # The deadline reports it, so escalation need not.
+            if (
+                entry.state is EntryState.REPORTED
+            ):  # The deadline reports it, so escalation need not.
                 entry.since, streak = now, quiet
-            if entry.state not in _OPEN:
-                entry.state, entry.origin = _State.WAITING, get_origin()
+            if entry.state not in OPEN:
+                entry.state, entry.origin = EntryState.WAITING, get_origin()
                 del self._closed[entry]
             entry.note_logged(conflict)
             self._owe(entry, conflict, rerun)
@@ -202,7 +115,7 @@ class FollowUpTable:
                 else:
                     streak = StreakCount(entry.logged, escalated=True)
             if streak.escalated:
-                entry.state, entry.since = _State.ESCALATED, now
+                entry.state, entry.since = EntryState.ESCALATED, now
             return streak
 
     # What becomes of runs.
@@ -300,24 +213,24 @@ class FollowUpTable:
                 if owner is None or entry.policy.owner is owner:
                     self._remove(entry)
 
-    def _report(self, is_due: Callable[[_FollowedObject], bool]) -> None:
+    def _report(self, is_due: Callable[[FollowedObject], bool]) -> None:
         reports = []
         with self._lock:
             for entry in filter(is_due, list(self._entries)):
-                if entry.state not in _OPEN:
+                if entry.state not in OPEN:
                     continue
-                if entry.state is _State.ESCALATED or entry.was_deleted_with_the_rest:
+                if entry.state is EntryState.ESCALATED or entry.was_deleted_with_the_rest:
                     self._remove(entry)
                 else:
                     reports.append(self._close(entry))
-            if deadlines := [one.deadline for one in list(self._entries) if one.state in _OPEN]:
+            if deadlines := [one.deadline for one in list(self._entries) if one.state in OPEN]:
                 self._alarm.set(min(deadlines))
         for report in reports:  # Without the lock, as a handler can block, or log.
             report.send()
 
-    def _close(self, entry: _FollowedObject) -> Report:
+    def _close(self, entry: FollowedObject) -> Report:
         finding = entry.finding(time.monotonic())
-        entry.state = _State.REPORTED if finding.is_error else _State.WARNED
+        entry.state = EntryState.REPORTED if finding.is_error else EntryState.WARNED
         self._owe_nothing(entry)
         self._closed[entry] = None
         if finding is Finding.UNWATCHED:  # No write will come to end its count.
@@ -326,16 +239,16 @@ class FollowUpTable:
 
     # The entries and their indexes. The caller holds the lock.
 
-    def _about(self, address: Address) -> list[_FollowedObject]:
+    def _about(self, address: Address) -> list[FollowedObject]:
         """The entries for an object, with those that do not know its server or its namespace."""
         resource, _, name = key = _object_key(address)
         keys = {key, (resource, None, name)}
         found = [entry for key in keys for entry in self._by_object.get(key, ())]
         return [entry for entry in found if entry.address.server in ("", address.server)]
 
-    def _open_at(self, address: Address) -> list[_FollowedObject]:
+    def _open_at(self, address: Address) -> list[FollowedObject]:
         about = self._about(address)
-        return [one for one in about if one.state in _OPEN and one.may_be_in(address.subresource)]
+        return [one for one in about if one.state in OPEN and one.may_be_in(address.subresource)]
 
     def _find_or_add(
         self,
@@ -343,7 +256,7 @@ class FollowUpTable:
         policy: FollowUpPolicy,
         origin: Callable[[], Origin],
         now: float,
-    ) -> _FollowedObject | None:
+    ) -> FollowedObject | None:
         """None if the table is full of entries that still wait."""
         address = conflict.address
         for entry in self._by_object.get(_object_key(address), ()):
@@ -356,27 +269,27 @@ class FollowUpTable:
         self._alarm.set(now + policy.within)  # First, as it raises if there is no thread for it.
         if (newest := next(reversed(self._entries), None)) and newest.policy == policy:
             policy = newest.policy  # Nearly all have the same, so they share one.
-        entry = _FollowedObject(address, policy, origin(), now, conflict.mark, conflict.blind_spot)
+        entry = FollowedObject(address, policy, origin(), now, conflict.mark, conflict.blind_spot)
         self._entries[entry] = None
         self._by_object.add(_object_key(address), entry)
         return entry
 
-    def _remove(self, entry: _FollowedObject) -> None:
+    def _remove(self, entry: FollowedObject) -> None:
         self._entries.pop(entry, None)
         self._closed.pop(entry, None)
         self._owe_nothing(entry)
         self._by_object.discard(_object_key(entry.address), entry)
 
-    def _extend(self, entry: _FollowedObject, deadline: float) -> None:
+    def _extend(self, entry: FollowedObject, deadline: float) -> None:
         if deadline > entry.deadline:
             entry.deadline = deadline
             self._alarm.set(deadline)
 
-    def _expire(self, entry: _FollowedObject, now: float) -> None:
+    def _expire(self, entry: FollowedObject, now: float) -> None:
         entry.deadline = now
         self._alarm.set(now)
 
-    def _owe(self, entry: _FollowedObject, conflict: LocatedConflict, rerun: Rerun | None) -> None:
+    def _owe(self, entry: FollowedObject, conflict: LocatedConflict, rerun: Rerun | None) -> None:
         """Note what can make up for `conflict`: the run that it has failed, or else a write."""
         if _A_WRITE in entry.owed:
             return
@@ -395,7 +308,7 @@ class FollowUpTable:
         if rerun and rerun.is_announced:
             entry.announced += (key,)
 
-    def _owe_nothing(self, entry: _FollowedObject) -> None:
+    def _owe_nothing(self, entry: FollowedObject) -> None:
         owed, entry.owed, entry.announced = entry.owed, (), ()
         for key in owed:
             self._by_owed.discard(key, entry)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from kconflict import _checks, _telemetry
 from kconflict._follow_up import watch
+from kconflict._follow_up.followed import FollowUpPolicy
 from kconflict._follow_up.refusals import locate, whereabouts
 from kconflict._follow_up.report import Origin
-from kconflict._follow_up.table import TABLE, FollowUpPolicy, Rerun
+from kconflict._follow_up.table import TABLE, Rerun
 from kconflict._logs import kopf_lines
 from kconflict._logs.chains import FoundConflict
 from kconflict._logs.entry import LogEntry

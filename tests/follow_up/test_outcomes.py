@@ -16,7 +16,7 @@ from tests.follow_up.conftest import Writes, log
 from tests.logs.conftest import SETUPS, Sink
 from tests.support.errors import STALE, conflict
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, Thing
-from tests.support.private import decide, refusals, table, table_module, watch
+from tests.support.private import decide, refusals, table, table_module, traffic
 
 
 @pytest.fixture(autouse=True)
@@ -365,7 +365,7 @@ def test_none_and_undo_turn_it_off(web, wait, loud, undo):
     web.log_conflict()
     wait()
     assert loud() == []
-    assert decide.DEFAULT_POLICY not in watch._watchers
+    assert decide.DEFAULT_POLICY not in traffic.WATCHERS
 
 
 @pytest.mark.parametrize(

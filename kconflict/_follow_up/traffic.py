@@ -1,0 +1,94 @@
+"""Work out what each request that passes a seam means for the conflicts that are followed."""
+
+import json
+import weakref
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import parse_qsl
+
+from kconflict._address import Address
+from kconflict._clients.base import SeenRequest
+from kconflict._follow_up import lists, refusals
+from kconflict._follow_up.table import TABLE
+
+WATCHERS: weakref.WeakSet[Any] = weakref.WeakSet()  # With none, the wrappers are inert.
+_WRITES = ("POST", "PUT", "PATCH", "DELETE")
+
+
+def look(describe: Callable[[], SeenRequest]) -> None:
+    if WATCHERS:
+        try:
+            _saw(describe())
+        except Exception:  # Never the request's problem. At worst, a retry goes unseen.
+            return
+
+
+def _saw(request: SeenRequest) -> None:
+    method, url, query, body, code, headers, _ = request
+    if not (200 <= code < 300 or code == 404 or (code == 409 and method in _WRITES)):
+        return
+    url, _, in_url = url.partition("?")
+    if (address := refusals.address_in(url)) is None:
+        return
+    parameters = dict(query or ()) | dict(parse_qsl(in_url) if in_url else ())
+    is_create = method == "POST" and not address.name
+    if is_create:
+        metadata = _json(body).get("metadata") or {}
+        address = address._replace(name=metadata.get("name") or metadata.get("generateName", ""))
+    if method in _WRITES and code < 300 and _is_dry_run(request, parameters):
+        return
+    if not address.name or address.plural == "watch":
+        _saw_collection(request, address, parameters)
+    elif code == 409:
+        TABLE.refused(address, headers, is_create=is_create)
+    elif code == 404:
+        _saw_404(request, address)
+    elif method == "DELETE" and not address.subresource:
+        TABLE.gone(address, deleted=True)
+    else:
+        TABLE.requested(address, wrote=method in _WRITES)
+
+
+def _is_dry_run(request: SeenRequest, parameters: dict[str, Any]) -> bool:
+    in_body = request.method == "DELETE" and _json(request.body).get("dryRun")
+    return bool(parameters.get("dryRun") or in_body)
+
+
+def _saw_404(request: SeenRequest, address: Address) -> None:
+    if request.method == "POST":  # It is the namespace that is missing.
+        return
+    # A path that is not served gets plain text, and a proxy with no server behind it a web page.
+    if request.headers and request.headers.get("Content-Type", "").startswith("application/"):
+        TABLE.gone(address, deleted=False)
+    elif request.method not in _WRITES:
+        TABLE.requested(address, wrote=False)
+
+
+def _saw_collection(request: SeenRequest, address: Address, parameters: dict[str, Any]) -> None:
+    is_watch = str(parameters.get("watch") or "0").lower() not in ("0", "false")
+    if address.plural == "watch":  # The older form, as in /api/v1/watch/namespaces/x/pods.
+        url = "/".join(request.url.partition("?")[0].split("/watch/", 1))
+        address, is_watch = refusals.address_in(url) or address, True
+    selected, is_whole = lists.selection(address, parameters)
+    is_list = request.method == "GET" and not is_watch
+    if parameters.get("continue"):  # A later page belongs to the same list.
+        return
+    if is_list and selected.name:  # That is a way to read one object.
+        if request.code == 404 and is_whole:
+            _saw_404(request, selected)
+        TABLE.requested(selected, wrote=False)
+        if not selected.namespace:  # It may have been in any.
+            lists.note_list(selected)
+    elif request.code >= 300:
+        return
+    elif is_list:
+        lists.note_list(selected)
+    elif request.method == "GET":
+        lists.note_watch(selected, request.stream)
+    elif request.method == "DELETE" and is_whole and not parameters.get("limit"):
+        lists.note_emptied(selected)
+
+
+def _json(body: Any) -> dict[str, Any]:
+    body = json.loads(body) if body and isinstance(body, str | bytes) else body
+    return body if isinstance(body, dict) else {}
