@@ -85,7 +85,8 @@ def _seen(args: tuple[Any, ...], kwargs: dict[str, Any], answer: Any) -> SeenReq
     url = args[2] if len(args) > 2 else kwargs["url"]
     query, body = kwargs.get("query_params"), kwargs.get("body")
     headers = getattr(answer, "headers", None)
-    stream = getattr(answer, "response", answer)  # The older generation does not wrap a stream.
+    # The older generation wraps only a response that it has read to the end, the newer one all.
+    stream = None if kwargs.get("_preload_content") else getattr(answer, "response", answer)
     return SeenRequest(method.upper(), url, query, body, answer.status, headers, stream)
 
 

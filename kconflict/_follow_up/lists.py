@@ -85,7 +85,8 @@ def note_list(selected: Address) -> None:
 def note_watch(selected: Address, stream: object) -> None:
     collection = _used(selected)
     collection.watched = next(MOMENTS)
-    _watches[weakref.ref(stream, lambda gone: _watches.pop(gone, None))] = collection
+    if is_open(stream):
+        _watches[weakref.ref(stream, lambda gone: _watches.pop(gone, None))] = collection
 
 
 def note_emptied(selected: Address) -> None:

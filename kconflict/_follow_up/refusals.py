@@ -93,7 +93,7 @@ def server_of(url: str) -> str:
 
 @functools.lru_cache(maxsize=512)
 def address_in(url: str) -> Address | None:
-    split = _ROOT.fullmatch(url)
+    split = _ROOT.fullmatch(url.replace("/namespaces//", "/"))  # An empty one means all.
     return Address.parse(split[2], server_of(split[1])) if split else None
 
 

@@ -1,6 +1,7 @@
 """Lists, watches and the end of an object, with real 409s."""
 
 import contextlib
+import functools
 import gc
 import inspect
 
@@ -17,7 +18,7 @@ from tests.follow_up.test_process import run
 from tests.support import clients
 from tests.support.errors import conflict
 from tests.support.helpers import eventually
-from tests.support.objects import CONFIG_MAP, DEPLOYMENT, WIDGET, Thing
+from tests.support.objects import CONFIG_MAP, DEPLOYMENT, GIZMO, WIDGET, Thing
 from tests.support.private import Address, lists, refusals, table
 
 NOTHING = ("ERROR", "has not written, read, listed or watched")
@@ -175,6 +176,39 @@ def test_every_client(name, thing, namespace, plane, tmp_path, reported):
     client.close()
 
 
+ALL_NAMESPACES = {
+    "lightkube:sync": lambda api: api.list(ConfigMap, namespace="*"),
+    "kr8s:sync": lambda api: api.get("configmaps", namespace=kr8s.ALL),
+    "pykube:sync": lambda api: pykube.ConfigMap.objects(api, pykube.all),
+}
+
+
+@pytest.mark.parametrize("name", ALL_NAMESPACES)
+def test_list_of_all_namespaces_by_another_client(name, web, plane, tmp_path, reported):
+    client = clients.Client(name, plane.kubeconfig, tmp_path)
+    web.log_conflict()
+    assert list(ALL_NAMESPACES[name](client.api))
+    assert reported() == LISTED
+
+
+@pytest.mark.parametrize("kind", [GIZMO, WIDGET])
+def test_kr8s_finds_a_custom_object_or_its_not_found(kind, thing, plane, reported):
+    web, api = thing(kind).create(), kr8s.api(kubeconfig=plane.kubeconfig)
+    cls = kr8s.objects.new_class(
+        kind.kind, kind.api_version, kind.namespaced, False, plural=kind.plural
+    )
+    get = functools.partial(cls.get, web.name, namespace=web.namespace, api=api, timeout=1)
+    item = get()
+    for then, expected in ((lambda: None, READ), (web.delete, None)):
+        with pytest.raises(kr8s.ServerError) as raised:
+            item.patch({"metadata": {"resourceVersion": "1"}})
+        log.error("failed", exc_info=raised.value)
+        then()
+        with contextlib.suppress(kr8s.NotFoundError):
+            get()
+        assert reported() == expected
+
+
 def listing(**options):
     return lambda web: web.core.list_namespaced_config_map(web.where[1], **options)
 
@@ -211,6 +245,7 @@ AFTERWARDS = {
     "list by label": (listing(label_selector="app=web"), LISTED),
     "list of the others": (listing(field_selector="metadata.name!=other"), LISTED),
     "list of all namespaces": (listing_all(), LISTED),
+    "list of an empty namespace": (lambda web: web.core.list_namespaced_config_map(""), LISTED),
     "its namespace by a field": (listing_all("metadata.namespace={}"), LISTED),
     "its name in all namespaces": (listing_all("metadata.name=web"), LISTED),
     "its name": (listing(field_selector="metadata.name==web"), READ),
