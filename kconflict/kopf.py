@@ -61,6 +61,8 @@ _running_handler: ContextVar[Any] = getattr(
 _streaks = Streaks()
 # A healthy daemon never returns, so its streak is its object's, and a write ends it.
 _daemon_streaks = object_streaks()
+# Where its writes are not seen, only a quiet time can.
+_unwatched_daemon_streaks = object_streaks(DEFAULT_ESCALATION.forget_after)
 # kopf runs a function once per event, however often it is registered, by its identity.
 _wrappers = weakref.WeakValueDictionary[tuple[object, ...], Callable[..., Any]]()
 _warned: set[tuple[str, str]] = set()
@@ -281,7 +283,8 @@ class _HandlerRun(_telemetry.Span):
     def _add_to_streak(self, found: FoundConflict, escalation: Escalation | None) -> StreakCount:
         is_daemon = type(self._handler).__name__ == "DaemonHandler"
         if is_daemon and (located := locate(*found, self._kwargs)):
-            return _daemon_streaks.add(streak_key(located.address), escalation)
+            streaks = _unwatched_daemon_streaks if located.blind_spot else _daemon_streaks
+            return streaks.add(streak_key(located.address), escalation)
         return _streaks.add(self._key, escalation)
 
 

@@ -8,6 +8,7 @@ import inspect
 import kr8s
 import pykube
 import pytest
+from kubernetes import watch
 from kubernetes.client import ApiException, AppsV1Api, CoreV1Api, CustomObjectsApi
 from lightkube.resources.core_v1 import ConfigMap
 
@@ -195,7 +196,7 @@ def test_list_of_all_namespaces_by_another_client(name, web, plane, tmp_path, re
 def test_kr8s_finds_a_custom_object_or_its_not_found(kind, thing, plane, reported):
     web, api = thing(kind).create(), kr8s.api(kubeconfig=plane.kubeconfig)
     cls = kr8s.objects.new_class(
-        kind.kind, kind.api_version, kind.namespaced, False, plural=kind.plural
+        kind.kind, kind.api_version, asyncio=False, namespaced=kind.namespaced, plural=kind.plural
     )
     get = functools.partial(cls.get, web.name, namespace=web.namespace, api=api, timeout=1)
     item = get()
@@ -292,6 +293,18 @@ def test_watch_that_was_open_at_the_conflict_counts_though_it_ends(web, reported
     response.close()
     log.error("failed", exc_info=error)
     assert reported() == WATCHED
+
+
+@pytest.mark.parametrize("end", ["break", "stop", "timeout"])
+def test_watch_that_has_ended_does_not_count(web, reported, end):
+    watcher, list_them = watch.Watch(), web.core.list_namespaced_config_map
+    for _ in watcher.stream(list_them, web.where[1], timeout_seconds=1 if end == "timeout" else 60):
+        if end == "break":
+            break
+        if end == "stop":
+            watcher.stop()
+    web.log_conflict()
+    assert reported() == NOTHING
 
 
 def test_watch_by_its_older_path(web, plane, rest, reported):

@@ -4,6 +4,7 @@ import collections
 import os
 
 import kopf
+import requests
 from kubernetes import client, config
 
 import kconflict.kopf
@@ -56,6 +57,24 @@ def reraises(namespace, logger, **_):
     except client.ApiException:
         logger.exception("Could not save")
         raise
+
+
+@kopf.on.create(*WIDGETS)
+def unwatched(namespace, retry, **_):
+    settings = core.api_client.configuration
+    response = requests.patch(
+        f"{settings.host}/api/v1/namespaces/{namespace}/configmaps/unwatched",
+        json={"metadata": {} if retry else {"resourceVersion": "1"}},
+        headers={
+            "Authorization": next(iter(settings.api_key.values())),
+            "Content-Type": "application/merge-patch+json",
+        },
+        verify=settings.ssl_ca_cert,
+    )
+    try:
+        response.raise_for_status()
+    except requests.HTTPError as error:
+        raise RuntimeError(f"The call failed: {error}")  # noqa: B904
 
 
 @kopf.on.event(*WIDGETS)

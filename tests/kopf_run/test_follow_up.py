@@ -52,7 +52,7 @@ def test_403_is_an_error_at_every_site(plane, thing, namespace):
 
 def start(plane, thing, namespace, decorator=""):
     names = "before sub registered decorated reraises swallows filtered healthy announced undone"
-    for name in names.split():
+    for name in [*names.split(), "unwatched"]:
         thing(CONFIG_MAP, name).create()
     widget = thing(WIDGET).create()
     path = HERE / "follow_up.py"
@@ -65,6 +65,7 @@ def test_install_requeues_every_handler_and_reports_what_is_dropped(plane, thing
     with run:
         for handler in ("before", "parent/sub", "parent/registered", "decorated", "reraises"):
             run.wait_for(f"'{handler}' succeeded")
+        run.wait_for("'unwatched' succeeded")
         run.wait_for("the daemon is at rest")
         run.wait_for("Creation is processed")
         widget.merge({"spec": {"replicas": 2}})
