@@ -88,7 +88,8 @@ class FollowUpTable:
         with self._lock:
             if self._alarm.exited:
                 return None
-            now, quiet = time.monotonic(), streak._replace(escalated=False)
+            now = time.monotonic()
+            quiet = streak._replace(escalated=False) if streak.escalated else streak
             if rerun and (logged_already := self._by_owed.get(conflict.identity)):
                 entry = logged_already[-1]  # Logged and then raised, it is still one conflict.
                 pause = policy.escalation.lasting if policy.escalation else 0
@@ -260,7 +261,9 @@ class FollowUpTable:
         """None if the table is full of entries that still wait."""
         address = conflict.address
         for entry in self._by_object.get(_object_key(address), ()):
-            if entry.address.key == address.key and entry.policy.owner is policy.owner:
+            if entry.policy.owner is policy.owner and (
+                entry.address == address or entry.address.key == address.key  # The first is quick.
+            ):
                 return entry
         if len(self._entries) >= MAX_ENTRIES:
             if not self._closed:

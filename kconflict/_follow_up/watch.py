@@ -39,13 +39,16 @@ def start(watcher: object) -> None:
 
 
 def keep_up(watcher: object) -> None:
-    """As `start`, but nearly free if nothing was imported or replaced since."""
+    """As `start`, but nearly free if nothing was imported since."""
     if len(sys.modules) != _modules_seen or watcher not in WATCHERS:
-        return start(watcher)
-    for holder, name, wrapper in tuple(_in_place.values()):
-        if getattr(holder, name, None) is not wrapper:  # A test's patch has begun or ended.
-            return start(watcher)
-    return None
+        start(watcher)
+
+
+def mend(watcher: object) -> None:
+    """A conflict has come past the wrappers. The end of a test's patch may have taken one away."""
+    in_place = tuple(_in_place.values())
+    if any(getattr(holder, name, None) is not wrapper for holder, name, wrapper in in_place):
+        start(watcher)
 
 
 def stop(watcher: object) -> None:

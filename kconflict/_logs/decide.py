@@ -124,6 +124,8 @@ class DowngradePolicy:
             if key not in decisions:
                 streak: StreakCount | None = own_streak or add_to_streak(self.escalation, key)
                 if streak and located and follow_up.within:
+                    if not located.address.server:
+                        watch.mend(self)
                     streak = TABLE.follow(located, follow_up, streak, rerun, origin)
                 if streak is None:
                     return None
