@@ -34,6 +34,11 @@ class Frame:
         return Site(self.raw.f_code.co_filename, self.raw.f_lineno, self.raw.f_code.co_name)
 
     @property
+    def function(self) -> str:
+        """Far quicker than `site`, which has to work out the line."""
+        return self.raw.f_code.co_name
+
+    @property
     def module(self) -> str:
         return self.raw.f_globals.get("__name__") or ""
 

@@ -91,8 +91,9 @@ class Streaks:
             now = time.monotonic()
             streak = self._table.get(slot)
             if streak is None or now - streak.seen > self._forget_after:
-                streak = _Streak(started=now, seen=now)
-            self._table.put(slot, streak)
+                self._table.put(slot, streak := _Streak(started=now, seen=now))
+            else:
+                self._table.move_to_end(slot)
             streak.seen = now
             streak.length += 1
             escalated = (

@@ -54,7 +54,7 @@ class FollowedObject:
     # a logged 409 that has failed no run so far. Most entries have one, so a set would be wasteful.
     owed: tuple[Hashable, ...] = ()
     announced: tuple[Hashable, ...] = ()  # Those of the runs that a next process would take up.
-    logged: int = 0  # How many of its conflicts were.
+    logged: int = 1  # How many of its conflicts were.
     unlogged: int = 0  # How many 409s it has met since the last record.
     is_swallowed: bool = False  # The last 409 was not logged, and has failed no run.
     is_create: bool = False  # One of its conflicts refused a create.
@@ -68,15 +68,23 @@ class FollowedObject:
         if conflict.mark.moment >= self.mark.moment:  # Else it was logged after a later one came.
             self.mark, self.was_requested = conflict.mark, conflict.was_requested
 
+    def extend(self, deadline: float) -> None:
+        """The alarm is set for an earlier time already, and is set again when it has rung."""
+        if deadline > self.deadline:
+            self.deadline = deadline
+
     def strike(self, paid: Hashable) -> None:
         self.owed = tuple(key for key in self.owed if key != paid)
         self.announced = tuple(key for key in self.announced if key != paid)
 
     def is_stuck(self, conflicts: int, now: float) -> bool:
         _, within, escalation = self.policy
+        past_burst = now - self.since - within * _BURST
+        if conflicts < _STUCK_AFTER or past_burst < 0:
+            return False
         # After an ERROR, the pace of the next ones is the escalation's to set.
-        pause = escalation.lasting if escalation and self.state is not EntryState.WAITING else 0
-        return conflicts >= _STUCK_AFTER and now - self.since >= within * _BURST + pause
+        is_paced = escalation is not None and past_burst < escalation.lasting
+        return self.state is EntryState.WAITING or not is_paced
 
     def finding(self, now: float) -> Finding:
         if self.blind_spot:

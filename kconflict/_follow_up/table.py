@@ -79,12 +79,6 @@ class FollowUpTable:
         """Wait for the retry of a conflict. Says whether it escalates; None if it does not fit."""
         if conflict.was_settled:
             return streak
-
-        def get_origin() -> Origin:
-            handler = rerun.handler if rerun and rerun.handler else RUNNING_HANDLER.get()
-            logger, site, k8s_ref, _ = origin()
-            return Origin(logger, _shared(site), k8s_ref, handler and _shared(handler))
-
         with self._lock:
             if self._alarm.exited:
                 return None
@@ -95,21 +89,22 @@ class FollowUpTable:
                 pause = policy.escalation.lasting if policy.escalation else 0
                 if entry.state is EntryState.ESCALATED and now - entry.since < pause:
                     streak = quiet  # It has had its ERROR.
-            elif (found := self._find_or_add(conflict, policy, get_origin, now)) is None:
-                return None
-            else:
+            elif (found := self._find(conflict.address, policy)) is not None:
                 entry = found
                 entry.logged += 1
-            if (
-                entry.state is EntryState.REPORTED
-            ):  # The deadline reports it, so escalation need not.
-                entry.since, streak = now, quiet
+            elif self._make_room():
+                entry = self._add(conflict, policy, _held(origin(), rerun), now)
+            else:
+                return None
             if entry.state not in OPEN:
-                entry.state, entry.origin = EntryState.WAITING, get_origin()
+                if entry.state is EntryState.REPORTED:  # Its deadline does the work of escalation.
+                    entry.since, streak = now, quiet
+                self._alarm.set(now + policy.within)
+                entry.state, entry.origin = EntryState.WAITING, _held(origin(), rerun)
                 del self._closed[entry]
             entry.note_logged(conflict)
             self._owe(entry, conflict, rerun)
-            self._extend(entry, now + policy.within + (rerun.delay if rerun else 0))
+            entry.extend(now + policy.within + (rerun.delay if rerun else 0))
             if not streak.escalated and entry.is_stuck(entry.logged, now):
                 if entry.blind_spot is Finding.UNWATCHED:  # Writes may have come between them.
                     self._expire(entry, now)
@@ -134,7 +129,7 @@ class FollowUpTable:
                 if entry.is_swallowed or conflict.identity in entry.owed:
                     entry.is_swallowed = False
                     self._owe(entry, conflict, rerun)
-                    self._extend(entry, time.monotonic() + entry.policy.within + rerun.delay)
+                    entry.extend(time.monotonic() + entry.policy.within + rerun.delay)
 
     def succeeded(self, run: Hashable) -> None:
         if run in self._by_owed:
@@ -195,7 +190,7 @@ class FollowUpTable:
                 if entry.is_stuck(entry.unlogged + 1, now):
                     self._expire(entry, now)
                 else:
-                    self._extend(entry, now + entry.policy.within)
+                    entry.extend(now + entry.policy.within)
 
     # The end of the wait.
 
@@ -251,28 +246,30 @@ class FollowUpTable:
         about = self._about(address)
         return [one for one in about if one.state in OPEN and one.may_be_in(address.subresource)]
 
-    def _find_or_add(
-        self,
-        conflict: LocatedConflict,
-        policy: FollowUpPolicy,
-        origin: Callable[[], Origin],
-        now: float,
-    ) -> FollowedObject | None:
-        """None if the table is full of entries that still wait."""
-        address = conflict.address
+    def _find(self, address: Address, policy: FollowUpPolicy) -> FollowedObject | None:
         for entry in self._by_object.get(_object_key(address), ()):
             if entry.policy.owner is policy.owner and (
                 entry.address == address or entry.address.key == address.key  # The first is quick.
             ):
                 return entry
+        return None
+
+    def _make_room(self) -> bool:
+        """False if the table is full of entries that still wait."""
         if len(self._entries) >= MAX_ENTRIES:
             if not self._closed:
-                return None
+                return False
             self._remove(next(iter(self._closed)))
+        return True
+
+    def _add(
+        self, conflict: LocatedConflict, policy: FollowUpPolicy, origin: Origin, now: float
+    ) -> FollowedObject:
         self._alarm.set(now + policy.within)  # First, as it raises if there is no thread for it.
         if (newest := next(reversed(self._entries), None)) and newest.policy == policy:
             policy = newest.policy  # Nearly all have the same, so they share one.
-        entry = FollowedObject(address, policy, origin(), now, conflict.mark, conflict.blind_spot)
+        address = conflict.address
+        entry = FollowedObject(address, policy, origin, now, conflict.mark, conflict.blind_spot)
         self._entries[entry] = None
         self._by_object.add(_object_key(address), entry)
         return entry
@@ -282,11 +279,6 @@ class FollowUpTable:
         self._closed.pop(entry, None)
         self._owe_nothing(entry)
         self._by_object.discard(_object_key(entry.address), entry)
-
-    def _extend(self, entry: FollowedObject, deadline: float) -> None:
-        if deadline > entry.deadline:
-            entry.deadline = deadline
-            self._alarm.set(deadline)
 
     def _expire(self, entry: FollowedObject, now: float) -> None:
         entry.deadline = now
@@ -315,6 +307,12 @@ class FollowUpTable:
         owed, entry.owed, entry.announced = entry.owed, (), ()
         for key in owed:
             self._by_owed.discard(key, entry)
+
+
+def _held(origin: Origin, rerun: Rerun | None) -> Origin:
+    """`origin` as an entry holds it, with the kopf handler that has failed or that runs now."""
+    handler = rerun.handler if rerun and rerun.handler else RUNNING_HANDLER.get()
+    return origin._replace(site=_shared(origin.site), handler=handler and _shared(handler))
 
 
 @functools.lru_cache(maxsize=256)

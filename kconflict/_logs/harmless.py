@@ -158,7 +158,7 @@ def _has_escaped(logger: str, error: BaseException | None) -> bool:
         return True
     if error is None or (catcher := _stack.catcher_of(error)) is None:
         return False
-    ended_thread = catcher.site.function == "_bootstrap_inner"
+    ended_thread = catcher.function == "_bootstrap_inner"
     return ended_thread or catcher.package.partition(".")[0] in _LAST_RESORT_CATCHERS
 
 

@@ -37,6 +37,8 @@ _calling_frame: ContextVar[FrameType] = getattr(
 class StructlogCall:
     """This is one call of a structlog logger, with its arguments as the user gave them."""
 
+    __slots__ = ("_bound", "_event", "_frame", "_keywords", "_method", "logger")
+
     def __init__(self, frame: Frame) -> None:
         arguments = frame.variables
         self._frame = frame
