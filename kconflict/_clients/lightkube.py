@@ -156,7 +156,10 @@ class LightkubeAdapter(Adapter):
             headers=request.headers,
             timeout=request.timeout,
         )
-        sent = self._http.send(built, **({} if request.is_read else {"follow_redirects": False}))
+        if self._http.follow_redirects and not request.is_read:
+            sent = self._http.send(built, follow_redirects=False)
+        else:
+            sent = self._generic.send(built)  # Through the seam, so that a NotFound is seen.
         return reply_of(await sent if self.is_async else sent)
 
     def error(self, request: Request, reply: Reply) -> Exception:

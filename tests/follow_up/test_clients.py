@@ -100,3 +100,19 @@ def test_object_ref_of_one_client_settles_the_conflict_of_another(
     client.close()
     wait()
     assert loud() == []
+
+
+@pytest.mark.parametrize(
+    "name", ["kubernetes:typed", "lightkube:sync", "lightkube:async", "kr8s:sync"]
+)
+def test_object_ref_that_gets_its_not_found_settles(name, web, plane, tmp_path, wait, loud):
+    client = clients.Client(name, plane.kubeconfig, tmp_path)
+    client.kind = CONFIG_MAP
+    kconflict.install()
+    web.log_conflict()
+    web.thing.delete()
+    with clients.raises_http(404, client):
+        client.ref(web.thing).get()
+    client.close()
+    wait()
+    assert loud() == []
