@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kconflict import _checks
 from kconflict._address import Address
-from kconflict.testing import _ordered_statuses, _statuses
+from kconflict.testing import _statuses
 from kconflict.testing._http import HttpRequest, HttpResponse
 from kconflict.testing._kinds import address_in
 from kconflict.testing._rival import Edit, Rival
@@ -62,7 +62,7 @@ class Faults:
         if at is None or not _is_write(request):
             return self._send(request), False
         if order := self._take(self._failures, at):
-            return _ordered_statuses.failure(order.status, request, at).response(), False
+            return _statuses.ordered_failure(order.status, request, at).response(), False
         try:
             self._let_rival_in(request, at)
         except BaseException as error:  # pytest.fail() raises no Exception.

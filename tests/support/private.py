@@ -28,7 +28,7 @@ from kconflict._transport.answers import Meaning, meaning
 from kconflict._writes import combine, fights, queue, scope
 from kconflict._writes.call import Call
 from kconflict._writes.operations import apply
-from kconflict.testing._fake.merge import ITSELF, merge_key
+from kconflict.testing._fake.patches import ITSELF, merge_key
 from kconflict.testing._kinds import BY_API_VERSION
 from kconflict.testing._kubeconfig import write_kubeconfig
 from kconflict.testing._real import programs

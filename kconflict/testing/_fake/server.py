@@ -10,8 +10,7 @@ from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing import _statuses
 from kconflict.testing._fake import scale
-from kconflict.testing._fake.merge import merge
-from kconflict.testing._fake.patches import apply_patch
+from kconflict.testing._fake.patches import apply_patch, merge
 from kconflict.testing._fake.selectors import selector
 from kconflict.testing._fake.store import Store
 from kconflict.testing._http import HttpRequest, HttpResponse
