@@ -15,13 +15,17 @@ from kconflict.testing._rival import Edit, Rival
 
 
 class _Order(NamedTuple):
-    resource: str | None
-    times: int = 1
-    status: int = 0
-    edit: Edit | None = None
+    """An order is one call of `conflict_next`, `fail_next` or `lose_next_response`."""
+
+    resource: str | None  # Only a write to this resource gets the fault. None stands for any.
+    times: int = 1  # This many writes have yet to get it.
+    status: int = 0  # A failure is answered with this code.
+    edit: Edit | None = None  # The rival of a conflict makes this edit.
 
 
 class Faults:
+    """This stands between the clients and the server, and gives each write its faults."""
+
     def __init__(self, send: Callable[[HttpRequest], HttpResponse], rival: Rival) -> None:
         self._send = send
         self._rival = rival

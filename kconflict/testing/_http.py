@@ -13,11 +13,13 @@ from urllib.parse import parse_qsl
 
 
 class HttpRequest(NamedTuple):
+    """This is a request whose body has been read in full."""
+
     method: str
-    target: str  # The path and the query.
+    target: str  # This is the path with its query.
     headers: Message
     body: bytes = b""
-    ends: tuple[tuple[str, int], ...] = ()  # The client's address, and ours.
+    ends: tuple[tuple[str, int], ...] = ()  # These are the client's address and ours.
 
     @property
     def path(self) -> str:
@@ -29,10 +31,12 @@ class HttpRequest(NamedTuple):
 
 
 class HttpResponse(NamedTuple):
+    """This is an answer, whose body is either whole or still arriving in chunks."""
+
     code: int
     headers: Sequence[tuple[str, str]]
     body: bytes | Iterator[bytes]
-    abort: Callable[[], None] | None = None  # Ends a body that waits for more, such as a watch.
+    abort: Callable[[], None] | None = None  # This ends a body that waits for more, as a watch.
 
     @classmethod
     def of(cls, code: int, document: Any, *headers: tuple[str, str]) -> Self:
@@ -43,7 +47,9 @@ class HttpResponse(NamedTuple):
         return self.body if isinstance(self.body, bytes) else b"".join(self.body)
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _ConnectionHandler(BaseHTTPRequestHandler):
+    """This reads the requests of one connection, and writes the answers that `respond` gives."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     server: "HttpServer"
@@ -102,13 +108,16 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
-    """To hang up in place of an answer, `respond` raises ConnectionError."""
+    """This serves on a free loopback port from the moment it is made, until `stop`.
+
+    To hang up in place of an answer, `respond` raises ConnectionError.
+    """
 
     daemon_threads = True
     request_queue_size = 256
 
     def __init__(self, respond: Callable[[HttpRequest], HttpResponse]) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), _ConnectionHandler)
         self.respond = respond
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self._connections: set[Any] = set()

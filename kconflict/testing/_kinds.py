@@ -5,11 +5,13 @@ from typing import NamedTuple
 from kconflict._address import Address, usual_plural
 
 
-class Resource(NamedTuple):
+class ServedKind(NamedTuple):
+    """This is what discovery says about one kind of object."""
+
     plural: str
     kind: str
     namespaced: bool
-    has_status: bool = False
+    has_status: bool = False  # Its status is written through the /status subresource.
 
 
 # ^ marks a kind that is in no namespace, and + one with a status subresource.
@@ -41,9 +43,9 @@ _TABLE = {
 }
 
 
-def _resource(entry: str) -> Resource:
+def _resource(entry: str) -> ServedKind:
     kind = entry.rstrip("^+")
-    return Resource(usual_plural(kind), kind, "^" not in entry, "+" in entry)
+    return ServedKind(usual_plural(kind), kind, "^" not in entry, "+" in entry)
 
 
 BY_API_VERSION = {version: list(map(_resource, row.split())) for version, row in _TABLE.items()}

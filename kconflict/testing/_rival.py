@@ -18,11 +18,14 @@ _ATTEMPTS = 100
 
 
 class _LostRace(Exception):
-    pass
+    """Another writer got in between the rival's own read and its write."""
 
 
 class Rival:
-    """`touch` moves the version of an object as it was read, and changes nothing else."""
+    """The rival reads and writes objects behind the faults, so its writes meet none.
+
+    `touch` moves the version of an object as it was read, and changes nothing else.
+    """
 
     def __init__(
         self,

@@ -31,14 +31,15 @@ class RecordedRequest(NamedTuple):
 
 
 class ApiServer(ABC):
-    """Records requests and injects faults, in front of whatever `_send` reaches."""
+    """This records requests and injects faults, in front of whatever `_send` reaches."""
 
     def __init__(self) -> None:
         self.requests: list[RecordedRequest] = []
         """Every request so far, in the order of their answers."""
         self._faults = Faults(self._send, Rival(self._send, self._touch))
-        self._token = "unused"
-        self._folder: Path | None = None  # None is the system's temporary folder.
+        self._token = "unused"  # The kubeconfig has this token, which only a real server reads.
+        # The kubeconfig goes below this folder. None is the system's temporary folder.
+        self._folder: Path | None = None
         self._http: HttpServer | None = None
         self._kubeconfig: str | None = None
         self._cleanup = ExitStack()

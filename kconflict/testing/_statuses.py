@@ -22,6 +22,8 @@ _GENERAL = {
 
 
 class StatusError(Exception):
+    """This is a refusal, which the client gets as a Status."""
+
     def __init__(self, code: int, reason: str, message: str, details: Json | None = None) -> None:
         super().__init__(message)
         self.code = code

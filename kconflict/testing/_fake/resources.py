@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing import _statuses
-from kconflict.testing._kinds import BY_API_VERSION, BY_PLURAL, Resource, with_kind
+from kconflict.testing._kinds import BY_API_VERSION, BY_PLURAL, ServedKind, with_kind
 
 Objects = dict[tuple[str, str, str, str], Json]
 
@@ -48,7 +48,7 @@ def discovery(objects: Objects, api_version: str) -> Json:
     }
 
 
-def _entries(objects: Objects, api_version: str, one: Resource) -> Iterator[Json]:
+def _entries(objects: Objects, api_version: str, one: ServedKind) -> Iterator[Json]:
     group, _, version = api_version.rpartition("/")
     entry = {"singularName": one.kind.lower(), "namespaced": one.namespaced, "kind": one.kind}
     yield {"name": one.plural, **entry, "verbs": _VERBS}
@@ -56,18 +56,18 @@ def _entries(objects: Objects, api_version: str, one: Resource) -> Iterator[Json
         yield {"name": f"{one.plural}/status", **entry, "verbs": ["get", "patch", "update"]}
 
 
-def _held(objects: Objects, api_version: str) -> Iterator[Resource]:
+def _held(objects: Objects, api_version: str) -> Iterator[ServedKind]:
     for (_, plural, namespace, _), item in objects.items():
         if item["apiVersion"] == api_version:
-            yield Resource(plural, item["kind"], bool(namespace))
+            yield ServedKind(plural, item["kind"], bool(namespace))
 
 
-def _declared(objects: Objects, api_version: str) -> Iterator[Resource]:
+def _declared(objects: Objects, api_version: str) -> Iterator[ServedKind]:
     group, _, version = api_version.rpartition("/")
     for key, crd in objects.items():
         if key[:2] == _CRDS and _served(crd, version) and crd["spec"].get("group") == group:
             names, scope = crd["spec"]["names"], crd["spec"].get("scope")
-            yield Resource(names["plural"], names["kind"], scope != "Cluster")
+            yield ServedKind(names["plural"], names["kind"], scope != "Cluster")
 
 
 def _served(crd: Json, name: str) -> Json | None:

@@ -12,7 +12,7 @@ from kconflict.testing import _statuses
 from kconflict.testing._fake import scale
 from kconflict.testing._fake.patches import apply_patch, merge
 from kconflict.testing._fake.selectors import selector
-from kconflict.testing._fake.store import Store
+from kconflict.testing._fake.store import FakeStore
 from kconflict.testing._http import HttpRequest, HttpResponse
 from kconflict.testing._kinds import address_in
 from kconflict.testing._rival import Rival
@@ -34,7 +34,7 @@ class FakeApiServer(ApiServer):
 
     def __init__(self) -> None:
         super().__init__()
-        self._store = Store()
+        self._store = FakeStore()
         self._lock = threading.Lock()
 
     def _start(self, cleanup: ExitStack) -> None:
@@ -55,7 +55,7 @@ class FakeApiServer(ApiServer):
             self._store.touch(at)
 
 
-def _serve(store: Store, request: HttpRequest) -> Json:
+def _serve(store: FakeStore, request: HttpRequest) -> Json:
     if request.path.rstrip("/") == "/version":  # kr8s asks before anything else.
         return _VERSION
     if request.method == "GET" and (match := _DISCOVERY.fullmatch(request.path)):
@@ -74,7 +74,7 @@ def _serve(store: Store, request: HttpRequest) -> Json:
     return _serve_object(store, request, at, body)
 
 
-def _serve_collection(store: Store, request: HttpRequest, at: Address, body: Any) -> Json:
+def _serve_collection(store: FakeStore, request: HttpRequest, at: Address, body: Any) -> Json:
     if request.method == "GET":
         return store.list(at, selector(request.query))
     if request.method == "POST":
@@ -82,7 +82,7 @@ def _serve_collection(store: Store, request: HttpRequest, at: Address, body: Any
     raise _statuses.not_modelled(f"{request.method} on a collection")
 
 
-def _serve_object(store: Store, request: HttpRequest, at: Address, body: Any) -> Json:
+def _serve_object(store: FakeStore, request: HttpRequest, at: Address, body: Any) -> Json:
     if request.method == "GET":
         return store.get(at)
     if request.method == "PUT":
@@ -95,7 +95,7 @@ def _serve_object(store: Store, request: HttpRequest, at: Address, body: Any) ->
     raise _statuses.not_modelled(f"{request.method} on an object")
 
 
-def _serve_scale(store: Store, request: HttpRequest, at: Address, body: Any) -> Json:
+def _serve_scale(store: FakeStore, request: HttpRequest, at: Address, body: Any) -> Json:
     item, paths = store.get(at), (store.subresources(at) or {})["scale"]
     if request.method == "PATCH":
         current = scale.view(at, item, paths, strict=False)
@@ -105,7 +105,7 @@ def _serve_scale(store: Store, request: HttpRequest, at: Address, body: Any) -> 
     return scale.view(at, item, paths)
 
 
-def _check_subresource(store: Store, request: HttpRequest, at: Address) -> None:
+def _check_subresource(store: FakeStore, request: HttpRequest, at: Address) -> None:
     if at.subresource not in ("status", "scale") or request.method not in ("GET", "PUT", "PATCH"):
         raise _statuses.not_modelled(f"{request.method} on the /{at.subresource} subresource")
     declared = store.subresources(at)

@@ -43,12 +43,15 @@ _RETURNED_ON_DELETE = (
 )
 
 
-class Store:
-    """Not thread-safe. A stored object is replaced, never edited, so it can be handed out."""
+class FakeStore:
+    """This holds the fake's objects, and applies the server's rules to each write.
+
+    It is not thread-safe. A stored object is replaced, never edited, so it can be handed out.
+    """
 
     def __init__(self) -> None:
         self._objects: resources.Objects = {}
-        self._version = 0
+        self._version = 0  # This is the resourceVersion of the latest write to any object.
 
     def __contains__(self, at: Address) -> bool:
         return _key(at) in self._objects

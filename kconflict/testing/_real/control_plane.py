@@ -24,7 +24,10 @@ _ETCD = "unix://etcd:0"
 
 
 class ControlPlane:
-    """`token` and `kubeconfig` are an admin's. Those of `nobody` are a user's with no rights."""
+    """This runs kube-apiserver and etcd in a private folder, for the length of a `with` block.
+
+    `token` and `kubeconfig` are an admin's. Those of `nobody` are a user's with no rights.
+    """
 
     def __enter__(self) -> Self:
         if os.name != "posix":
