@@ -33,7 +33,8 @@ def replica(relay, namespace):
 
 def health(process):
     port = next(event["port"] for event in process.events if "port" in event)
-    return urllib3.request("GET", f"http://127.0.0.1:{port}/healthz", retries=False).status
+    url = f"http://127.0.0.1:{port}/healthz"
+    return urllib3.PoolManager().request("GET", url, retries=False).status
 
 
 def errors(process):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 
 import urllib3
+from urllib3._collections import HTTPHeaderDict  # 1.26 has it nowhere else.
 
 from kconflict._address import Address
 from kconflict._json.encode import Json
@@ -48,7 +49,7 @@ class RealApiServer(ApiServer):
         return super()._respond(request)
 
     def _send(self, request: HttpRequest) -> HttpResponse:
-        headers = urllib3.HTTPHeaderDict(_passed_on(request.headers.items()))
+        headers = HTTPHeaderDict(_passed_on(request.headers.items()))
         # Any other token goes on as it is, so that a test can try its operator's RBAC.
         if not _has_token(request):
             headers["Authorization"] = f"Bearer {self._token}"
@@ -93,7 +94,7 @@ def _passed_on(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(name, value) for name, value in headers if name.lower() not in _NOT_PASSED_ON]
 
 
-def _abort(answer: urllib3.BaseHTTPResponse) -> None:
+def _abort(answer: "urllib3.BaseHTTPResponse") -> None:
     # An answer that has ended has given its connection back.
     if sock := getattr(answer.connection, "sock", None):
         with suppress(OSError):
@@ -101,7 +102,7 @@ def _abort(answer: urllib3.BaseHTTPResponse) -> None:
             socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
-def _chunks(answer: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
+def _chunks(answer: "urllib3.BaseHTTPResponse") -> Iterator[bytes]:
     """As they arrive, for a watch."""
     try:
         yield from answer.stream(None, decode_content=False)
