@@ -206,7 +206,8 @@ def test_without_assets_or_the_extra_the_error_names_both(nothing_installed, mon
 
 
 def test_a_failed_install_says_what_to_do_also_in_an_async_test(nothing_installed, monkeypatch):
-    async def offline(*args, **kwargs):
+    async def offline(channels, specs, **kwargs):
+        assert specs == ["kubernetes-server=1.34", "etcd=3.4"]
         raise OSError("offline")
 
     async def start():
@@ -214,7 +215,7 @@ def test_a_failed_install_says_what_to_do_also_in_an_async_test(nothing_installe
             pass
 
     monkeypatch.setattr("rattler.solve", offline)
-    with pytest.raises(RuntimeError, match=r"\(offline\).*KUBEBUILDER_ASSETS"):
+    with pytest.raises(RuntimeError, match=r"\(offline\).*untested on Apple.*KUBEBUILDER_ASSETS"):
         asyncio.run(start())
     assert not (nothing_installed / ".complete").exists()
 

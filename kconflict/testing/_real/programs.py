@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _VERSION = "1.34"
+_ETCD_VERSION = "3.4"
 _USE_ASSETS = (
     "set KUBEBUILDER_ASSETS to a folder that has kube-apiserver and etcd, as in "
     '`export KUBEBUILDER_ASSETS="$(setup-envtest use -p path)"`.'
@@ -32,7 +33,7 @@ def _installed() -> Path:
         return prefix
     if importlib.util.find_spec("rattler") is None:
         raise RuntimeError(
-            "RealApiServer needs kube-apiserver and etcd. To have them installed on Linux, "
+            "RealApiServer needs kube-apiserver and etcd. To have them installed, "
             f'pip install "kconflict[testing]". Or {_USE_ASSETS}'
         )
     try:
@@ -40,7 +41,8 @@ def _installed() -> Path:
     except Exception as error:
         raise RuntimeError(
             f"Could not install kube-apiserver and etcd from conda-forge into {prefix} ({error}). "
-            f"It has them for Linux on x86-64. Try again, or {_USE_ASSETS}"
+            "That is tested on Linux on x86-64, and untested on Apple Silicon. "
+            f"Try again, or {_USE_ASSETS}"
         ) from error
     return prefix
 
@@ -66,7 +68,7 @@ async def _download(prefix: Path) -> None:
     downloads = prefix / "downloads"
     records = await rattler.solve(
         ["conda-forge"],
-        [f"kubernetes-server={_VERSION}", "etcd"],
+        [f"kubernetes-server={_VERSION}", f"etcd={_ETCD_VERSION}"],
         gateway=rattler.Gateway(downloads),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
