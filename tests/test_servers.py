@@ -164,6 +164,32 @@ def test_faults_can_wait_for_one_resource(server, make):
     assert web.replicas == 4
 
 
+def test_faults_can_be_aimed_at_a_subresource_a_name_and_a_later_write(server, make):
+    web, other = make(WIDGET), make(WIDGET)
+    aim = {"resource": "widgets.example.com/status", "name": web.name}
+    server.fail_next(403, **aim, skip=1)
+    server.conflict_next(**aim, skip=1)
+    server.lose_next_response(**aim, skip=1)
+
+    def write(item, subresource):
+        guard = {"metadata": {"resourceVersion": item.metadata["resourceVersion"]}}
+        return item.rest.send("PATCH", item.path + subresource, guard, MERGE).code
+
+    assert [write(web, ""), write(web, "/scale"), write(other, "/status")] == [200] * 3
+    assert [write(web, "/status") for _ in range(3)] == [200, 403, 409]
+    with pytest.raises(urllib3.exceptions.ProtocolError):
+        write(web, "/status")
+    assert write(web, "/status") == 200
+
+
+def test_each_order_counts_the_writes_that_it_skips_and_a_name_can_be_a_new_one(server, counter):
+    server.fail_next(403, name="new", skip=1)
+    server.fail_next(500, name="new", skip=2)
+    counter.touch()
+    create = ("POST", counter.collection, CONFIG_MAP.manifest("new"))
+    assert [counter.rest.send(*create).code for _ in range(4)] == [201, 403, 500, 409]
+
+
 def test_a_dry_run_is_no_write(server, counter):
     server.fail_next(403)
     assert counter.rest.send("DELETE", f"{counter.path}?dryRun=All").code != 403
@@ -247,6 +273,13 @@ def test_other_failures_of_a_rival_reach_the_test_too(rival, error, message):
         (lambda s: s.fail_next("403"), TypeError, "whole number"),
         (lambda s: s.fail_next(403, resource="Deployment"), ValueError, "plural"),
         (lambda s: s.lose_next_response(resource=1), TypeError, "string"),
+        (lambda s: s.fail_next(403, resource="pods/"), ValueError, "deployments/status"),
+        (lambda s: s.fail_next(403, name="default/a"), ValueError, "without its namespace"),
+        (lambda s: s.lose_next_response(name=""), ValueError, "empty"),
+        (lambda s: s.conflict_next(skip=-1), ValueError, "skip must be at least 0"),
+        (lambda s: s.load({}), RuntimeError, "not running"),
+        (lambda s: s.wait_until_quiet(), RuntimeError, "not running"),
+        (lambda s: s.check_conflicts(print), RuntimeError, "not running"),
         (lambda s: s.conflict_next(-1), ValueError, "at least 0"),
         (lambda s: s.conflict_next(rival={}), TypeError, "function"),
         (lambda s: s.conflict_next(rival=asyncio.sleep), TypeError, "plain def"),

@@ -87,6 +87,11 @@ async def decorated() -> None:
     bare(1)  # type: ignore[arg-type]
 
 
+def in_a_test(server: kconflict.testing.FakeApiServer) -> None:
+    assert_type(server.api_client(), ApiClient)
+    assert_type(server.check_conflicts(lambda: None), list[kconflict.testing.RecordedRequest])
+
+
 def in_hand(api: ApiClient, deployment: V1Deployment, body: kopf.Body) -> None:
     assert_type(kconflict.ObjectRef.of(deployment, api).get(), V1Deployment)
     assert_type(kconflict.ObjectRef.of(deployment, api, namespace="a").get(), V1Deployment)

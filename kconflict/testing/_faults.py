@@ -1,111 +1,178 @@
 """The faults that a test has ordered, and which write gets which."""
 
+import dataclasses
 import inspect
 import re
 import threading
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Self
 
 from kconflict import _checks
 from kconflict._address import Address
 from kconflict.testing import _statuses
-from kconflict.testing._http import HttpRequest, HttpResponse
-from kconflict.testing._kinds import address_in
+from kconflict.testing._http import HttpRequest, HttpResponse, Send
 from kconflict.testing._rival import Edit, Rival
 
+BeforeWrite = Callable[[HttpRequest, Address], None]
 
-class _Order(NamedTuple):
+
+class Aim(NamedTuple):
+    """An aim says which writes a fault is for. A part that is None stands for any."""
+
+    resource: str | None  # This is a plural, perhaps with its group and a subresource.
+    name: str | None
+    skip: int = 0  # This many writes that match are let pass first.
+
+    def checked(self) -> Self:
+        if self.resource is not None:
+            _checks.text("resource", self.resource)
+            if not re.fullmatch(r"[a-z0-9.-]+(/[a-z]+)?", self.resource):
+                raise ValueError(
+                    'resource must be a plural in lower case, such as "deployments", '
+                    f'"deployments.apps" or "deployments/status"; got {self.resource!r}.'
+                )
+        if self.name is not None:
+            _checks.text("name", self.name)
+            if "/" in self.name:
+                raise ValueError("name must be the object's name alone, without its namespace.")
+        _checks.count("skip", self.skip, least=0)
+        return self
+
+    def matches(self, at: Address) -> bool:
+        resource, _, subresource = (self.resource or "").partition("/")
+        return (
+            resource in ("", at.plural, at.resource)
+            and subresource in ("", at.subresource)
+            and self.name in (None, at.name)
+        )
+
+    def as_keywords(self) -> list[str]:
+        """The aim as a test would write it."""
+        given = {key: value for key, value in self._asdict().items() if value}
+        return [f'{k}="{v}"' if isinstance(v, str) else f"{k}={v}" for k, v in given.items()]
+
+
+@dataclasses.dataclass(eq=False)
+class _Order:
     """An order is one call of `conflict_next`, `fail_next` or `lose_next_response`."""
 
-    resource: str | None  # Only a write to this resource gets the fault. None stands for any.
-    times: int = 1  # This many writes have yet to get it.
+    call: str  # This is the name of that method.
+    aim: Aim
+    times: int = 1  # This many writes have yet to get the fault.
     status: int = 0  # A failure is answered with this code.
     edit: Edit | None = None  # The rival of a conflict makes this edit.
+    matched: int = 0  # This many writes have matched the aim so far.
+
+    def __str__(self) -> str:
+        first = [str(self.status)] if self.status else []
+        left = f", for {self.times} more writes" if self.times > 1 else ""
+        return f"{self.call}({', '.join(first + self.aim.as_keywords())}){left}"
 
 
 class Faults:
     """This stands between the clients and the server, and gives each write its faults."""
 
-    def __init__(self, send: Callable[[HttpRequest], HttpResponse], rival: Rival) -> None:
+    def __init__(self, send: Send, rival: Rival) -> None:
         self._send = send
         self._rival = rival
         self._lock = threading.Lock()
-        self._conflicts: list[_Order] = []
-        self._failures: list[_Order] = []
-        self._losses: list[_Order] = []
+        self._orders: list[_Order] = []
         self._rival_errors: list[BaseException] = []
 
-    def order_conflicts(self, count: int, edit: Edit | None, resource: str | None) -> None:
+    def order_conflicts(self, count: int, edit: Edit | None, aim: Aim) -> None:
         _checks.count("count", count, least=0)
-        if edit is not None:
-            _checks.function("rival", edit)
-        if inspect.iscoroutinefunction(edit):
-            raise TypeError("rival runs in a thread of the server, so it must be a plain def.")
-        order = _Order(_checked(resource), times=count, edit=edit)
+        check_rival(edit)
+        order = _Order("conflict_next", aim.checked(), times=count, edit=edit)
         with self._lock:
-            self._conflicts[:] = [order] if count else []
+            others = [one for one in self._orders if one.call != order.call]
+            self._orders = [*others, order] if count else others
 
-    def order_failure(self, status: int, resource: str | None) -> None:
+    def order_failure(self, status: int, aim: Aim) -> None:
         _checks.count("status", status, least=400)
         if status > 599:
             raise ValueError(f"status must be at most 599; got {status}.")
         with self._lock:
-            self._failures.append(_Order(_checked(resource), status=int(status)))
+            self._orders.append(_Order("fail_next", aim.checked(), status=int(status)))
 
-    def order_loss(self, resource: str | None) -> None:
+    def order_loss(self, aim: Aim) -> None:
         with self._lock:
-            self._losses.append(_Order(_checked(resource)))
+            self._orders.append(_Order("lose_next_response", aim.checked()))
 
-    def take_rival_error(self) -> BaseException | None:
+    def raise_rival_error(self) -> None:
+        """Raise what a rival has raised since the last call, if anything."""
         errors, self._rival_errors = self._rival_errors, []
-        return errors[0] if errors else None
+        if errors:
+            raise errors[0]
 
-    def serve(self, request: HttpRequest) -> tuple[HttpResponse, bool]:
-        """The answer, and whether it is to be lost."""
-        at = address_in(request.path)
-        if at is None or not _is_write(request):
-            return self._send(request), False
-        if order := self._take(self._failures, at):
+    def assert_all_spent(self) -> None:
+        __tracebackhide__ = True
+        if self._orders:
+            raise AssertionError(
+                f"No write met {' and '.join(map(str, self._orders))}, so that fault is unspent "
+                "and proved nothing. Check that `resource` is a plural, that `name` and `skip` are "
+                "right, and that the write is made before the end. conflict_next(0) cancels "
+                "conflicts that are left over on purpose."
+            )
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """The block starts with no orders, and those that it leaves are dropped."""
+        with self._lock:
+            earlier, self._orders = self._orders, []
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._orders = earlier
+
+    def serve(
+        self, request: HttpRequest, at: Address, before_write: BeforeWrite | None
+    ) -> tuple[HttpResponse, bool]:
+        """The answer to a write, and whether it is to be lost.
+
+        `before_write` is called for each write that `conflict_next` would count.
+        """
+        named = at._replace(name=at.name or request.name_in_body)
+        if order := self._take("fail_next", named):
             return _statuses.ordered_failure(order.status, request, at).response(), False
         try:
-            self._let_rival_in(request, at)
+            self._let_rival_in(request, at, before_write)
         except BaseException as error:  # pytest.fail() raises no Exception.
             self._rival_errors.append(error)
             why = f"the test's rival raised {type(error).__name__}; the server raises it at its end"
             return _statuses.bad_request(why).response(), False
         response = self._send(request)
-        if response.code < 300 and self._take(self._losses, at):
+        if response.code < 300 and self._take("lose_next_response", named):
             response.read()
             return response, True
         return response, False
 
-    def _let_rival_in(self, request: HttpRequest, at: Address) -> None:
-        is_aimed = request.method != "POST" and at.name and self._conflicts
-        if is_aimed and self._rival.finds(at) and (order := self._take(self._conflicts, at)):
-            self._rival.write(at, order.edit)
+    def _let_rival_in(
+        self, request: HttpRequest, at: Address, before_write: BeforeWrite | None
+    ) -> None:
+        is_wanted = before_write or any(one.call == "conflict_next" for one in self._orders)
+        if is_wanted and request.method != "POST" and at.name and self._rival.finds(at):
+            if order := self._take("conflict_next", at):
+                self._rival.write(at, order.edit)
+            if before_write:
+                before_write(request, at)
 
-    def _take(self, orders: list[_Order], at: Address) -> _Order | None:
+    def _take(self, call: str, at: Address) -> _Order | None:
+        """The oldest order that is due. Each order that matches counts the write."""
         with self._lock:
-            for index, order in enumerate(orders):
-                if order.resource in (None, at.plural, at.resource):
-                    rest = order._replace(times=order.times - 1)
-                    orders[index : index + 1] = [rest] if rest.times else []
-                    return order
-        return None
+            matching = [one for one in self._orders if one.call == call and one.aim.matches(at)]
+            for one in matching:
+                one.matched += 1
+            order = next((one for one in matching if one.matched > one.aim.skip), None)
+            if order:
+                order.times -= 1
+                self._orders = [one for one in self._orders if one.times]
+            return order
 
 
-def _is_write(request: HttpRequest) -> bool:
-    if request.method == "DELETE" and re.search(rb'"dryRun":\s*\[\s*"', request.body):
-        return False
-    return request.method in ("POST", "PUT", "PATCH", "DELETE") and "dryRun" not in request.query
-
-
-def _checked(resource: str | None) -> str | None:
-    if resource is not None:
-        _checks.text("resource", resource)
-        if not re.fullmatch(r"[a-z0-9.-]+", resource):
-            raise ValueError(
-                'resource must be a plural in lower case, such as "deployments" or '
-                f'"deployments.apps"; got {resource!r}.'
-            )
-    return resource
+def check_rival(edit: Edit | None) -> None:
+    if edit is not None:
+        _checks.function("rival", edit)
+    if inspect.iscoroutinefunction(edit):
+        raise TypeError("rival runs in a thread of the server, so it must be a plain def.")

@@ -1,6 +1,7 @@
 """A loopback HTTP server that can stream or drop an answer, and that stops at once."""
 
 import json
+import re
 import socket
 import socketserver
 import threading
@@ -29,6 +30,19 @@ class HttpRequest(NamedTuple):
     def query(self) -> dict[str, str]:
         return dict(parse_qsl(self.target.partition("?")[2]))
 
+    @property
+    def is_write(self) -> bool:
+        if self.method == "DELETE" and re.search(rb'"dryRun":\s*\[\s*"', self.body):
+            return False
+        return self.method in ("POST", "PUT", "PATCH", "DELETE") and "dryRun" not in self.query
+
+    @property
+    def name_in_body(self) -> str:
+        """The name of the object that a create asks for, or an empty string."""
+        with suppress(LookupError, TypeError, ValueError):
+            return str(json.loads(self.body)["metadata"]["name"])
+        return ""
+
 
 class HttpResponse(NamedTuple):
     """This is an answer, whose body is either whole or still arriving in chunks."""
@@ -45,6 +59,32 @@ class HttpResponse(NamedTuple):
 
     def read(self) -> bytes:
         return self.body if isinstance(self.body, bytes) else b"".join(self.body)
+
+
+Send = Callable[[HttpRequest], HttpResponse]
+
+
+class Backdoor(NamedTuple):
+    """This makes the test tools' own requests, which meet no fault and leave no record."""
+
+    send: Send
+    agent: str  # The server names the field manager after this.
+
+    def ask(self, method: str, path: str, body: object = None) -> tuple[int, dict[str, Any]]:
+        """The code and the JSON of the answer. A patch is a merge patch."""
+        headers = Message()
+        headers["Content-Type"] = f"application/{'merge-patch+' if method == 'PATCH' else ''}json"
+        headers["User-Agent"] = self.agent
+        content = b"" if body is None else json.dumps(body).encode()
+        response = self.send(HttpRequest(method, path, headers, content))
+        answer = response.read()
+        return response.code, json.loads(answer) if answer.startswith(b"{") else {}
+
+
+def blamed_fields(status: dict[str, Any]) -> str:
+    """Advice for an error message. Not the Status's own message, which can quote the object."""
+    fields = {cause.get("field") for cause in status.get("details", {}).get("causes", ())}
+    return "".join(f" Check {field}." for field in sorted(filter(None, fields)))
 
 
 class _ConnectionHandler(BaseHTTPRequestHandler):

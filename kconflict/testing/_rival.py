@@ -1,20 +1,27 @@
 """The other writer, who gets in just before a request of the code under test."""
 
 import copy
-import json
 from collections.abc import Callable
-from email.message import Message
+from typing import NamedTuple, TypeVar
 
 from kconflict._address import Address
 from kconflict._clients.registry import refuse_pending
 from kconflict._json.diff import same
 from kconflict._json.encode import Json
-from kconflict.testing._http import HttpRequest, HttpResponse
+from kconflict.testing._http import Backdoor, Send, blamed_fields
 
+T = TypeVar("T")
 Edit = Callable[[Json], object]
 
 NAME = "rival"
 _ATTEMPTS = 100
+
+
+class RivalEdit(NamedTuple):
+    """This is an object as the rival found it, and as the server stored it after the edit."""
+
+    before: Json
+    after: Json
 
 
 class _LostRace(Exception):
@@ -27,38 +34,36 @@ class Rival:
     `touch` moves the version of an object as it was read, and changes nothing else.
     """
 
-    def __init__(
-        self,
-        send: Callable[[HttpRequest], HttpResponse],
-        touch: Callable[["Rival", Address, Json], None],
-    ) -> None:
-        self._send = send
+    def __init__(self, send: Send, touch: Callable[["Rival", Address, Json], None]) -> None:
+        self._ask = Backdoor(send, NAME).ask
         self._touch = touch
 
     def finds(self, at: Address) -> bool:
         return self._ask("GET", at.path())[0] == 200
 
-    def write(self, at: Address, edit: Edit | None) -> None:
-        """Afterwards the object has a new version, or is gone."""
-        if edit is None or not self._change(at, lambda item: self._edit(at, item, edit)):
+    def write(self, at: Address, edit: Edit | None) -> RivalEdit | None:
+        """Afterwards the object has a new version, or is gone. None says that no edit was made."""
+        made = edit and self._change(at, lambda item: self._edit(at, item, edit))
+        if not made or _version(made.before) == _version(made.after):
             self._change(at, lambda item: self._touch(self, at, item))
+        return made
 
     def put(self, path: str, item: Json) -> Json:
         code, answer = self._ask("PUT", path, item)
         if code == 409 or (code == 404 and not path.endswith("/status")):
             raise _LostRace
         if code >= 300:
-            # Not the message, which can quote the object.
-            fields = {cause.get("field") for cause in answer.get("details", {}).get("causes", ())}
-            blame = "".join(f" Check {field}." for field in sorted(filter(None, fields)))
-            raise ValueError(f"The server refused the rival's edit of {path} with {code}.{blame}")
+            raise ValueError(
+                f"The server refused the rival's edit of {path} with {code}.{blamed_fields(answer)}"
+            )
         return answer
 
-    def _change(self, at: Address, write: Callable[[Json], object]) -> object:
+    def _change(self, at: Address, write: Callable[[Json], T]) -> T | None:
+        """Read the object and write it, until no other writer is in between. None if it is gone."""
         for _ in range(_ATTEMPTS):
             code, item = self._ask("GET", at.path())
             try:
-                return code == 200 and write(item)
+                return write(item) if code == 200 else None
             except _LostRace:
                 continue
         raise RuntimeError(
@@ -66,30 +71,22 @@ class Rival:
             "that it is given, and not also write through a client."
         )
 
-    def _edit(self, at: Address, old: Json, edit: Edit) -> bool:
-        """Whether that moved the version."""
+    def _edit(self, at: Address, old: Json, edit: Edit) -> RivalEdit | None:
         new = _edited(old, edit)
         if same(old, new):
-            return False
+            return None
         saved = self.put(at.path(), new)
         status = new.get("status")
         # A status subresource makes the first write ignore the status.
         if not same(status, old.get("status")) and same(saved.get("status"), old.get("status")):
-            self._change(at, lambda item: self._put_status(at, {**item, "status": status}))
-            return False
-        return bool(saved["metadata"]["resourceVersion"] != old["metadata"]["resourceVersion"])
+            path = at.path("status")
+            if last := self._change(at, lambda item: self.put(path, {**item, "status": status})):
+                saved = {**saved, "status": last.get("status")}
+        return RivalEdit(old, saved)
 
-    def _put_status(self, at: Address, item: Json) -> Json:
-        return self.put(f"{at.path()}/status", item)
 
-    def _ask(self, method: str, path: str, item: Json | None = None) -> tuple[int, Json]:
-        headers = Message()
-        headers["Content-Type"] = "application/json"
-        headers["User-Agent"] = NAME  # The server names the field manager after it.
-        body = b"" if item is None else json.dumps(item).encode()
-        response = self._send(HttpRequest(method, path, headers, body))
-        content = response.read()
-        return response.code, json.loads(content) if content.startswith(b"{") else {}
+def _version(item: Json) -> object:
+    return item["metadata"]["resourceVersion"]
 
 
 def _edited(old: Json, edit: Edit) -> Json:

@@ -1,8 +1,5 @@
 """The failures that the test servers make up, in the real server's words."""
 
-import json
-from contextlib import suppress
-
 from kconflict._address import Address, qualified
 from kconflict._json.encode import Json
 from kconflict.testing._http import HttpRequest, HttpResponse
@@ -135,7 +132,7 @@ def unsupported_patch_type() -> StatusError:
 def ordered_failure(code: int, request: HttpRequest, at: Address) -> StatusError:
     """The Status for `fail_next`: what the real server most often means by each code."""
     is_create = request.method == "POST" and not at.name
-    named = at._replace(name=_name_in(request.body)) if is_create else at
+    named = at._replace(name=request.name_in_body) if is_create else at
     match code:
         case 403:
             return _forbidden(_VERBS[request.method], at)
@@ -168,9 +165,3 @@ def _forbidden(verb: str, at: Address) -> StatusError:
         f'in API group "{at.group}" {scope}'
     )
     return StatusError(403, "Forbidden", message, details(at, at.plural))
-
-
-def _name_in(body: bytes) -> str:
-    with suppress(LookupError, TypeError, ValueError):
-        return str(json.loads(body)["metadata"]["name"])
-    return ""

@@ -28,8 +28,9 @@ from kconflict._transport.answers import Meaning, meaning
 from kconflict._writes import combine, fights, queue, scope
 from kconflict._writes.call import Call
 from kconflict._writes.operations import apply
+from kconflict.testing._check import check as conflict_check
+from kconflict.testing._client_config import write_kubeconfig
 from kconflict.testing._fake.patches import ITSELF, merge_key
 from kconflict.testing._kinds import BY_API_VERSION
-from kconflict.testing._kubeconfig import write_kubeconfig
 from kconflict.testing._real import programs
 from kconflict.testing._real.control_plane import ControlPlane, reserve_port

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -32,6 +33,8 @@ class FakeApiServer(ApiServer):
         RuntimeError: `url`, `kubeconfig` or `api_client()` is used outside the block.
     """
 
+    _serves_any_kind = True
+
     def __init__(self) -> None:
         super().__init__()
         self._store = FakeStore()
@@ -53,6 +56,19 @@ class FakeApiServer(ApiServer):
     def _touch(self, rival: Rival, at: Address, item: Json) -> None:
         with self._lock:
             self._store.touch(at)
+
+    def _checkpoint(self) -> Callable[[], None]:
+        with self._lock:
+            restore = self._store.checkpoint()
+
+        def restore_in_turn() -> None:
+            with self._lock:
+                restore()
+
+        return restore_in_turn
+
+    def _await_crd(self, name: str) -> None:
+        pass
 
 
 def _serve(store: FakeStore, request: HttpRequest) -> Json:

@@ -170,11 +170,25 @@ class FakeStore:
         if at in self:
             self._save(at, self.get(at))
 
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that puts every object back as it is now."""
+        saved = dict(self._objects)
+
+        def restore() -> None:
+            changed, self._objects = self._objects, dict(saved)
+            for key, item in saved.items():
+                if changed.get(key) is not item:  # As on a real server, no version comes twice.
+                    self._objects[key] = saved[key] = self._with_new_version(item)
+
+        return restore
+
     def _save(self, at: Address, new: Json) -> Json:
-        self._version += 1
-        metadata = {**new["metadata"], "resourceVersion": str(self._version)}
-        self._objects[_key(at)] = saved = {**new, "metadata": metadata}
+        self._objects[_key(at)] = saved = self._with_new_version(new)
         return saved
+
+    def _with_new_version(self, item: Json) -> Json:
+        self._version += 1
+        return {**item, "metadata": {**item["metadata"], "resourceVersion": str(self._version)}}
 
 
 def _key(at: Address) -> tuple[str, str, str, str]:

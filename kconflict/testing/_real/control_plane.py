@@ -14,13 +14,14 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Self
 
-from kconflict.testing._kubeconfig import write_kubeconfig
+from kconflict.testing._client_config import write_kubeconfig
 from kconflict.testing._real import programs
 
 _READY_WITHIN = 120
 # etcd asks for no credentials, so it gets no port: this is a socket file in the private folder.
 # etcd wants the name to look like a host and a port.
-_ETCD = "unix://etcd:0"
+_ETCD_SOCKET = "etcd:0"
+_ETCD = f"unix://{_ETCD_SOCKET}"
 
 
 class ControlPlane:
@@ -37,6 +38,7 @@ class ControlPlane:
         with ExitStack() as cleanup:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kconflict-"))
             self.folder = Path(folder)
+            self.etcd_socket = self.folder / _ETCD_SOCKET
             self._start_janitor()
             cleanup.callback(self._kill_all)
             self._write_credentials()
@@ -139,6 +141,8 @@ class ControlPlane:
     def _start(self, name: str, *flags: str) -> None:
         # etcd takes further flags from these.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("ETCD_")}
+        if name == "etcd":  # Its JSON gateway would reach its own socket through a proxy.
+            environment = {k: v for k, v in environment.items() if not k.upper().endswith("_PROXY")}
         with open(self.folder / f"{name}.log", "a") as log:
             try:
                 self._processes[name] = subprocess.Popen(

@@ -1,18 +1,20 @@
 """The real API server, behind a proxy that passes every request on."""
 
 import functools
+import os
 import socket
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import urllib3
 from urllib3._collections import HTTPHeaderDict  # 1.26 has it nowhere else.
 
 from kconflict._address import Address
 from kconflict._json.encode import Json
-from kconflict.testing import _rival
+from kconflict.testing import _manifests, _rival
 from kconflict.testing._http import HttpRequest, HttpResponse
-from kconflict.testing._real import access
+from kconflict.testing._real import access, etcd
 from kconflict.testing._real.control_plane import ControlPlane
 from kconflict.testing._server import ApiServer
 from kconflict.testing._statuses import StatusError
@@ -34,9 +36,19 @@ class RealApiServer(ApiServer):
             `api_client()` is used outside the block.
     """
 
+    @contextmanager
+    def _run_kopf(self, path: str | os.PathLike[str], args: tuple[str, ...]) -> Iterator[None]:
+        from kconflict.testing._real.kopf_operator import KopfOperator  # This imports kopf.
+
+        operator = KopfOperator(path, args, self._activity, self._watches)
+        with self._as_default_cluster(), operator.running(self.url, self._token):
+            yield
+
     def _start(self, cleanup: ExitStack) -> None:
         plane = cleanup.enter_context(ControlPlane())
         self._token, self._folder = plane.token, plane.folder
+        self._etcd_socket = plane.etcd_socket
+        self._watches: Counter[str] = Counter()  # This counts the watches so far, by path.
         # A smaller pool would log a warning under a test's load.
         self._pool = urllib3.HTTPSConnectionPool(
             "127.0.0.1", plane.port, ca_certs=str(plane.ca), maxsize=1000, retries=False
@@ -67,7 +79,10 @@ class RealApiServer(ApiServer):
             body = _chunks(answer) if answer.chunked else answer.read()
         except urllib3.exceptions.HTTPError as error:
             raise ConnectionAbortedError("kube-apiserver did not answer.") from error
-        abort = functools.partial(_abort, answer) if "watch" in request.query else None
+        abort = None
+        if "watch" in request.query:
+            self._watches[request.path] += 1
+            abort = functools.partial(_abort, answer)
         return HttpResponse(answer.status, _passed_on(answer.headers.items()), body, abort)
 
     def _touch(self, rival: _rival.Rival, at: Address, item: Json) -> None:
@@ -84,6 +99,18 @@ class RealApiServer(ApiServer):
         others = [e for e in metadata.get("managedFields", ()) if e.get("manager") != _TOUCHER]
         metadata["managedFields"] = [*others, mark]
         rival.put(at.path(), item)
+
+    def _checkpoint(self) -> Callable[[], None]:
+        saved = etcd.save(self._etcd_socket)
+
+        def restore() -> None:
+            for crd in etcd.restore(self._etcd_socket, saved):
+                self._await_crd(crd)
+
+        return restore
+
+    def _await_crd(self, name: str) -> None:
+        _manifests.wait_until_served(self._backdoor, name)
 
 
 def _has_token(request: HttpRequest) -> bool:

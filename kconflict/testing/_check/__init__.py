@@ -1,0 +1,1 @@
+"""`check_conflicts`: run a scenario with and without a conflict, and compare what it leaves."""

@@ -1,0 +1,160 @@
+"""Read manifests and put them on a server, for `load`."""
+
+import copy
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from kconflict._address import Address, api_path, usual_plural
+from kconflict._json.encode import Json, to_json
+from kconflict.testing._fake.patches import merge
+from kconflict.testing._http import Backdoor, blamed_fields
+
+Manifest = Mapping[str, Any] | str | os.PathLike[str]
+
+_CRD = "CustomResourceDefinition"
+_SUFFIXES = (".yaml", ".yml", ".json")
+# An object that was read from a server has these, and they would fit no other.
+_SERVER_SET = ("creationTimestamp", "generation", "managedFields", "resourceVersion", "uid")
+_SERVED_WITHIN = 60
+_LONG_AGO = "2000-01-01T00:00:00Z"
+
+
+def read(sources: Iterable[Manifest]) -> list[Json]:
+    """Every object in the sources, with those that others depend on first."""
+    objects = [item for source in sources for item in _objects_in(source)]
+    if not objects:
+        raise ValueError("load needs a manifest: a dict, a YAML file or a folder of them.")
+    return sorted(objects, key=lambda item: item["kind"] not in (_CRD, "Namespace"))
+
+
+def _objects_in(source: object) -> list[Json]:
+    if isinstance(source, Mapping):
+        return list(_checked(to_json(source), "A dict"))
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"load takes dicts, YAML files and folders, not {type(source).__name__}. "
+            "To pass a list, write load(*manifests)."
+        )
+    if "\n" in str(source):
+        raise ValueError("load takes the path of a YAML file. For text, use yaml.safe_load first.")
+    path = Path(source).absolute()
+    files = sorted(p for p in path.iterdir() if p.suffix in _SUFFIXES) if path.is_dir() else [path]
+    objects = [
+        item
+        for file in files
+        for document in _documents_in(file)
+        for item in _checked(document, f"A document in {file}")
+    ]
+    if not objects:
+        raise ValueError(f"{path} holds no manifest.")
+    return objects
+
+
+def _documents_in(file: Path) -> list[object]:
+    import yaml  # Here, as every pytest run imports this module.
+
+    # A date, and a lone `=`, stay the strings that kubectl takes them for.
+    loader: Any = type("TextLoader", (yaml.SafeLoader,), {})
+    for tag in ("timestamp", "value"):
+        loader.add_constructor(f"tag:yaml.org,2002:{tag}", loader.construct_yaml_str)
+    try:
+        return [one for one in yaml.load_all(file.read_bytes(), loader) if one is not None]
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)  # Not the message, which quotes the file.
+    raise ValueError(f"{file} is not valid YAML." + (f" See line {mark.line + 1}." if mark else ""))
+
+
+def _checked(document: Any, source: str) -> Iterator[Json]:
+    head = document if isinstance(document, dict) else {}
+    if not all(isinstance(head.get(key), str) for key in ("apiVersion", "kind")):
+        raise ValueError(f"{source} is no manifest: it needs an apiVersion and a kind.")
+    if document["kind"].endswith("List") and "items" in document:
+        for item in document["items"] or ():
+            yield from _checked(item, source)
+        return
+    given = document.get("metadata")
+    if not isinstance(given, dict) or not isinstance(
+        given.get("name") or given.get("generateName"), str
+    ):
+        raise ValueError(f"{source} is no manifest: it needs a metadata.name.")
+    yield {**document, "metadata": {k: v for k, v in given.items() if k not in _SERVER_SET}}
+
+
+def locate(backdoor: Backdoor, item: Json, *, serves_any_kind: bool) -> Address:
+    """Where a manifest belongs. Its name is empty if the server is to generate one."""
+    kind, api_version, metadata = item["kind"], item["apiVersion"], item["metadata"]
+    served = [one for one in _discover(backdoor, api_version) if one["kind"] == kind]
+    if not served and not serves_any_kind:
+        raise ValueError(
+            f"The server has no {kind} in {api_version}. Load its CRD first, or check the spelling."
+        )
+    entry: Json = served[0] if served else {"name": usual_plural(kind), "namespaced": True}
+    namespace = (metadata.get("namespace") or "default") if entry["namespaced"] else None
+    group, _, version = api_version.rpartition("/")
+    return Address("", group, version, entry["name"], namespace, metadata.get("name") or "")
+
+
+def _discover(backdoor: Backdoor, api_version: str) -> list[Json]:
+    listed = backdoor.ask("GET", api_path(api_version))[1].get("resources", ())
+    return [one for one in listed if "/" not in one["name"]]
+
+
+def put(backdoor: Backdoor, at: Address, item: Json) -> Json:
+    """Merge a manifest into its object, or create that. Returns the object."""
+    item = copy.deepcopy(item)
+    if at.namespace is None:
+        item["metadata"].pop("namespace", None)
+    if item["kind"] == _CRD:
+        item.pop("status", None)  # Generators leave an empty one, and it is the server's to fill.
+    code, answer = backdoor.ask("PATCH", at.path(), item) if at.name else (404, {})
+    if code == 404:
+        code, answer = backdoor.ask("POST", at.collection_path, merge({}, item))
+    if code < 300 and item.get("status") and answer.get("status") != item["status"]:
+        at = at._replace(name=answer["metadata"]["name"])
+        # A 404 says that there is no such subresource, so the status went in with the rest.
+        reply = backdoor.ask("PATCH", at.path("status"), {"status": item["status"]})
+        code, answer = (code, answer) if reply[0] == 404 else reply
+    if code == 404 and answer.get("details", {}).get("kind") == "namespaces":
+        raise ValueError(f"The namespace of {at} does not exist. Load it first.")
+    if code >= 300:
+        raise ValueError(f"The server refused {at} with {code}.{blamed_fields(answer)}")
+    return answer
+
+
+def wait_until_served(backdoor: Backdoor, name: str) -> None:
+    """Wait until a real server serves a CRD in each version, and lists it in its discovery."""
+    path = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}"
+    deadline = time.monotonic() + _SERVED_WITHIN
+    while not _is_served(backdoor, path):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f'The CRD "{name}" was not served within {_SERVED_WITHIN} s.')
+        time.sleep(0.01)
+
+
+def _is_served(backdoor: Backdoor, path: str) -> bool:
+    crd = backdoor.ask("GET", path)[1]
+    spec = crd["spec"]
+    conditions = {one["type"]: one for one in crd["status"].get("conditions") or ()}
+    if (names := conditions.get("NamesAccepted", {})).get("status") == "False":
+        raise ValueError(
+            f'The CRD "{crd["metadata"]["name"]}" has a name that another one of its group has '
+            f"taken ({names.get('reason')})."
+        )
+    if (established := conditions.get("Established", {})).get("status") != "True":
+        return False
+    if established["lastTransitionTime"] != _LONG_AGO:
+        # For a CRD's first 5 s the server holds each create for 2 s, for the sake of its peers.
+        established["lastTransitionTime"] = _LONG_AGO
+        backdoor.ask("PUT", f"{path}/status", crd)
+        return False
+    groups = backdoor.ask("GET", "/apis")[1]["groups"]
+    listed = {one["groupVersion"] for group in groups for one in group["versions"]}
+    plural = spec["names"]["plural"]
+    return all(
+        api_version in listed
+        and any(one["name"] == plural for one in _discover(backdoor, api_version))
+        for api_version in (f"{spec['group']}/{v['name']}" for v in spec["versions"] if v["served"])
+    )

@@ -1,0 +1,82 @@
+"""Save and restore what a real server holds, through etcd's JSON gateway.
+
+The API cannot put an object back as it was: it gives a new uid, a later generation and another
+cluster IP, and it cannot undo a deletion that has begun. kube-apiserver runs without its watch
+cache, so it serves what is written here at once.
+"""
+
+import base64
+import http.client
+import json
+import re
+import socket
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+Contents = dict[bytes, bytes]  # This is what etcd holds, by key.
+
+# kube-apiserver keeps these up by itself, and makes some of them only after it is ready.
+_SERVERS_OWN = re.compile(
+    rb"/registry/(leases/kube-system/apiserver-.*|configmaps/kube-system/kube-apiserver-.*"
+    rb"|ipaddresses/10\.0\.0\.1|servicecidrs/kubernetes)"
+)
+_FIRST_SERVICE = b"/registry/services/specs/default/kubernetes"
+_MADE_FOR_A_GROUP = b"kube-aggregator.kubernetes.io/automanaged"
+_CRDS = b"/registry/apiextensions.k8s.io/customresourcedefinitions/"
+_LONGEST_SOCKET_PATH = 100
+
+
+def save(socket_file: Path) -> Contents:
+    with closing(_connect(socket_file)) as etcd:
+        return _read(etcd)
+
+
+def restore(socket_file: Path, saved: Contents) -> list[str]:
+    """Undo every change since `saved`. Returns the names of the CRDs that had to be written."""
+    with closing(_connect(socket_file)) as etcd:
+        current = _read(etcd)
+        for key in current.keys() - saved.keys() - {_FIRST_SERVICE}:
+            _call(etcd, "deleterange", key=key)
+        changed = [key for key, value in saved.items() if current.get(key) != value]
+        for key in changed:
+            _call(etcd, "put", key=key, value=saved[key])
+    return [key.removeprefix(_CRDS).decode() for key in changed if key.startswith(_CRDS)]
+
+
+def _read(etcd: http.client.HTTPConnection) -> Contents:
+    rows = _call(etcd, "range", key=b"/registry/", range_end=b"/registry0")["kvs"]
+    pairs = ((base64.b64decode(row["key"]), base64.b64decode(row["value"])) for row in rows)
+    return {key: value for key, value in pairs if not _is_the_servers_own(key, value)}
+
+
+def _is_the_servers_own(key: bytes, value: bytes) -> bool:
+    is_api_service = key.startswith(b"/registry/apiregistration.k8s.io/")
+    return _MADE_FOR_A_GROUP in value if is_api_service else bool(_SERVERS_OWN.fullmatch(key))
+
+
+def _call(etcd: http.client.HTTPConnection, method: str, **fields: bytes) -> Any:
+    body = {name: base64.b64encode(value).decode() for name, value in fields.items()}
+    etcd.request("POST", f"/v3/kv/{method}", json.dumps(body))
+    answer = etcd.getresponse()
+    content = answer.read()
+    if answer.status != 200:
+        raise RuntimeError(
+            f"etcd answered {answer.status}, so the server cannot be put back as it was. If "
+            "KUBEBUILDER_ASSETS is set, give it an etcd of release 3.4 or later."
+        )
+    return json.loads(content)
+
+
+def _connect(socket_file: Path) -> http.client.HTTPConnection:
+    etcd = http.client.HTTPConnection("localhost")
+    etcd.auto_open = False  # It must never fall back to a port of that host.
+    etcd.sock = socket.socket(socket.AF_UNIX)
+    if len(bytes(socket_file)) <= _LONGEST_SOCKET_PATH:
+        etcd.sock.connect(str(socket_file))
+    else:
+        with tempfile.TemporaryDirectory(dir="/tmp") as short:
+            Path(short, "etcd").symlink_to(socket_file)
+            etcd.sock.connect(f"{short}/etcd")
+    return etcd

@@ -1,0 +1,237 @@
+"""Run a kopf operator in a thread, for `run_kopf`."""
+
+import asyncio
+import dataclasses
+import functools
+import logging
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+try:
+    import kopf
+except ModuleNotFoundError as error:
+    if error.name != "kopf":
+        raise
+    raise ModuleNotFoundError(
+        'run_kopf needs kopf. Install the extra: pip install "kconflict[kopf]"', name="kopf"
+    ) from None
+from kopf import cli
+from kopf._cogs.structs.credentials import Vault
+from kopf._cogs.structs.references import Insights
+from kopf._core.actions import execution
+from kopf._core.reactor import running
+
+from kconflict.testing._activity import Activity, is_routine
+from kconflict.testing._check.noise import RIVAL_LABEL
+from kconflict.testing._client_config import replace
+
+_BACKOFF = 0.1
+# A handler that asks for its own delay may be polling. It is hurried only this many times, so that
+# the server can become quiet. A startup handler that fails this often has failed for good.
+_QUICK_RETRIES = 5
+_PATIENCE = 60  # The operator has this many seconds to start, and to stop.
+_NEVER_IMPORTED_ANEW = {"__main__", "kconflict", "kopf", *sys.stdlib_module_names}
+
+
+class KopfOperator:
+    """This is one run of `kopf run`, which leaves the process as it found it."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        args: tuple[str, ...],
+        activity: Activity,
+        watches: Counter[str],
+    ) -> None:
+        self._file = Path(path).absolute()
+        if not self._file.is_file():
+            raise FileNotFoundError(
+                f"run_kopf takes the operator's file, and {self._file} is none."
+            )
+        if not all(isinstance(arg, str) for arg in args):
+            raise TypeError('run_kopf takes each argument as a string, as in "--namespace=a".')
+        names_a_scope = any(arg.startswith(("-A", "-n", "--all-n", "--namespace")) for arg in args)
+        self._command = ["run", *([] if names_a_scope else ["-A"]), *args, str(self._file)]
+        self._activity = activity
+        self._watches = watches  # The server counts in this how often each path has been watched.
+        self._earlier_watches = watches.copy()
+        self._registry = kopf.OperatorRegistry()
+        self._insights = Insights()  # kopf notes in this what it is going to watch.
+        self._settings = kopf.OperatorSettings()
+        self._settings.queueing.error_delays = [_BACKOFF] * _QUICK_RETRIES + [1, 2, 4, 8, 60]
+        # After a crash, kopf would kill the whole process.
+        self._settings.process.ultimate_exiting_timeout = None
+        self._hide_rivals_label()
+        self._stop = threading.Event()
+        self._error: BaseException | None = None  # This ended the operator, or its start.
+
+    @contextmanager
+    def running(self, url: str, token: str) -> Iterator[None]:
+        # With a login in hand, kopf calls no login handler, which might name another cluster.
+        vault = Vault({"kconflict": kopf.ConnectionInfo(server=url, token=token)})
+        thread = threading.Thread(target=self._run, args=[vault], name="kopf", daemon=True)
+        with ExitStack() as undo:
+            _keep_logging(undo)
+            _import_anew(undo, self._file.parent, self._registry)
+            undo.callback(kopf.set_default_registry, kopf.get_default_registry())
+            self._wrap_handlers(undo)
+            with ExitStack() as starting:
+                replace(starting, running, "run", functools.partial(self._serve, running.run))
+                thread.start()
+                undo.callback(self._end, thread)
+                self._wait_until_ready(thread)
+            yield
+            ended_early = not thread.is_alive()
+        if ended_early or self._error:
+            raise RuntimeError(f"The operator in {self._file} stopped by itself.") from self._error
+
+    def _run(self, vault: Vault) -> None:
+        stop, registry, settings = self._stop, self._registry, self._settings
+        controls = cli.CLIControls(
+            stop_flag=stop, vault=vault, registry=registry, settings=settings
+        )
+        try:
+            # kopf's own runner for tests would take over sys.stdout, and cannot tell when it is up.
+            with asyncio.Runner() as runner:
+                controls.loop = runner.get_loop()
+                cli.main(self._command, "kopf", standalone_mode=False, obj=controls)
+        except BaseException as error:
+            self._error = self._error or error
+
+    def _serve(self, run: Any, **options: Any) -> None:
+        """This stands in for `kopf.run`, which the command calls once the operator is imported."""
+        if not _modules_with_handlers(self._registry):
+            raise RuntimeError("It registers no handler.")
+        run(insights=self._insights, **options)
+
+    def _wait_until_ready(self, thread: threading.Thread) -> None:
+        deadline = time.monotonic() + _PATIENCE
+        while not self._is_watching():
+            if self._error or not thread.is_alive() or time.monotonic() > deadline:
+                why = f": {type(self._error).__name__}." if self._error else ". See its log."
+                raise RuntimeError(
+                    f"The operator in {self._file} did not start{why}"
+                ) from self._error
+            time.sleep(0.01)
+
+    def _is_watching(self) -> bool:
+        """Until then, kopf would take a new object for one to resume, or see it late."""
+        insights = self._insights
+        if not (insights.ready_resources.is_set() and insights.ready_namespaces.is_set()):
+            return False
+        paths = [
+            resource.get_url(namespace=namespace if resource.namespaced else None)
+            for resource in insights.watched_resources.copy()
+            for namespace in insights.namespaces.copy()
+        ]
+        return all(self._watches[path] > self._earlier_watches[path] for path in paths)
+
+    def _end(self, thread: threading.Thread) -> None:
+        self._stop.set()
+        thread.join(_PATIENCE)
+        if thread.is_alive():
+            raise RuntimeError(
+                f"The operator in {self._file} did not stop within {_PATIENCE} s. Look for a "
+                "handler that hangs, or a daemon that takes no notice of `stopped`."
+            )
+
+    def _wrap_handlers(self, undo: ExitStack) -> None:
+        """At the one function that runs a handler and decides when it runs again."""
+        execute = execution.execute_handler_once
+
+        async def execute_in_a_test(**call: Any) -> execution.Outcome:
+            if call["settings"] is not self._settings:
+                return await execute(**call)  # It is another operator's.
+            with self._at_work(call["handler"], call["cause"]):
+                outcome = await execute(**call)
+            return self._hurried(outcome, call["cause"], call["state"].retries)
+
+        replace(undo, execution, "execute_handler_once", execute_in_a_test)
+
+    def _at_work(self, handler: Any, cause: Any) -> Any:
+        # Timers and daemons go on for ever. The other handlers react to an event, and end.
+        if hasattr(cause, "reason") or hasattr(cause, "event"):
+            resource = f"{cause.resource.plural}.{cause.resource.group}".rstrip(".")
+            if not is_routine(resource):
+                return self._activity.during(f"the handler {handler.id}")
+        return nullcontext()
+
+    def _hurried(self, outcome: execution.Outcome, cause: Any, retries: int) -> execution.Outcome:
+        if getattr(cause, "activity", None) == "startup":
+            self._hide_rivals_label()  # The handler may have set another storage.
+            if outcome.exception and (outcome.final or retries >= _QUICK_RETRIES):
+                self._error = outcome.exception
+        is_polling = (
+            isinstance(outcome.exception, kopf.TemporaryError) and retries >= _QUICK_RETRIES
+        )
+        if outcome.delay is None or is_polling:
+            return outcome
+        return dataclasses.replace(outcome, delay=min(outcome.delay, _BACKOFF))
+
+    def _hide_rivals_label(self) -> None:
+        """The label is there to move the version, as a write to the status would.
+
+        If it set off `on.update` handlers, their results would look like differences, or they
+        would make up for a lost write by luck.
+        """
+        ignored = self._settings.persistence.diffbase_storage.ignored_fields
+        ignored.append(("metadata", "labels", RIVAL_LABEL))
+
+
+def _keep_logging(undo: ExitStack) -> None:
+    """`kopf run` adds a handler to the root logger, sets its level, and silences asyncio."""
+    root, asyncio_log = logging.getLogger(), logging.getLogger("asyncio")
+    undo.callback(root.setLevel, root.level)
+    replace(undo, root, "handlers", list(root.handlers))
+    replace(undo, asyncio_log, "handlers", list(asyncio_log.handlers))
+    replace(undo, asyncio_log, "propagate", asyncio_log.propagate)
+
+
+def _import_anew(undo: ExitStack, folder: Path, registry: kopf.OperatorRegistry) -> None:
+    """A module registers its handlers when it is imported, so each run must import it itself."""
+    earlier = _packages_with_handlers(kopf.get_default_registry())
+    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if _top(name) in earlier}
+    present = set(sys.modules)
+
+    def forget() -> None:
+        packages = earlier | _packages_with_handlers(registry)
+        for name in sys.modules.keys() - present:
+            if _top(name) in packages or _is_beside_the_operator(name, folder):
+                del sys.modules[name]
+                parent, _, last = name.rpartition(".")
+                if parent in present:  # `from parent import last` would find it there.
+                    vars(sys.modules[parent]).pop(last, None)
+        sys.modules.update(hidden)
+
+    undo.callback(forget)
+    replace(undo, sys, "path", list(sys.path))
+
+
+def _is_beside_the_operator(name: str, folder: Path) -> bool:
+    top = folder / _top(name)
+    file = Path(getattr(sys.modules[name], "__file__", None) or "")
+    is_there = file.is_relative_to(top) or file == top.with_suffix(".py")
+    return is_there and _top(name) not in _NEVER_IMPORTED_ANEW
+
+
+def _modules_with_handlers(registry: kopf.OperatorRegistry) -> set[str]:
+    return {
+        getattr(handler.fn, "__module__", None) or "__main__"
+        for part in vars(registry).values()
+        for handler in part.get_all_handlers()
+    }
+
+
+def _packages_with_handlers(registry: kopf.OperatorRegistry) -> set[str]:
+    return set(map(_top, _modules_with_handlers(registry))) - _NEVER_IMPORTED_ANEW
+
+
+def _top(module: str) -> str:
+    return module.partition(".")[0]

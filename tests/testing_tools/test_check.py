@@ -1,0 +1,249 @@
+"""`check_conflicts` on programs without a framework."""
+
+import asyncio
+import itertools
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+from kubernetes import client
+
+import kconflict
+from tests.support.objects import CONFIG_MAP, CRDS, WIDGET, crd, increment
+from tests.support.private import conflict_check
+from tests.testing_tools import programs
+from tests.testing_tools.programs import MAP, MAPS, WEB, Api, add_one
+
+
+@pytest.fixture
+def api(server):
+    server.load(*programs.OBJECTS)
+    return Api(server.url)
+
+
+@pytest.fixture
+def fake_api(fake):
+    fake.load(*programs.OBJECTS)
+    return Api(fake.url)
+
+
+def failure(server, scenario, **options):
+    with pytest.raises(AssertionError) as caught:
+        server.check_conflicts(scenario, **options)
+    assert caught.value.__context__ is None
+    return str(caught.value)
+
+
+def named(cases):
+    return [pytest.param(*case, id=case[0].__name__) for case in cases]
+
+
+@pytest.mark.parametrize(("faulty", "rival", "says"), named(programs.FAULTY))
+def test_a_faulty_program_is_found_and_no_value_is_shown(server, api, faulty, rival, says):
+    message = failure(server, lambda: faulty(api), rival=rival)
+    assert [text for text in says if text not in message] == [], message
+    assert programs.SECRET_VALUE not in message
+
+
+@pytest.mark.parametrize(("sound", "rival", "writes"), named(programs.SOUND))
+def test_a_sound_program_passes(server, api, sound, rival, writes):
+    assert len(server.check_conflicts(lambda: sound(api), rival=rival)) == writes
+
+
+def test_it_runs_twice_and_once_for_each_write_and_returns_those(server, api):
+    def scenario():
+        runs.append(api.get(MAP)["data"]["count"])
+        read = client.CoreV1Api().read_namespaced_config_map
+        kconflict.ObjectRef(read, "a", "default").update(increment)
+        api.merge(f"{WEB}/status", {"status": {"ready": True}})
+
+    runs = []
+    checked = server.check_conflicts(scenario)
+    assert checked == [("PATCH", MAP, 409), ("PATCH", f"{WEB}/status", 200)]
+    assert runs == ["0"] * 4
+
+
+def test_one_error_lists_each_faulty_write_with_a_call_that_repeats_it(server, api):
+    def scenario():
+        api.try_edit(MAP, programs.data(first="1"))
+        api.edit(MAP, add_one)
+        api.try_edit(MAP, programs.data(third="1"))
+
+    message = failure(server, scenario)
+    assert "2 of the 3 writes" in message
+    calls = [line.partition(": ")[2] for line in message.splitlines() if "To repeat" in line]
+    eval(f"server.{calls[1]}")
+    scenario()
+    assert api.get(MAP)["data"].keys() & {"first", "third"} == {"first"}
+
+
+def test_the_call_that_repeats_a_lost_update_has_the_rival(fake, fake_api):
+    def scenario():
+        programs.replaces_without_a_version(fake_api)
+
+    eval("fake." + failure(fake, scenario).rpartition("scenario: ")[2])
+    assert "labels" in fake_api.merge(MAP, {})["metadata"]
+
+
+def test_the_server_is_put_back_exactly_also_after_an_error(server, api):
+    def everything():
+        paths = (MAPS, programs.WIDGETS, programs.SERVICES, CRDS, "/api/v1/namespaces")
+        found = [item for path in paths for item in api.get(path)["items"]]
+        return [item | {"metadata": item["metadata"] | {"resourceVersion": ""}} for item in found]
+
+    def scenario():
+        assert everything() == before
+        server.load(
+            crd(WIDGET._replace(kind="Gadget", plural="gadgets")),
+            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "new"}},
+            CONFIG_MAP.manifest("held", namespace="new", finalizers=["example.com/hold"]),
+        )
+        api.create(programs.SERVICES, {"metadata": {"name": "a"}, "spec": fixed_port})
+        api.edit(f"{MAPS}/b", lambda item: item["metadata"].pop("finalizers"))
+        api.merge(WEB, {"spec": {"replicas": 3}})
+        api.delete(f"{CRDS}/widgets.example.com")
+        api.delete("/api/v1/namespaces/new")
+        if fails:
+            raise KeyError("as it is")
+
+    fixed_port = {"type": "NodePort", "ports": [{"port": 80, "nodePort": 30080}]}
+    api.delete(f"{MAPS}/b")
+    before, fails = everything(), False
+    assert len(server.check_conflicts(scenario)) == 4
+    fails = True
+    with pytest.raises(KeyError, match="as it is"):
+        server.check_conflicts(scenario)
+    assert everything() == before
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_scenario_may_be_async(fake, fake_api, in_a_loop):
+    async def scenario():
+        await asyncio.to_thread(programs.swallows_the_conflict, fake_api)
+
+    async def test():
+        return failure(fake, lambda: scenario())
+
+    assert "/data/new is missing" in (asyncio.run(test()) if in_a_loop else failure(fake, scenario))
+
+
+STALE_WRITE = """
+import json, sys, urllib.request
+item = json.load(urllib.request.urlopen(sys.argv[1]))
+headers = {"Content-Type": "application/json"}
+put = urllib.request.Request(sys.argv[1], json.dumps(item).encode(), headers, method="PUT")
+urllib.request.urlopen(put)
+"""
+
+
+def test_a_scenario_may_start_a_process(server, api):
+    command = [sys.executable, "-c", STALE_WRITE, server.url + MAP]
+    assert "raised CalledProcessError" in failure(
+        server, lambda: subprocess.run(command, check=True)
+    )
+
+
+def test_ignore_leaves_out_a_field_and_nothing_else(fake, fake_api):
+    def scenario():
+        attempts = itertools.count(1)
+
+        def note(widget):
+            widget["metadata"]["annotations"] = {"a.io/attempts": str(attempt := next(attempts))}
+            widget["spec"]["free"]["items"] = [{"name": "a", "attempts": attempt}]
+
+        fake_api.edit(WEB, note)
+
+    ignore = ["/metadata/annotations/a.io~1attempts", "/spec/free/items/*/attempts"]
+    message = failure(fake, scenario, ignore=ignore[0])
+    assert ("/spec/free/items/0/attempts" in message, "annotations" in message) == (True, False)
+    assert len(fake.check_conflicts(scenario, ignore=iter(ignore))) == 1
+
+
+def test_what_the_scenario_loads_over_the_rivals_edit_is_not_lost(fake, fake_api):
+    def scenario():
+        fake_api.edit(WEB, lambda widget: widget["spec"].update(replicas=2))
+        fake.load(WIDGET.manifest("web") | {"spec": {"free": {"items": ["three"]}}})
+
+    assert len(fake.check_conflicts(scenario, rival=programs.add_item)) == 1
+
+
+def test_no_write_is_a_failure(server, api):
+    def scenario():
+        server.load(CONFIG_MAP.manifest("a"))
+        api.put_data("new")
+        api.send("DELETE", f"{MAP}?dryRun=All")
+        lease = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
+        api.create(lease, {"metadata": {"name": "a"}})
+        api.merge(f"{lease}/a", {"spec": {"holderIdentity": "a"}})
+
+    assert "No write was checked" in failure(server, scenario)
+
+
+@pytest.mark.parametrize("runs_with_it", [1, 2])
+def test_a_write_that_does_not_come_again_is_not_checked(fake, fake_api, runs_with_it, capsys):
+    def fades():
+        if next(runs) < runs_with_it:
+            fake_api.edit(f"{MAPS}/b", add_one)
+
+    runs = itertools.count()
+    assert "none came again" in failure(fake, fades)
+    runs = itertools.count()
+    checked = fake.check_conflicts(lambda: (fades(), fake_api.edit(MAP, add_one)))
+    assert checked == [("PUT", MAP, 409)]
+    assert '"default/b", did not come again' in capsys.readouterr().err
+
+
+def test_too_many_writes_are_refused_after_one_run(fake, fake_api):
+    with pytest.raises(ValueError, match=r"201 writes.*Split"):
+        fake.check_conflicts(lambda: [fake_api.merge(MAP, {}) for _ in range(201)])
+    assert len(fake.requests) == 201
+
+
+def test_progress_is_shown_only_when_it_is_slow(fake, fake_api, capsys, monkeypatch):
+    for slow, lines in ((600, 0), (0, 4)):
+        monkeypatch.setattr(conflict_check, "_SLOW", slow)
+        fake.check_conflicts(lambda: programs.retries(fake_api))
+        shown = capsys.readouterr().err
+        assert len(shown.splitlines()) == lines
+    assert 'write 3 of 3, PUT configmaps "default/a"' in shown
+
+
+def test_a_rivals_exception_is_raised_and_is_no_finding(fake, fake_api):
+    with pytest.raises(KeyError, match="spec"):
+        fake.check_conflicts(lambda: programs.retries(fake_api), rival=programs.add_item)
+    assert fake_api.get(MAP)["data"]["count"] == "0"
+
+
+def test_a_scenario_may_order_faults_and_earlier_ones_wait(fake, fake_api):
+    def scenario(resource):
+        fake.fail_next(500, resource=resource)
+        with suppress(AssertionError):
+            fake_api.edit(MAP, add_one)
+        fake_api.edit(MAP, add_one)
+
+    fake.fail_next(403)
+    assert len(fake.check_conflicts(lambda: scenario("configmaps"))) == 1
+    assert "unspent" in failure(fake, lambda: scenario("configmap"))
+    assert fake_api.try_edit(MAP, add_one) == 403
+
+
+@pytest.mark.parametrize(
+    ("scenario", "options", "error", "message"),
+    [
+        (None, {}, TypeError, "scenario takes a function"),
+        (lambda: (yield), {}, TypeError, "generator"),
+        (print, {"rival": asyncio.sleep}, TypeError, "plain def"),
+        (print, {"ignore": ["status.phase"]}, ValueError, "JSON pointers"),
+        (print, {"ignore": [""]}, ValueError, "empty"),
+        (print, {"ignore": None}, TypeError, "JSON pointers"),
+    ],
+)
+def test_bad_arguments(fake, scenario, options, error, message):
+    with pytest.raises(error, match=message):
+        fake.check_conflicts(scenario, **options)
+
+
+def test_a_scenario_cannot_start_another_check(fake):
+    with pytest.raises(RuntimeError, match="running already"):
+        fake.check_conflicts(lambda: fake.check_conflicts(print))

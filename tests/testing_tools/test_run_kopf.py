@@ -1,0 +1,161 @@
+"""`run_kopf`, and `check_conflicts` on kopf operators."""
+
+import logging
+import os
+import sys
+import textwrap
+
+import kopf
+import pytest
+from kubernetes import client
+
+from kconflict.testing import RealApiServer
+from tests.support.objects import CONFIG_MAP, WIDGET, Thing, crd
+from tests.support.rest import Rest
+
+HEAD = """
+import time, kopf
+from kubernetes import client
+
+def count():
+    core = client.CoreV1Api()
+    counter = core.read_namespaced_config_map("a", "default")
+    counter.data["count"] = str(int(counter.data["count"]) + 1)
+    core.replace_namespaced_config_map("a", "default", counter)
+"""
+
+
+@pytest.fixture
+def operator(real, tmp_path):
+    def write(code, name="operator.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(HEAD + textwrap.dedent(code))
+        return tmp_path / name
+
+    real.load(crd(WIDGET), CONFIG_MAP.manifest("a"))
+    return write
+
+
+def check(server, path):
+    def scenario():
+        with server.run_kopf(path):
+            server.load(WIDGET.manifest("web"))
+            server.wait_until_quiet()
+
+    return server.check_conflicts(scenario)
+
+
+def test_a_sound_operator_passes_though_it_waits_adopts_and_handles_updates(real, operator):
+    path = operator("""
+        @kopf.on.startup()
+        def configure(settings, **_):
+            settings.persistence.diffbase_storage = kopf.AnnotationsDiffBaseStorage(prefix="a.io")
+
+        @kopf.on.create("widgets")
+        def created(**_):
+            try:
+                count()
+            except client.ApiException:
+                raise kopf.TemporaryError("conflict")
+            child = {"metadata": {"generateName": "child-"}}
+            kopf.adopt(child)
+            return client.CoreV1Api().create_namespaced_config_map("default", child).metadata.name
+
+        @kopf.on.update("widgets")
+        def updated(**_):
+            return "never, unless kopf takes the rival's label for an update"
+
+        @kopf.on.delete("widgets")
+        def deleted(**_): ...
+    """)
+    checked = check(real, path)
+    assert {(write.method, write.status) for write in checked} >= {("PUT", 409), ("PATCH", 200)}
+
+
+def test_a_handler_that_is_never_retried_is_found_and_one_that_is_retried_is_not(real, operator):
+    path = operator("""
+        @kopf.on.event("widgets")
+        def seen(type, **_):
+            if type == "ADDED":
+                count()
+
+        @kopf.on.startup()
+        def start(**_):
+            count()
+    """)
+    with pytest.raises(AssertionError, match=r"(?s)1 of the 2 writes.*/data/count.*skip=1"):
+        check(real, path)
+
+
+def test_each_run_imports_its_handlers_anew_is_watching_and_leaves_nothing(real, operator):
+    def state():
+        root = logging.getLogger()
+        registry = kopf.get_default_registry()
+        return list(root.handlers), root.level, list(sys.path), dict(os.environ), registry
+
+    handlers = """
+        @kopf.on.event("widgets")
+        def slow(type, **_):
+            assert type == "ADDED"
+            time.sleep(1.2)
+            count()
+    """
+    operator(handlers, "shop/handlers.py")
+    path = operator("from shop import handlers")
+    before = state()
+    for name in "ab":
+        with real.run_kopf(path):
+            real.load(WIDGET.manifest(name))
+            real.wait_until_quiet()
+    assert Thing(Rest(real.url), CONFIG_MAP, "default", "a").get()["data"] == {"count": "2"}
+    assert (state(), "shop" in sys.modules) == (before, False)
+
+
+def test_arguments_can_narrow_the_namespaces(real, operator):
+    path = operator("kopf.on.event('configmaps')(lambda **_: None)")
+    for args, collection in (((), "/api/v1"), (("-n", "default"), "/api/v1/namespaces/default")):
+        real.requests.clear()
+        with real.run_kopf(path, *args):
+            paths = {request.path for request in real.requests if "configmaps" in request.path}
+        assert paths == {f"{collection}/configmaps"}
+
+
+@pytest.mark.parametrize(
+    ("code", "args", "cause"),
+    [
+        ("import no_such_module", (), "no_such_module"),
+        ("", (), "registers no handler"),
+        ("kopf.on.startup()(lambda **_: 1 / 0)", (), "division"),
+        ("kopf.on.startup(retries=1)(lambda **_: 1 / 0)", (), "retries"),
+        ("", ("--no-such-flag",), "No such option"),
+    ],
+)
+def test_an_operator_that_does_not_start_raises(real, operator, code, args, cause):
+    with (
+        pytest.raises(RuntimeError, match="did not start") as caught,
+        real.run_kopf(operator(code), *args),
+    ):
+        pytest.fail("The block ran.")
+    assert cause in str(caught.value.__cause__)
+
+
+def test_without_the_plugin_it_reaches_no_other_cluster(program, fake, tmp_path, monkeypatch):
+    program("kube-apiserver")
+    monkeypatch.setenv("KUBECONFIG", fake.kubeconfig)
+    monkeypatch.setattr(client.Configuration, "_default", client.Configuration(host=fake.url))
+    # Longer than the path of a socket may be.
+    monkeypatch.setattr("tempfile.tempdir", str(folder := tmp_path / ("x" * 100)))
+    folder.mkdir()
+    login = f"kopf.on.login()(lambda **_: kopf.ConnectionInfo(server={fake.url!r}, priority=99))"
+    (path := tmp_path / "operator.py").write_text(
+        f"{HEAD}\n{login}\nkopf.on.startup()(lambda **_: count())"
+    )
+
+    def scenario():
+        with server.run_kopf(path):
+            pass
+
+    with RealApiServer() as server:
+        server.load(CONFIG_MAP.manifest("a"))
+        assert len(server.check_conflicts(scenario)) == 1
+    assert (fake.requests, client.Configuration.get_default_copy().host) == ([], fake.url)
