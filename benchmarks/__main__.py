@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from kubernetes import client
 
-from benchmarks import contention, overhead, peers, pressure, recovery, report
+from benchmarks import check, contention, overhead, peers, pressure, recovery, report
 from benchmarks.report import at_least, at_most, versus
 from tests.support.helpers import api_client
 from tests.support.private import ControlPlane
@@ -124,6 +124,7 @@ def main():
             *overhead_targets(plane.kubeconfig),
             *recovery_targets(plane),
         ]
+    targets += check.targets()
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("kubernetes", "tenacity", "stamina", "structlog")
     )

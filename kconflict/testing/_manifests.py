@@ -2,7 +2,6 @@
 
 import copy
 import os
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,6 @@ _CRD = "CustomResourceDefinition"
 _SUFFIXES = (".yaml", ".yml", ".json")
 # An object that was read from a server has these, and they would fit no other.
 _SERVER_SET = ("creationTimestamp", "generation", "managedFields", "resourceVersion", "uid")
-_SERVED_WITHIN = 60
-_LONG_AGO = "2000-01-01T00:00:00Z"
 
 
 def read(sources: Iterable[Manifest]) -> list[Json]:
@@ -86,7 +83,7 @@ def _checked(document: Any, source: str) -> Iterator[Json]:
 def locate(backdoor: Backdoor, item: Json, *, serves_any_kind: bool) -> Address:
     """Where a manifest belongs. Its name is empty if the server is to generate one."""
     kind, api_version, metadata = item["kind"], item["apiVersion"], item["metadata"]
-    served = [one for one in _discover(backdoor, api_version) if one["kind"] == kind]
+    served = [one for one in discover(backdoor, api_version) if one["kind"] == kind]
     if not served and not serves_any_kind:
         raise ValueError(
             f"The server has no {kind} in {api_version}. Load its CRD first, or check the spelling."
@@ -97,7 +94,8 @@ def locate(backdoor: Backdoor, item: Json, *, serves_any_kind: bool) -> Address:
     return Address("", group, version, entry["name"], namespace, metadata.get("name") or "")
 
 
-def _discover(backdoor: Backdoor, api_version: str) -> list[Json]:
+def discover(backdoor: Backdoor, api_version: str) -> list[Json]:
+    """The resources of an API version, without their subresources."""
     listed = backdoor.ask("GET", api_path(api_version))[1].get("resources", ())
     return [one for one in listed if "/" not in one["name"]]
 
@@ -122,39 +120,3 @@ def put(backdoor: Backdoor, at: Address, item: Json) -> Json:
     if code >= 300:
         raise ValueError(f"The server refused {at} with {code}.{blamed_fields(answer)}")
     return answer
-
-
-def wait_until_served(backdoor: Backdoor, name: str) -> None:
-    """Wait until a real server serves a CRD in each version, and lists it in its discovery."""
-    path = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}"
-    deadline = time.monotonic() + _SERVED_WITHIN
-    while not _is_served(backdoor, path):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f'The CRD "{name}" was not served within {_SERVED_WITHIN} s.')
-        time.sleep(0.01)
-
-
-def _is_served(backdoor: Backdoor, path: str) -> bool:
-    crd = backdoor.ask("GET", path)[1]
-    spec = crd["spec"]
-    conditions = {one["type"]: one for one in crd["status"].get("conditions") or ()}
-    if (names := conditions.get("NamesAccepted", {})).get("status") == "False":
-        raise ValueError(
-            f'The CRD "{crd["metadata"]["name"]}" has a name that another one of its group has '
-            f"taken ({names.get('reason')})."
-        )
-    if (established := conditions.get("Established", {})).get("status") != "True":
-        return False
-    if established["lastTransitionTime"] != _LONG_AGO:
-        # For a CRD's first 5 s the server holds each create for 2 s, for the sake of its peers.
-        established["lastTransitionTime"] = _LONG_AGO
-        backdoor.ask("PUT", f"{path}/status", crd)
-        return False
-    groups = backdoor.ask("GET", "/apis")[1]["groups"]
-    listed = {one["groupVersion"] for group in groups for one in group["versions"]}
-    plural = spec["names"]["plural"]
-    return all(
-        api_version in listed
-        and any(one["name"] == plural for one in _discover(backdoor, api_version))
-        for api_version in (f"{spec['group']}/{v['name']}" for v in spec["versions"] if v["served"])
-    )

@@ -161,6 +161,11 @@ def drops_a_random_value(api):
     api.try_edit(MAP, data(token=uuid.uuid4().hex))
 
 
+@faulty("/spec/free/items is changed")
+def drops_a_new_order(api):
+    api.try_edit(WEB, lambda widget: items(widget).reverse())
+
+
 @faulty("/spec/free/on is missing")
 def drops_an_empty_map(api):
     api.try_edit(WEB, lambda widget: widget["spec"]["free"].update(on={}))
@@ -265,6 +270,17 @@ def recreates_after_a_conflict(api):
         owner = api.create(SERVICES, service)["metadata"]
     reference = {"apiVersion": "v1", "kind": "Service", "name": "web", "uid": owner["uid"]}
     api.create(MAPS, CONFIG_MAP.manifest("child", ownerReferences=[reference]))
+
+
+@sound(1)
+def notes_a_version_that_only_the_rival_moves(api):
+    api.put_data("note", resourceVersion=api.merge(MAP, {})["metadata"]["resourceVersion"])
+
+
+@sound(1)
+def orders_a_list_by_what_ends_first(api):
+    done = ["a", "b"] if api.try_edit(MAP, lambda item: None) == 200 else ["b", "a"]
+    api.create(WIDGETS, WIDGET.manifest("done") | {"spec": {"free": {"done": done}}})
 
 
 @sound(1)

@@ -10,6 +10,7 @@ import pytest
 from kubernetes import client
 
 from kconflict.testing import RealApiServer
+from tests.support.helpers import eventually
 from tests.support.objects import CONFIG_MAP, WIDGET, Thing, crd
 from tests.support.rest import Rest
 
@@ -109,6 +110,18 @@ def test_each_run_imports_its_handlers_anew_is_watching_and_leaves_nothing(real,
             real.wait_until_quiet()
     assert Thing(Rest(real.url), CONFIG_MAP, "default", "a").get()["data"] == {"count": "2"}
     assert (state(), "shop" in sys.modules) == (before, False)
+
+
+def test_a_crd_and_a_namespace_may_come_inside_the_block(real, tmp_path):
+    (path := tmp_path / "operator.py").write_text(
+        f"{HEAD}\nkopf.on.create('example.com', 'widgets')(lambda **_: count())"
+    )
+    real.load(CONFIG_MAP.manifest("a"))
+    with real.run_kopf(path, "--namespace=shop"):
+        shop = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "shop"}}
+        real.load(crd(WIDGET), shop, WIDGET.manifest("web", namespace="shop"))
+        counter = Thing(Rest(real.url), CONFIG_MAP, "default", "a")
+        eventually(lambda: counter.get()["data"] == {"count": "1"})
 
 
 def test_arguments_can_narrow_the_namespaces(real, operator):

@@ -86,10 +86,12 @@ class Comparison:
         shapes = {type(part.value) for version, part in row.items() if version is not INITIAL}
         is_only_empty = DISTURBED not in row and not values[FIRST] and not by_rival
         if shapes in ({dict}, {list}) and not is_only_empty:
-            found = self._compare_parts(row, shapes.pop(), resource, pointer)
+            found = list(self._compare_parts(row, shapes.pop(), resource, pointer))
+            if not found and _was_only_reordered(values):
+                found = [(pointer, Fate.CHANGED)]
         else:
             fate = self._judge(values, resource, pointer)
-            found = iter([(pointer, fate)] if fate else [])
+            found = [(pointer, fate)] if fate else []
         is_copy = FIRST not in row and DISTURBED in row and self._is_copy(row[DISTURBED])
         yield from (one for one in found if not is_copy or one[1] is Fate.RIVAL_UNDONE)
 
@@ -126,10 +128,9 @@ class Comparison:
             return Fate.EXTRA
         if disturbed is ABSENT:
             return Fate.MISSING
-        # A value may vary, and still show that it was never written.
-        is_unwritten = same(disturbed, initial) and not same(second, initial)
+        is_unwritten = _is_unwritten(values)
         copies_generation = self._generation_moved and "generation" in steps(pointer)[-1].lower()
-        is_servers = copies_generation or noise.is_allocated(resource, pointer)
+        is_servers = copies_generation or noise.is_from_the_server(resource, pointer)
         if is_servers or self._text(first) == self._text(disturbed):
             return Fate.CHANGED if is_unwritten else None
         if not same(first, second) and self._text(first) != self._text(second):
@@ -187,6 +188,18 @@ class Comparison:
 
     def _all(self, version: Version) -> list[Json]:
         return [item for items in self._versions[version].values() for item in items]
+
+
+def _is_unwritten(values: dict[Version, Any]) -> bool:
+    """A value may vary from run to run, and still show that it was never written."""
+    first, second, _, _, initial, disturbed = values.values()
+    return same(disturbed, initial) and not same(first, initial) and not same(second, initial)
+
+
+def _was_only_reordered(values: dict[Version, Any]) -> bool:
+    """The order of a list does not count, unless changing it was the write that is lost."""
+    is_list = isinstance(values[FIRST], list) and same(values[FIRST], values[SECOND])
+    return is_list and isinstance(values[DISTURBED], list) and _is_unwritten(values)
 
 
 def _generations(items: list[Json]) -> list[int]:

@@ -64,8 +64,10 @@ def without_uids(text: str, uids: set[str]) -> str:
     return _UUID.sub(lambda match: "<uid>" if match[0] in uids else match[0], text)
 
 
-def is_allocated(resource: str, pointer: str) -> bool:
-    return resource == "services" and bool(_ALLOCATED.fullmatch(pointer))
+def is_from_the_server(resource: str, pointer: str) -> bool:
+    """Whether a field holds an address that the server allocates, or a copy of a version."""
+    is_allocated = resource == "services" and _ALLOCATED.fullmatch(pointer)
+    return bool(is_allocated or re.search("resource.?version$", pointer, re.IGNORECASE))
 
 
 def comparable(resource: str, item: Json, ignore: Iterable[str]) -> Json:

@@ -11,6 +11,7 @@ import json
 import re
 import socket
 import tempfile
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ _SERVERS_OWN = re.compile(
     rb"/registry/(leases/kube-system/apiserver-.*|configmaps/kube-system/kube-apiserver-.*"
     rb"|ipaddresses/10\.0\.0\.1|servicecidrs/kubernetes)"
 )
+# This is made late too, but a program may annotate it, so it is only spared from removal.
 _FIRST_SERVICE = b"/registry/services/specs/default/kubernetes"
 _MADE_FOR_A_GROUP = b"kube-aggregator.kubernetes.io/automanaged"
 _CRDS = b"/registry/apiextensions.k8s.io/customresourcedefinitions/"
@@ -33,16 +35,21 @@ def save(socket_file: Path) -> Contents:
         return _read(etcd)
 
 
-def restore(socket_file: Path, saved: Contents) -> list[str]:
-    """Undo every change since `saved`. Returns the names of the CRDs that had to be written."""
+def restore(socket_file: Path, saved: Contents) -> tuple[list[str], list[str]]:
+    """Undo every change since `saved`. Returns the CRDs that it removed, and that it wrote."""
     with closing(_connect(socket_file)) as etcd:
         current = _read(etcd)
-        for key in current.keys() - saved.keys() - {_FIRST_SERVICE}:
+        added = current.keys() - saved.keys() - {_FIRST_SERVICE}
+        for key in added:
             _call(etcd, "deleterange", key=key)
         changed = [key for key, value in saved.items() if current.get(key) != value]
         for key in changed:
             _call(etcd, "put", key=key, value=saved[key])
-    return [key.removeprefix(_CRDS).decode() for key in changed if key.startswith(_CRDS)]
+    return _crd_names(added), _crd_names(changed)
+
+
+def _crd_names(keys: Iterable[bytes]) -> list[str]:
+    return [key.removeprefix(_CRDS).decode() for key in keys if key.startswith(_CRDS)]
 
 
 def _read(etcd: http.client.HTTPConnection) -> Contents:

@@ -131,6 +131,10 @@ class KopfOperator:
             for resource in insights.watched_resources.copy()
             for namespace in insights.namespaces.copy()
         ]
+        if not self._settings.scanning.disabled:
+            paths.append("/apis/apiextensions.k8s.io/v1/customresourcedefinitions")
+            if None not in insights.namespaces:  # None stands for all of them.
+                paths.append("/api/v1/namespaces")
         return all(self._watches[path] > self._earlier_watches[path] for path in paths)
 
     def _end(self, thread: threading.Thread) -> None:
@@ -188,8 +192,15 @@ class KopfOperator:
 def _keep_logging(undo: ExitStack) -> None:
     """`kopf run` adds a handler to the root logger, sets its level, and silences asyncio."""
     root, asyncio_log = logging.getLogger(), logging.getLogger("asyncio")
+    earlier = list(root.handlers)
+
+    def remove_handler() -> None:
+        for handler in list(root.handlers):
+            if handler not in earlier and _top(type(handler).__module__) == "kopf":
+                root.removeHandler(handler)
+
+    undo.callback(remove_handler)
     undo.callback(root.setLevel, root.level)
-    replace(undo, root, "handlers", list(root.handlers))
     replace(undo, asyncio_log, "handlers", list(asyncio_log.handlers))
     replace(undo, asyncio_log, "propagate", asyncio_log.propagate)
 

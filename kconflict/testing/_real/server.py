@@ -12,9 +12,9 @@ from urllib3._collections import HTTPHeaderDict  # 1.26 has it nowhere else.
 
 from kconflict._address import Address
 from kconflict._json.encode import Json
-from kconflict.testing import _manifests, _rival
+from kconflict.testing import _rival
 from kconflict.testing._http import HttpRequest, HttpResponse
-from kconflict.testing._real import access, etcd
+from kconflict.testing._real import access, crds, etcd
 from kconflict.testing._real.control_plane import ControlPlane
 from kconflict.testing._server import ApiServer
 from kconflict.testing._statuses import StatusError
@@ -104,13 +104,16 @@ class RealApiServer(ApiServer):
         saved = etcd.save(self._etcd_socket)
 
         def restore() -> None:
-            for crd in etcd.restore(self._etcd_socket, saved):
-                self._await_crd(crd)
+            removed, written = etcd.restore(self._etcd_socket, saved)
+            for name in removed:
+                crds.wait_until_gone(self._backdoor, name)
+            for name in written:
+                self._await_crd(name)
 
         return restore
 
     def _await_crd(self, name: str) -> None:
-        _manifests.wait_until_served(self._backdoor, name)
+        crds.wait_until_served(self._backdoor, name)
 
 
 def _has_token(request: HttpRequest) -> bool:
