@@ -18,6 +18,7 @@ def ten_writes(server_class):
         server.load(CONFIG_MAP.manifest("counter"))
         read = client.CoreV1Api(server.api_client()).read_namespaced_config_map
         counter = kconflict.ObjectRef(read, "counter", "default")
+        counter.get()  # The client imports its models on first use.
         began = time.monotonic()
         checked = server.check_conflicts(lambda: [counter.update(increment) for _ in range(10)])
         assert len(checked) == 10

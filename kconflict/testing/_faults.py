@@ -131,7 +131,7 @@ class Faults:
     ) -> tuple[HttpResponse, bool]:
         """The answer to a write, and whether it is to be lost.
 
-        `before_write` is called for each write that `conflict_next` would count.
+        `before_write` is called just before a write to one named object is sent on.
         """
         named = at._replace(name=at.name or request.name_in_body)
         if order := self._take("fail_next", named):
@@ -151,12 +151,13 @@ class Faults:
     def _let_rival_in(
         self, request: HttpRequest, at: Address, before_write: BeforeWrite | None
     ) -> None:
-        is_wanted = before_write or any(one.call == "conflict_next" for one in self._orders)
-        if is_wanted and request.method != "POST" and at.name and self._rival.finds(at):
-            if order := self._take("conflict_next", at):
-                self._rival.write(at, order.edit)
-            if before_write:
-                before_write(request, at)
+        if request.method == "POST" or not at.name:
+            return
+        is_ordered = any(one.call == "conflict_next" for one in self._orders)
+        if is_ordered and self._rival.finds(at) and (order := self._take("conflict_next", at)):
+            self._rival.write(at, order.edit)
+        if before_write:
+            before_write(request, at)
 
     def _take(self, call: str, at: Address) -> _Order | None:
         """The oldest order that is due. Each order that matches counts the write."""

@@ -1,8 +1,11 @@
 """The pytest plugin, in test runs of their own that find it by its entry point."""
 
+import json
 import sys
 
-from tests.support.process import Process
+from tests.support.objects import WIDGET, crd
+from tests.support.process import ROOT, Process
+from tests.test_docs import BLOCK
 
 
 def run_pytest(tmp_path, code, **environment):
@@ -149,3 +152,27 @@ def test_each_clients_default_reaches_this_server_and_no_decoy(program, fake, tm
     assert run.saying("3 passed")
     # kr8s asked the decoy for its version before the tests began.
     assert [request for request in fake.requests if "version" not in request.path] == []
+
+
+OPERATOR = """
+import kopf
+
+@kopf.on.create("widgets")
+def created(patch, **_):
+    patch.status["ready"] = True
+"""
+
+
+def test_the_tests_in_the_manual_pass(program, tmp_path, monkeypatch):
+    program("kube-apiserver")
+    (folder := tmp_path / "project").mkdir()
+    (folder / "crd.yaml").write_text(json.dumps(crd(WIDGET)))
+    (folder / "widget.yaml").write_text(json.dumps(WIDGET.manifest("web")))
+    (folder / "handlers.py").write_text(OPERATOR)
+    (folder / "test_it.py").write_text(
+        "\n".join(BLOCK.findall((ROOT / "docs/testing.md").read_text()))
+    )
+    monkeypatch.chdir(folder)
+    with Process(sys.executable, "-m", "pytest") as run:
+        assert run.popen.wait() == 0
+    assert run.saying("4 passed")

@@ -1,6 +1,5 @@
 """The order of the runs, and what is concluded from them."""
 
-import functools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -102,9 +101,10 @@ class ConflictCheck:
         self, first: ScenarioRun, second: ScenarioRun, fixed: set[str]
     ) -> Iterator[ScenarioRun]:
         in_second = set(map(WriteKeys(fixed).next, second.writes))
-        keys, self._planned = WriteKeys(fixed), len(first.writes)
-        for number, write in enumerate(first.writes, 1):
-            key = keys.next(write)
+        keyed = zip(map(WriteKeys(fixed).next, first.writes), first.writes, strict=True)
+        planned = [(key, write) for key, write in keyed if write.found_its_object]
+        self._planned = len(planned)
+        for number, (key, write) in enumerate(planned, 1):
             what = f"write {number} of {self._planned}, {write.request.method} {write.at}"
             self._show(what)
             # What only one undisturbed run writes counts as noise, so its loss would not show.
@@ -118,9 +118,9 @@ class ConflictCheck:
 
     def _run_undisturbed(self) -> ScenarioRun:
         run = self._run(lambda write: False)
-        if len(run.writes) > _MOST_WRITES:
+        if (count := sum(write.found_its_object for write in run.writes)) > _MOST_WRITES:
             raise ValueError(
-                f"The scenario makes {len(run.writes)} writes, and each needs a run of its own. "
+                f"The scenario makes {count} writes, and each needs a run of its own. "
                 f"Split it into scenarios of at most {_MOST_WRITES} writes."
             )
         return run
@@ -130,9 +130,7 @@ class ConflictCheck:
 
     def _run(self, is_wanted: Callable[[ScenarioWrite], bool]) -> ScenarioRun:
         server = self._server
-        run = ScenarioRun(
-            is_wanted, functools.partial(server.rival.write, edit=self._edit or _label)
-        )
+        run = ScenarioRun(is_wanted, server.rival, self._edit or _label)
         with server.faults.set_aside():
             self.run = run
             try:

@@ -91,7 +91,8 @@ class Finding(NamedTuple):
             f"{at.plural}/{at.subresource}".rstrip("/"), at.name if self.has_fixed_name else None
         )
         earlier = self.run.writes[: self.run.writes.index(self.write)]
-        keywords = aim._replace(skip=sum(aim.matches(one.at) for one in earlier)).as_keywords()
+        skip = sum(one.found_its_object and aim.matches(one.at) for one in earlier)
+        keywords = aim._replace(skip=skip).as_keywords()
         if rival is not None:
             name = getattr(rival, "__name__", "")
             keywords.append(f"rival={name if name.isidentifier() else 'rival'}")

@@ -16,16 +16,21 @@ from kconflict.testing._check.compare import Objects
 from kconflict.testing._check.noise import without_times
 from kconflict.testing._fake.patches import merge
 from kconflict.testing._http import HttpRequest
-from kconflict.testing._rival import RivalEdit
+from kconflict.testing._rival import Edit, Rival, RivalEdit
 
 
 @dataclasses.dataclass(eq=False)
 class ScenarioWrite:
-    """This is a request that would change or delete an object that exists."""
+    """This is a request that would change or delete one object."""
 
     request: HttpRequest
     at: Address
     status: int = 0  # This is the code of its answer, once it has one.
+
+    @property
+    def found_its_object(self) -> bool:
+        """The answer tells, which saves a read before every write."""
+        return self.status not in (201, 404)
 
     @property
     def target(self) -> str:
@@ -66,16 +71,15 @@ class WriteKeys:
 class ScenarioRun:
     """This is the record of one run, which the server's threads fill in while it lasts.
 
-    `let_rival_in` is called before the first write for which `is_wanted` is true.
+    The rival makes its `edit` before the first write for which `is_wanted` is true.
     """
 
     def __init__(
-        self,
-        is_wanted: Callable[[ScenarioWrite], bool],
-        let_rival_in: Callable[[Address], RivalEdit | None],
+        self, is_wanted: Callable[[ScenarioWrite], bool], rival: Rival, edit: Edit
     ) -> None:
         self._is_wanted = is_wanted
-        self._let_rival_in = let_rival_in
+        self._rival = rival
+        self._edit = edit
         self._lock = threading.Lock()
         self.writes: list[ScenarioWrite] = []
         self.disturbed: ScenarioWrite | None = None  # The rival got in before this write.
@@ -101,10 +105,10 @@ class ScenarioRun:
         write = ScenarioWrite(request, at)
         with self._lock:
             self.writes.append(write)
-            if self.disturbed or not self._is_wanted(write):
+            if self.disturbed or not self._is_wanted(write) or not self._rival.finds(at):
                 return
             self.disturbed = write
-        self.rival_edit = self._let_rival_in(at)
+        self.rival_edit = self._rival.write(at, self._edit)
 
     def note_answer(self, request: HttpRequest, at: Address, status: int) -> None:
         with self._lock:
