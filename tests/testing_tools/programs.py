@@ -256,6 +256,7 @@ def copies_labels(api):
     labels = api.get(MAP)["metadata"].get("labels", {})
     env = [{"name": key.upper().replace("-", "_"), "value": v} for key, v in labels.items()]
     free = {"template": {"metadata": {"labels": labels}}, "env": env, "text": json.dumps(labels)}
+    free["args"] = ["-v", "--labels=" + ",".join(f"{key}={v}" for key, v in labels.items())]
     api.create(WIDGETS, WIDGET.manifest("child", labels=labels) | {"spec": {"free": free}})
 
 

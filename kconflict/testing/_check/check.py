@@ -11,7 +11,7 @@ from kconflict.testing._activity import Activity
 from kconflict.testing._check.compare import Comparison, Difference, Objects
 from kconflict.testing._check.findings import Finding
 from kconflict.testing._check.line_up import Version
-from kconflict.testing._check.noise import RIVAL_LABEL
+from kconflict.testing._check.noise import CRDS, RIVAL_LABEL
 from kconflict.testing._check.run import ScenarioRun, ScenarioWrite, WriteKey, WriteKeys
 from kconflict.testing._fake.patches import merge
 from kconflict.testing._faults import Faults, check_rival
@@ -19,6 +19,8 @@ from kconflict.testing._http import Backdoor
 from kconflict.testing._rival import Edit, Rival, RivalEdit
 
 _MOST_WRITES = 200
+_CRD_CLEANUP = "customresourcecleanup.apiextensions.k8s.io"
+_CRD_GOES_WITHIN = 10  # It never goes if one of its objects has a finalizer.
 _SLOW = 3  # Progress is shown after this many seconds, and no more often.
 
 
@@ -136,6 +138,7 @@ class ConflictCheck:
             try:
                 run.execute(self._scenario)
                 server.activity.wait_until_idle()
+                self._let_deleted_crds_go(run)
                 server.faults.raise_rival_error()
                 if run.disturbed is None:
                     if run.error:
@@ -149,6 +152,14 @@ class ConflictCheck:
         for name in self._resources.keys() - self._initial.keys():
             self._initial[name] = self._list(self._resources[name])
         return run
+
+    def _let_deleted_crds_go(self, run: ScenarioRun) -> None:
+        """A real server deletes their objects afterwards, and would delete restored ones too."""
+        deadline = time.monotonic() + _CRD_GOES_WITHIN
+        while (at := run.resources.get(CRDS)) and time.monotonic() < deadline:
+            if not any(_CRD_CLEANUP in c["metadata"].get("finalizers", ()) for c in self._list(at)):
+                return
+            time.sleep(0.02)
 
     def _list(self, at: Address) -> list[Json]:
         code, answer = self._server.backdoor.ask("GET", at._replace(namespace=None).collection_path)

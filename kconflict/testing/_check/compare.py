@@ -52,9 +52,10 @@ class Comparison:
         self._ignore = ignore
         self._was_replaced = was_replaced  # A PUT went through over the rival's edit.
         self._uids = {item["metadata"].get("uid") for v in Version for item in self._all(v)}
-        self._generation_moved = _generations(self._all(FIRST)) != _generations(
-            self._all(DISTURBED)
-        ) or bool(edit and _generations([edit.before]) != _generations([edit.after]))
+        # If a generation has moved, every `observedGeneration` may rightly differ too.
+        pairs = [(self._all(FIRST), self._all(DISTURBED))]
+        pairs += [([edit.before], [edit.after])] if edit else []
+        self._generation_moved = any(_generations(a) != _generations(b) for a, b in pairs)
         self._rivals_words = noise.words_of_rival(edit, self._all(FIRST)) if edit else []
 
     def differences(self) -> Iterator[Difference]:
@@ -147,14 +148,10 @@ class Comparison:
             # The program sets this field when it is undisturbed, and now has not.
             is_lost = first is not ABSENT and not same(first, before) and not same(first, after)
             return Fate.CHANGED if is_lost else None
+        if disturbed is ABSENT and before is ABSENT:
+            return Fate.RIVAL_UNDONE
         if disturbed is ABSENT:
-            return (
-                Fate.RIVAL_UNDONE
-                if before is ABSENT
-                else Fate.MISSING
-                if first is not ABSENT
-                else None
-            )
+            return None if first is ABSENT else Fate.MISSING
         as_without_rival = same(disturbed, first) and (same(first, before) or self._was_replaced)
         return Fate.RIVAL_UNDONE if as_without_rival else None
 

@@ -3,6 +3,7 @@
 A list's order does not count, and a name or a key may be generated anew in each run.
 """
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from enum import Enum, auto
@@ -35,7 +36,7 @@ Row = dict[Version, Part]  # This is one part, in each version that has it.
 
 
 def line_up(parts: dict[Version, list[Part]], is_copy: Callable[[Part], bool]) -> list[Row]:
-    """`is_copy` tells a part that stems from the rival, and so stands in for no other."""
+    """`is_copy` tells a part that stems from the rival, and must not hide a missing one."""
     rows: list[Row] = []
     # The rival met a part that was not finished yet. What it became says more about which it is.
     became = {one.identity: one.value for one in parts.get(Version.DISTURBED, ()) if one.identity}
@@ -44,13 +45,9 @@ def line_up(parts: dict[Version, list[Part]], is_copy: Callable[[Part], bool]) -
         left = _place_equal(rows, version, left, lambda part: (part.identity, part.content))
         left = _place_equal(rows, version, left, lambda part: part.identity)
         copies = [part for part in left if version is Version.DISTURBED and is_copy(part)]
-        others = [part for part in left if part not in copies]
-        left = _place_similar(
-            rows, version, others, became if version is Version.BEFORE_RIVAL else {}
-        )
-        left += _place_similar(
-            [row for row in rows if Version.FIRST not in row], version, copies, {}
-        )
+        looks = became if version is Version.BEFORE_RIVAL else {}
+        left = _place_similar(rows, version, [part for part in left if part not in copies], looks)
+        left += _place_copies(rows, copies)
         rows += [{version: part} for part in left]
     if any((Version.FIRST in row) != (Version.SECOND in row) for row in rows):
         # The number of parts varies by itself, so one more means nothing.
@@ -99,6 +96,23 @@ def _place_similar(
         if index in left and version not in free[place]:
             free[place][version] = left.pop(index)
     return list(left.values())
+
+
+def _place_copies(rows: list[Row], copies: list[Part]) -> list[Part]:
+    """A copy is the rival's own part, edited; or one of the program's that has only grown."""
+    rivals = [row for row in rows if Version.FIRST not in row]
+    left = []
+    for part in _place_similar(rivals, Version.DISTURBED, copies, {}):
+        free = (row for row in rows if Version.FIRST in row and Version.DISTURBED not in row)
+        if row := next((one for one in free if _words(one[Version.FIRST]) <= _words(part)), None):
+            row[Version.DISTURBED] = part
+        else:
+            left.append(part)
+    return left
+
+
+def _words(part: Part) -> set[str]:
+    return set(re.findall(r"\w+", f"{part.identity} {part.content}"))
 
 
 def _may_belong(part: Part, version: Version, row: Row, *, resembles: bool) -> bool:

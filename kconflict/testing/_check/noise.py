@@ -13,6 +13,7 @@ from kconflict.testing._rival import RivalEdit
 
 # The default rival adds this label. It disturbs least: an annotation moves some generations.
 RIVAL_LABEL = "kconflict-rival"
+CRDS = "customresourcedefinitions.apiextensions.k8s.io"
 
 _LEFT_OUT = (
     "/apiVersion",
@@ -43,7 +44,7 @@ _TIME = re.compile(
     # As in 2030-01-31T23:59:59.5Z, and in 20300131-2359 where a name must do without colons.
     rf"(?<!\d)20\d\d-?[01]\d-?[0-3]\d[Tt _-]?[0-2]\d(?:[:.-]?[0-5]\d){{1,2}}(?:[.,]?\d+)?{_ZONE}"
     # A time of day, in any other form of date. A MAC address has more colons.
-    rf"|(?<![\w:])[0-2]?\d:[0-5]\d:[0-5]\d(?![\w:])(?:[.,]\d+)?{_ZONE}"
+    rf"|(?<!\d)(?<![\da-f]{{2}}:)[0-2]?\d:[0-5]\d:[0-5]\d(?![\d:])(?:[.,]\d+)?{_ZONE}"
 )
 # Seconds since 1970, or thousandths, millionths or billionths of them.
 _EPOCH = re.compile(r"(?<![\d.])(\d{10})(?:\d{3}){0,3}(?:\.\d+)?(?!\d)")
@@ -72,11 +73,10 @@ def is_from_the_server(resource: str, pointer: str) -> bool:
 
 def comparable(resource: str, item: Json, ignore: Iterable[str]) -> Json:
     """An object without the fields that the server or kopf keeps, and without those ignored."""
-    is_crd = resource == "customresourcedefinitions.apiextensions.k8s.io"
     result = _without_kopfs_keys(item)
     if resource == "secrets":  # So that a time, or a copy of the rival's label, shows as one.
         result["data"] = {k: _decoded(v) for k, v in (result.get("data") or {}).items()} or None
-    for pointer in (*_LEFT_OUT, *ignore, *(["/status"] if is_crd else [])):
+    for pointer in (*_LEFT_OUT, *ignore, *(["/status"] if resource == CRDS else [])):
         result = _without(result, steps(pointer))
     return {key: value for key, value in result.items() if value != {}}
 
