@@ -8,8 +8,8 @@ from typing import Any
 
 from kconflict._address import Address, api_path, usual_plural
 from kconflict._json.encode import Json, to_json
-from kconflict.testing._fake.patches import merge
 from kconflict.testing._http import Backdoor, blamed_fields
+from kconflict.testing._patches import merge
 
 Manifest = Mapping[str, Any] | str | os.PathLike[str]
 

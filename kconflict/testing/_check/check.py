@@ -13,9 +13,9 @@ from kconflict.testing._check.findings import Finding
 from kconflict.testing._check.line_up import Version
 from kconflict.testing._check.noise import CRDS, RIVAL_LABEL
 from kconflict.testing._check.run import ScenarioRun, ScenarioWrite, WriteKey, WriteKeys
-from kconflict.testing._fake.patches import merge
 from kconflict.testing._faults import Faults, check_rival
 from kconflict.testing._http import Backdoor
+from kconflict.testing._patches import merge
 from kconflict.testing._rival import Edit, Rival, RivalEdit
 
 _MOST_WRITES = 200

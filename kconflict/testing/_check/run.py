@@ -14,8 +14,8 @@ from kconflict._json.encode import Json
 from kconflict.testing._activity import is_routine
 from kconflict.testing._check.compare import Objects
 from kconflict.testing._check.noise import without_times
-from kconflict.testing._fake.patches import merge
 from kconflict.testing._http import HttpRequest
+from kconflict.testing._patches import merge
 from kconflict.testing._rival import Edit, Rival, RivalEdit
 
 

@@ -11,11 +11,11 @@ from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing import _statuses
 from kconflict.testing._fake import scale
-from kconflict.testing._fake.patches import apply_patch, merge
 from kconflict.testing._fake.selectors import selector
 from kconflict.testing._fake.store import FakeStore
 from kconflict.testing._http import HttpRequest, HttpResponse
 from kconflict.testing._kinds import address_in
+from kconflict.testing._patches import apply_patch, merge
 from kconflict.testing._rival import Rival
 from kconflict.testing._server import ApiServer
 
