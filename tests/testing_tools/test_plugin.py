@@ -79,7 +79,7 @@ def test_afterwards():
 def test_each_test_gets_an_empty_server_and_an_unspent_fault_fails(program, tmp_path):
     program("kube-apiserver")
     run = run_pytest(tmp_path, FAULTS)
-    assert run.saying("6 failed, 3 passed in")
+    assert (bool(run.saying("6 failed, 3 passed")), run.saying("ERROR")) == (True, [])
     failed = "\n".join(run.saying("FAILED"))
     assert failed.count('conflict_next(resource="configmap") and fail_next(403, skip=1)') == 2
     assert (failed.count("assert 1 == 2"), failed.count("ZeroDivisionError")) == (2, 2)

@@ -65,7 +65,15 @@ class KopfOperator:
         self._registry = kopf.OperatorRegistry()
         self._insights = Insights()  # kopf notes in this what it is going to watch.
         self._settings = kopf.OperatorSettings()
-        self._settings.queueing.error_delays = [_BACKOFF] * _QUICK_RETRIES + [1, 2, 4, 8, 60]
+        # These delays follow a failure of kopf's own patch. Their section has been renamed.
+        section = "queueing" if hasattr(self._settings, "queueing") else "batching"
+        getattr(self._settings, section).error_delays = [_BACKOFF] * _QUICK_RETRIES + [
+            1,
+            2,
+            4,
+            8,
+            60,
+        ]
         # After a crash, kopf would kill the whole process.
         self._settings.process.ultimate_exiting_timeout = None
         self._hide_rivals_label()
