@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from kconflict import _checks
@@ -50,31 +50,36 @@ class Activity:
         """Let a write end whose client did not wait for it, before the objects are looked at."""
         with self._changed:
             if not self._changed.wait_for(lambda: not self._under_way, _LONGEST_WRITE):
-                raise TimeoutError(self._describe(_LONGEST_WRITE))
+                raise _not_quiet(_LONGEST_WRITE, self._under_way)
 
     def wait_until_quiet(self, seconds: float, timeout: float) -> None:
         _checks.seconds("seconds", seconds)
         _checks.seconds("timeout", timeout)
-        if timeout < seconds:
-            raise ValueError(f"timeout must be at least seconds, which is {seconds}.")
         # Time before the call does not count: the program may not have begun to react.
         began = time.monotonic()
         deadline = began + timeout
         with self._changed:
             while True:
                 now = time.monotonic()
-                self._ended_at = {k: at for k, at in self._ended_at.items() if at > now - seconds}
-                quiet_at = max([began, *self._ended_at.values()]) + seconds
-                if now >= quiet_at and not self._under_way:
-                    return
-                if now >= deadline:
-                    raise TimeoutError(self._describe(timeout))
-                self._changed.wait((deadline if self._under_way else min(quiet_at, deadline)) - now)
+                since = max(began, now - seconds)
+                recent = {what: at for what, at in self._ended_at.items() if at > since}
+                quiet_at = max([began, *recent.values()]) + seconds
+                if not (recent or self._under_way):
+                    if now >= quiet_at:
+                        return
+                    self._changed.wait(quiet_at - now)
+                elif now < deadline:
+                    self._changed.wait(
+                        min(seconds if self._under_way else quiet_at - now, deadline - now)
+                    )
+                else:
+                    raise _not_quiet(timeout, {*self._under_way, *recent})
 
-    def _describe(self, timeout: float) -> str:
-        busy = sorted({*self._under_way, *self._ended_at})
-        more = f" and {len(busy) - 10} more" if len(busy) > 10 else ""
-        return (
-            f"The server was not quiet within {timeout:g} s, because of {', '.join(busy[:10])}"
-            f"{more}. Look for a handler that keeps failing, or a write that sets itself off again."
-        )
+
+def _not_quiet(timeout: float, busy: Iterable[str]) -> TimeoutError:
+    names = sorted(busy)
+    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+    return TimeoutError(
+        f"The server was not quiet within {timeout:g} s, because of {', '.join(names[:10])}"
+        f"{more}. Look for a handler that keeps failing, or a write that sets itself off again."
+    )

@@ -142,7 +142,8 @@ class ApiServer(ABC):
     def wait_until_quiet(self, seconds: float = 1, timeout: float = 60) -> None:
         """Wait until nothing has been written for `seconds`, Events and Leases aside.
 
-        The time counts from this call. It also waits while `run_kopf` is handling an event.
+        The time counts from this call. It also waits while `run_kopf` is handling an event. In
+        `check_conflicts`, it waits up to 5 s for the write that the rival upset to come again.
 
         Raises:
             TimeoutError: It was not quiet within `timeout`. The message names what is written.
@@ -150,6 +151,8 @@ class ApiServer(ABC):
         """
         self._running()
         self._activity.wait_until_quiet(seconds, timeout)
+        if (run := self._check and self._check.run) and run.wait_for_late_retry():
+            self._activity.wait_until_quiet(seconds, timeout)
 
     def check_conflicts(
         self,

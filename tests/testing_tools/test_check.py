@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 
 import pytest
@@ -142,6 +143,15 @@ def test_a_scenario_may_start_a_process(server, api):
     assert "raised CalledProcessError" in failure(
         server, lambda: subprocess.run(command, check=True)
     )
+
+
+def test_a_retry_may_come_after_a_pause_that_looks_quiet(fake, fake_api):
+    def scenario():
+        if fake_api.try_edit(MAP, add_one) == 409:
+            threading.Timer(0.3, fake_api.edit, [MAP, add_one]).start()
+        fake.wait_until_quiet(0.01)
+
+    assert len(fake.check_conflicts(scenario)) == 1
 
 
 def test_ignore_leaves_out_a_field_and_nothing_else(fake, fake_api):

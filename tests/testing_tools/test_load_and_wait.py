@@ -103,7 +103,7 @@ def test_a_bad_file_loads_nothing_and_is_not_quoted(fake, tmp_path, text, messag
         (lambda s: s.load("kind: Pod\n"), ValueError, "path of a YAML file"),
         (lambda s: s.load("missing.yaml"), FileNotFoundError, "missing.yaml"),
         (lambda s: s.wait_until_quiet(0), ValueError, "more than 0"),
-        (lambda s: s.wait_until_quiet(2, timeout=1), ValueError, "at least seconds"),
+        (lambda s: s.wait_until_quiet(timeout=None), TypeError, "number of seconds"),
         (lambda s: s.run_kopf("operator.py"), RuntimeError, "needs the real server"),
     ],
 )
@@ -132,7 +132,7 @@ def test_the_timeout_names_what_is_written_and_a_lease_is_not_that(fake):
         Thing(Rest(fake.url), k, "default", "a").create() for k in (CONFIG_MAP, LEASE)
     )
     with write_under_way(fake, lease):
-        fake.wait_until_quiet(0.01)
+        fake.wait_until_quiet(0.02, timeout=0.01)
         with write_under_way(fake, counter), pytest.raises(TimeoutError) as caught:
             fake.wait_until_quiet(0.01, timeout=0.1)
     assert 'because of writes to configmaps "default/a".' in str(caught.value)

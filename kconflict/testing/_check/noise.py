@@ -47,7 +47,7 @@ _TIME = re.compile(
     rf"|(?<!\d)(?<![\da-f]{{2}}:)[0-2]?\d:[0-5]\d:[0-5]\d(?![\d:])(?:[.,]\d+)?{_ZONE}"
 )
 # Seconds since 1970, or thousandths, millionths or billionths of them.
-_EPOCH = re.compile(r"(?<![\d.])(\d{10})(?:\d{3}){0,3}(?:\.\d+)?(?!\d)")
+_EPOCH = re.compile(r"(?<!\d)(?<!\d\.)(\d{10})(?:\d{3}){0,3}(?:\.\d+)?(?!\d)")
 _NEAR_NOW = 400 * 24 * 3600
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 

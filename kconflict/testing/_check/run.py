@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import threading
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,8 @@ from kconflict.testing._check.noise import without_times
 from kconflict.testing._http import HttpRequest
 from kconflict.testing._patches import merge
 from kconflict.testing._rival import Edit, Rival, RivalEdit
+
+_RETRY_WITHIN = 5  # A program has this many seconds to repeat the write that was refused.
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,6 +84,8 @@ class ScenarioRun:
         self._rival = rival
         self._edit = edit
         self._lock = threading.Lock()
+        self._retried = threading.Event()
+        self._retry_due: float | None = None  # This is set once the disturbed write is refused.
         self.writes: list[ScenarioWrite] = []
         self.disturbed: ScenarioWrite | None = None  # The rival got in before this write.
         self.rival_edit: RivalEdit | None = None
@@ -118,6 +123,18 @@ class ScenarioRun:
                 if write.request is request:
                     write.status = status
                     break
+            if not self.disturbed or self.disturbed.at != at:
+                return
+            if status >= 300 and request is self.disturbed.request:
+                self._retry_due = time.monotonic() + _RETRY_WITHIN
+            elif status < 300 and self._retry_due:
+                self._retried.set()
+
+    def wait_for_late_retry(self) -> bool:
+        """Whether one came. A program that backs off is quiet for a while, and yet not done."""
+        if self._retry_due is None or self._retried.is_set():
+            return False
+        return self._retried.wait(self._retry_due - time.monotonic())
 
     def note_load(self, at: Address, manifest: Json) -> None:
         with self._lock:
