@@ -9,7 +9,7 @@ from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing._activity import Activity
 from kconflict.testing._check.compare import Comparison, Difference, Objects
-from kconflict.testing._check.findings import Finding
+from kconflict.testing._check.findings import ConflictFinding
 from kconflict.testing._check.line_up import Version
 from kconflict.testing._check.noise import CRDS, RIVAL_LABEL
 from kconflict.testing._check.run import ScenarioRun, ScenarioWrite, WriteKey, WriteKeys
@@ -58,7 +58,7 @@ class ConflictCheck:
         self._shown_at = time.monotonic()
         self.run: ScenarioRun | None = None  # This one is under way.
         self.checked: list[ScenarioWrite] = []
-        self.findings: list[Finding] = []
+        self.findings: list[ConflictFinding] = []
 
     def execute(self) -> None:
         first = self._run_undisturbed()
@@ -75,7 +75,7 @@ class ConflictCheck:
                 differences = [one for one in found[0] if all(one in each for each in found)]
                 if run.error or differences:
                     is_fixed = write.target in fixed and write.target == str(write.at)
-                    self.findings.append(Finding(write, run, differences, is_fixed))
+                    self.findings.append(ConflictFinding(write, run, differences, is_fixed))
 
     def failure(self) -> str | None:
         """The message for the test, unless all is well."""

@@ -19,7 +19,7 @@ _ADD_LABEL = (
 )
 
 
-class Finding(NamedTuple):
+class ConflictFinding(NamedTuple):
     """A finding is a write whose run raised, or ended differently, with a rival before it."""
 
     write: ScenarioWrite
