@@ -86,6 +86,7 @@ _refusals = BoundedMap[int, _Refusal](1000)  # By the id of the response's heade
 _histories = weakref.WeakValueDictionary[Hashable, _History]()  # Each lives with its refusals.
 
 
+@functools.lru_cache(maxsize=64)
 def server_of(url: str) -> str:
     """One spelling for a server's URL, whichever client it comes from."""
     return _SCHEME_AND_DEFAULT_PORT.sub("", url.lower()).rstrip("/")
