@@ -204,6 +204,11 @@ def test_a_write_that_does_not_come_again_is_not_checked(fake, fake_api, runs_wi
     assert '"default/b", did not come again' in capsys.readouterr().err
 
 
+def test_writes_that_never_go_through_are_a_failure(server, api):
+    message = failure(server, lambda: api.send("PATCH", MAP, {}, "application/json"))
+    assert "refused each one even without a rival, with 415" in message
+
+
 def test_too_many_writes_are_refused_after_one_run(fake, fake_api):
     with pytest.raises(ValueError, match=r"201 writes.*Split"):
         fake.check_conflicts(lambda: [fake_api.merge(MAP, {}) for _ in range(201)])

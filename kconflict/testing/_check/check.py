@@ -55,6 +55,7 @@ class ConflictCheck:
         self._initial: Objects = {}  # They held these objects before any run.
         self._restore = server.checkpoint()
         self._planned = 0  # The first run made this many writes.
+        self._refusals: list[int] = []  # If none of them went through, they got these codes.
         self._shown_at = time.monotonic()
         self.run: ScenarioRun | None = None  # This one is under way.
         self.checked: list[ScenarioWrite] = []
@@ -86,6 +87,11 @@ class ConflictCheck:
             )
             described = (finding.describe(self._edit) for finding in self.findings)
             return "\n\n".join([head, *(f"{n}. {text}" for n, text in enumerate(described, 1))])
+        if self._refusals:
+            return (
+                "No write was checked, as the server refused each one even without a rival, with "
+                f"{' or '.join(map(str, self._refusals))}. `requests` lists them."
+            )
         if self.checked:
             return None
         if self._planned:
@@ -106,6 +112,8 @@ class ConflictCheck:
         keyed = zip(map(WriteKeys(fixed).next, first.writes), first.writes, strict=True)
         planned = [(key, write) for key, write in keyed if write.found_its_object]
         self._planned = len(planned)
+        if all(write.status >= 300 for _, write in planned):
+            self._refusals = sorted({write.status for _, write in planned})
         for number, (key, write) in enumerate(planned, 1):
             what = f"write {number} of {self._planned}, {write.request.method} {write.at}"
             self._show(what)
