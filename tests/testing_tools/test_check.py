@@ -11,7 +11,7 @@ import pytest
 from kubernetes import client
 
 import kconflict
-from tests.support.objects import CONFIG_MAP, CRDS, WIDGET, crd, increment
+from tests.support.objects import CONFIG_MAP, CRDS, SECRET, WIDGET, crd, increment
 from tests.support.private import conflict_check
 from tests.testing_tools import programs
 from tests.testing_tools.programs import MAP, MAPS, WEB, Api, add_one
@@ -176,6 +176,16 @@ def test_what_the_scenario_loads_over_the_rivals_edit_is_not_lost(fake, fake_api
         fake.load(WIDGET.manifest("web") | {"spec": {"free": {"items": ["three"]}}})
 
     assert len(fake.check_conflicts(scenario, rival=programs.add_item)) == 1
+
+
+def test_a_secret_that_keeps_its_loaded_string_data_is_found(server, api):
+    def scenario():
+        server.load(SECRET.manifest("db") | {"stringData": {"password": "placeholder"}})
+        new = {"password": f"random-{next(runs)}"}
+        api.try_edit(f"{programs.SECRETS}/db", lambda secret: secret.update(stringData=new))
+
+    runs = itertools.count()
+    assert '"default/db": /data/password is changed' in failure(server, scenario)
 
 
 def test_no_write_is_a_failure(server, api):

@@ -1,6 +1,7 @@
 """One run of a scenario: which writes it makes, and the rival getting in before one of them."""
 
 import asyncio
+import base64
 import dataclasses
 import threading
 import time
@@ -137,6 +138,8 @@ class ScenarioRun:
         return self._retried.wait(self._retry_due - time.monotonic())
 
     def note_load(self, at: Address, manifest: Json) -> None:
+        if at.resource == "secrets":
+            manifest = _as_stored(manifest)
         with self._lock:
             self._note_resource(at)
             self.loads.append((at, manifest))
@@ -147,6 +150,16 @@ class ScenarioRun:
     def _note_resource(self, at: Address) -> None:
         if not is_routine(at.resource):
             self.resources.setdefault(at.resource, at)
+
+
+def _as_stored(secret: Json) -> Json:
+    """The server moves a Secret's `stringData` into its `data`."""
+    data = {
+        key: base64.b64encode(text.encode()).decode()
+        for key, text in (secret.get("stringData") or {}).items()
+        if isinstance(text, str)
+    }
+    return merge(secret, {"stringData": None, "data": data}) if data else secret
 
 
 def _await(awaitable: Awaitable[object]) -> None:
