@@ -87,6 +87,17 @@ def test_the_call_that_repeats_a_lost_update_has_the_rival(fake, fake_api):
     assert "labels" in fake_api.merge(MAP, {})["metadata"]
 
 
+def test_the_call_that_repeats_a_failed_test_of_the_labels_has_the_rival(fake, fake_api):
+    def scenario():
+        test = {"op": "test", "path": "/metadata/labels", "value": {"app": "web"}}
+        return fake_api.send("PATCH", MAP, [test, add], programs.JSON_PATCH).code
+
+    add = {"op": "add", "path": "/data/new", "value": "1"}
+    fake.load(CONFIG_MAP.manifest("a", labels={"app": "web"}))
+    eval("fake." + failure(fake, scenario).rpartition("scenario: ")[2])
+    assert scenario() == 422
+
+
 def test_the_server_is_put_back_exactly_also_after_an_error(server, api):
     def everything():
         paths = (MAPS, programs.WIDGETS, programs.SERVICES, CRDS, "/api/v1/namespaces")

@@ -96,7 +96,7 @@ class ConflictFinding(NamedTuple):
         if rival is not None:
             name = getattr(rival, "__name__", "")
             keywords.append(f"rival={name if name.isidentifier() else 'rival'}")
-        elif self.write.status < 300 or any(d.fate is Fate.RIVAL_UNDONE for d in self.differences):
+        elif self.write.status != 409 or any(d.fate is Fate.RIVAL_UNDONE for d in self.differences):
             keywords.append(f"rival={_ADD_LABEL}")  # A new version alone would not show it.
         return f"conflict_next({', '.join(keywords)})"
 
