@@ -156,6 +156,12 @@ def drops_times(api):
     api.try_edit(MAP, data(at=now(), new=now()))
 
 
+@faulty("/data/version is changed")
+def drops_a_version_that_looks_like_a_time(api):
+    api.put_data("child", version="1.2.3-1000")
+    api.try_edit(f"{MAPS}/child", data(version="1.2.3-1001"))
+
+
 @faulty("/data/token is changed")
 def drops_a_random_value(api):
     api.try_edit(MAP, data(token=uuid.uuid4().hex))
@@ -224,6 +230,8 @@ def writes_times_that_only_the_rivals_run_changes(api):
     def stamp(item):
         at = start + datetime.timedelta(seconds=7 * ("labels" in item["metadata"]))
         times = [at.isoformat(), f"since {at}.", at.ctime(), f"{at:%Y%m%d-%H%M%S}"]
+        later = start + (at - start) * 60
+        times += [f"{at:%Y_%m_%d_%H_%M_%S}", f"{later:%d.%m.%Y %H:%M}", f"{later:%m/%d/%y, %H:%M}"]
         item["spec"]["free"].update(times=times, seconds=int(at.timestamp()))
         item["spec"]["free"]["by_time"] = {f"{at.timestamp() * 1000:.0f}": json.dumps(times)}
         made.update(name=f"backup-{at.timestamp():.0f}", at=at.isoformat().encode())

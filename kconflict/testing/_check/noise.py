@@ -1,6 +1,7 @@
 """What may differ between two runs of a sound program."""
 
 import base64
+import datetime
 import re
 import time
 from collections.abc import Iterable, Iterator
@@ -46,6 +47,11 @@ _TIME = re.compile(
     # A time of day, in any other form of date. A MAC address has more colons.
     rf"|(?<!\d)(?<![\da-f]{{2}}:)[0-2]?\d:[0-5]\d:[0-5]\d(?![\d:])(?:[.,]\d+)?{_ZONE}"
 )
+# As in 31.01.2030 23:59 and 2030_01_31_23_59_59. A version can look the same, so this is taken
+# for a time only if its date is about today.
+_LOOSE_TIME = re.compile(
+    r"(?<!\d)(\d{1,4})[-/._](\d\d?)[-/._](\d{1,4}),?[Tt _.-][0-2]?\d(?:[:._-]?[0-5]\d){1,2}(?!\d)"
+)
 # Seconds since 1970, or thousandths, millionths or billionths of them.
 _EPOCH = re.compile(r"(?<!\d)(?<!\d\.)(\d{10})(?:\d{3}){0,3}(?:\.\d+)?(?!\d)")
 _NEAR_NOW = 400 * 24 * 3600
@@ -58,7 +64,14 @@ def without_times(text: str) -> str:
     def mask_if_near(match: re.Match[str]) -> str:
         return "<time>" if abs(int(match[1]) - time.time()) < _NEAR_NOW else match[0]
 
-    return _TIME.sub("<time>", _EPOCH.sub(mask_if_near, text))
+    return _LOOSE_TIME.sub(_mask_if_today, _TIME.sub("<time>", _EPOCH.sub(mask_if_near, text)))
+
+
+def _mask_if_today(match: re.Match[str]) -> str:
+    today = datetime.datetime.now(datetime.UTC)
+    days = [today + datetime.timedelta(days=away) for away in (-1, 0, 1)]  # In any time zone.
+    dates = [sorted([year, d.month, d.day]) for d in days for year in (d.year, d.year % 100)]
+    return "<time>" if sorted(map(int, match.groups())) in dates else match[0]
 
 
 def without_uids(text: str, uids: set[str]) -> str:
