@@ -6,7 +6,7 @@ from kconflict._clients.base import ClientLibrary, ErrorAnswer, lineage
 
 
 class KopfClient(ClientLibrary):
-    """This is how to read kopf's errors. It has no seam, as kopf's own requests retry nothing."""
+    """This is how to read kopf's errors. Its own requests retry nothing, so none is watched."""
 
     packages = ("kopf",)
     http_libraries = ("aiohttp",)

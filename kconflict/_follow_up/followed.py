@@ -54,7 +54,7 @@ class FollowedObject:
     # a logged 409 that has failed no run so far. Most entries have one, so a set would be wasteful.
     owed: tuple[Hashable, ...] = ()
     announced: tuple[Hashable, ...] = ()  # Those of the runs that a next process would take up.
-    logged: int = 1  # How many of its conflicts were.
+    logged: int = 1  # How many of its conflicts were logged.
     unlogged: int = 0  # How many 409s it has met since the last record.
     is_swallowed: bool = False  # The last 409 was not logged, and has failed no run.
     is_create: bool = False  # One of its conflicts refused a create.

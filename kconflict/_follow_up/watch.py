@@ -1,6 +1,6 @@
 """Keep a wrapper around each client's seam, and one around kopf's handlers.
 
-The wrappers only look, and they import nothing.
+The wrappers import nothing. They only look, unless `kconflict.kopf.install()` adjusts handlers.
 """
 
 import functools

@@ -31,7 +31,7 @@ class DowngradeConflicts:
     Args:
         level: `"debug"`, `"info"` or `"warning"`.
         match_text: Also recognise a conflict of which the event has only the text.
-        escalation: When endless conflicts stay errors. None turns that off.
+        escalation: When endless conflicts stay errors. None leaves that to the follow-up.
         retry_within: Seconds after which a downgraded conflict with no retry is reported. None
             turns that off.
 

@@ -25,7 +25,7 @@ class ConflictFilter(logging.Filter):
     Args:
         level: `"debug"`, `"info"` or `"warning"`.
         match_text: Also recognise a conflict of which the record has only the text.
-        escalation: When endless conflicts stay errors. None turns that off.
+        escalation: When endless conflicts stay errors. None leaves that to the follow-up.
         retry_within: Seconds after which a downgraded conflict with no retry is reported. None
             turns that off.
 
@@ -115,7 +115,7 @@ def _decide(
     return call.decision
 
 
-# The filter that kconflict attaches by itself. To import it is not yet to watch any client.
+# The filter that kconflict attaches by itself. With `retry_within`, making it would wrap clients.
 _default_filter = ConflictFilter(retry_within=None)
 _default_filter._policy = DEFAULT_POLICY
 _lock = Lock()
