@@ -1,5 +1,6 @@
 """A real `kopf run` on the real server, with Event posting on."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -30,6 +31,7 @@ REAL = [
     "real_index",
     "real-admission",
 ]
+LAST_HANDLED = "kopf.zalando.org/last-handled-configuration"
 EXAMPLE = ROOT / "examples" / "kopf_operator"
 
 
@@ -174,8 +176,16 @@ def test_example_reaches_each_phase_against_a_rival(
         def versions():
             return deployment.metadata["generation"], service.metadata["resourceVersion"]
 
+        def kopf_has_caught_up():
+            """It records what it has handled in a write of its own, after the handler's."""
+            item = service.get()
+            last = json.loads(item["metadata"]["annotations"][LAST_HANDLED])
+            handled = last["spec"], last.get("metadata", {}).get("labels")
+            return handled == (item["spec"], item["metadata"].get("labels"))
+
         relay.choose_fault = lambda method, path: None
         handled_a_deployment_event()
+        eventually(kopf_has_caught_up)
         settled, reports = versions(), len(run.saying("event=Reconciled"))
         for _ in range(3):
             handled_a_deployment_event()
