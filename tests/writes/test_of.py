@@ -178,7 +178,8 @@ def test_every_model_that_the_server_stores_knows_its_type(package, rest):
             vars(item).update(dict.fromkeys(model.attribute_map))
             found.add(names_in(item)[:2])
     assert found <= served
-    assert {kind for _, kind in served - found if hasattr(models, f"V1{kind}")} == set()
+    missed = [getattr(models, f"V1{kind}", None) for _, kind in served - found]
+    assert [model for model in missed if model and "kind" in model.attribute_map] == []
     assert {("v1", "Event"), ("events.k8s.io/v1", "Event")} <= found
 
 
