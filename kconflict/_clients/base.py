@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import json
 import re
 from abc import ABC, abstractmethod
@@ -179,6 +180,10 @@ class ClientLibrary:
     """
 
     packages: ClassVar[tuple[str, ...]] = ()  # Top-level, as in `import kr8s`.
+
+    def is_a(self, value: object, *class_names: str) -> bool:
+        """`isinstance` for any of this client's classes of those names, without the import."""
+        return not lineage(value).keys().isdisjoint(itertools.product(self.packages, class_names))
 
     # Its errors.
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kconflict._clients.base import ClientLibrary, ErrorAnswer, lineage
+from kconflict._clients.base import ClientLibrary, ErrorAnswer
 
 
 class KopfClient(ClientLibrary):
@@ -12,6 +12,6 @@ class KopfClient(ClientLibrary):
     http_libraries = ("aiohttp",)
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
-        if ("kopf", "APIError") not in lineage(error):
+        if not self.is_a(error, "APIError"):
             return None
         return ErrorAnswer.of(error.status, error.args[-1] if error.args else None)

@@ -23,7 +23,6 @@ from kconflict._clients.base import (
     Seam,
     SeenRequest,
     httpx_response,
-    lineage,
     reply_of,
     seconds_in,
     seen_in,
@@ -80,33 +79,35 @@ class Kr8s(ClientLibrary):
     seams = (Seam("kr8s._api", "Api", "call_api", _watched),)
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
-        if _is_a(error, "NotFoundError"):
+        if self.is_a(error, "NotFoundError"):
             return self.answer_in(error.__cause__) or ErrorAnswer(404, {})
-        if not _is_a(error, "ServerError"):
+        if not self.is_a(error, "ServerError"):
             return None
         stated = error.status.get("code") if isinstance(error.status, Mapping) else error.status
         code = getattr(error.response, "status_code", stated)
         return ErrorAnswer.of(code, error.status, str(error))
 
     def contents_of(self, item: Any) -> Mapping[str, Any] | None:
-        return item.raw if _is_a(item, "APIObject") else None
+        return item.raw if self.is_a(item, "APIObject") else None
 
     def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode | None:
-        if not _is_a(item, "APIObject"):
+        if not self.is_a(item, "APIObject"):
             return json.loads
         cls = type(item)
         return (
-            (lambda content: cls(json.loads(content), api=client)) if _is_a(client, "Api") else None
+            (lambda content: cls(json.loads(content), api=client))
+            if self.is_a(client, "Api")
+            else None
         )
 
     def lend(self, item: Any) -> Loan:
-        return _Kr8sLoan(item) if _is_a(item, "APIObject") else Loan()
+        return _Kr8sLoan(item) if self.is_a(item, "APIObject") else Loan()
 
     def client_of(self, item: Any) -> object:
-        return getattr(item, "api", None) if _is_a(item, "APIObject") else None
+        return getattr(item, "api", None) if self.is_a(item, "APIObject") else None
 
     def adapter_for(self, client: Any) -> Adapter | None:
-        return Kr8sAdapter(client, is_async=client._asyncio) if _is_a(client, "Api") else None
+        return Kr8sAdapter(client, is_async=client._asyncio) if self.is_a(client, "Api") else None
 
     def bind_read(
         self, owner: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -117,10 +118,6 @@ class Kr8s(ClientLibrary):
         if not any(ancestor.__module__ == "kr8s._objects" for ancestor in owner.__mro__):
             return None
         return _bind(owner, *args, **kwargs)
-
-
-def _is_a(value: object, class_name: str) -> bool:
-    return ("kr8s", class_name) in lineage(value)
 
 
 def _bind(

@@ -60,44 +60,40 @@ class Lightkube(ClientLibrary):
     )
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
-        if not _is_a(error, "ApiError"):
+        if not self.is_a(error, "ApiError"):
             return None
         status = error.status if isinstance(error.status, Mapping) else error.status.to_dict()
         code = status.get("code") or getattr(error.response, "status_code", None)
         return ErrorAnswer.of(code, status)
 
     def as_status(self, value: Any) -> object:
-        return value.to_dict() if _is_a(value, "Status") else value
+        return value.to_dict() if self.is_a(value, "Status") else value
 
     def type_of(self, item: Any) -> tuple[str, str] | None:
-        if not _is_a(item, "Resource"):
+        if not self.is_a(item, "Resource"):
             return None
         resource = importlib.import_module("lightkube.core.resource").api_info(type(item)).resource
         return resource.api_version, resource.kind
 
     def drops_attributes(self, mapping: Any) -> bool:
-        return _is_a(mapping, "Generic")
+        return self.is_a(mapping, "Generic")
 
     def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode:
-        return _decoder(type(item)) if _is_a(item, "Resource", "DictMixin") else json.loads
+        return _decoder(type(item)) if self.is_a(item, "Resource", "DictMixin") else json.loads
 
     def adapter_for(self, client: Any) -> Adapter | None:
-        return LightkubeAdapter(client) if _is_a(client, "Client", "AsyncClient") else None
+        return LightkubeAdapter(client) if self.is_a(client, "Client", "AsyncClient") else None
 
     def bind_read(
         self, owner: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> BoundClient | None:
-        if method != "get" or not _is_a(owner, "Client", "AsyncClient"):
+        if method != "get" or not self.is_a(owner, "Client", "AsyncClient"):
             return None
         return _bind(owner, *args, **kwargs)
 
     def lease_read(self, client: Any) -> Method:
         resources = importlib.import_module("lightkube.resources.coordination_v1")
         return functools.partial(client.get, resources.Lease)
-
-
-def _is_a(value: object, *class_names: str) -> bool:
-    return any(("lightkube", name) in lineage(value) for name in class_names)
 
 
 def _decoder(resource: Any) -> Decode:
@@ -130,7 +126,7 @@ class LightkubeAdapter(Adapter):
     def __init__(self, client: Any) -> None:
         self._generic = client._client
         self._http = self._generic._client
-        self.is_async = _is_a(client, "AsyncClient")
+        self.is_async = ("lightkube", "AsyncClient") in lineage(client)
         self.dry_run = bool(self._generic._dry_run)
 
     @property

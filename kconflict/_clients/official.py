@@ -107,7 +107,7 @@ class Official(ClientLibrary):
     )
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
-        if not _is_a(error, "ApiException"):
+        if not self.is_a(error, "ApiException"):
             return None
         return ErrorAnswer.of(error.status, error.body, error.reason)
 
@@ -118,10 +118,10 @@ class Official(ClientLibrary):
 
     def errors_collected_in(self, error: Any) -> list[BaseException]:
         """`create_from_yaml` and `create_from_dict` collect theirs."""
-        return list(error.api_exceptions) if _is_a(error, "FailToCreateError") else []
+        return list(error.api_exceptions) if self.is_a(error, "FailToCreateError") else []
 
     def contents_of(self, item: Any) -> Mapping[str, Any] | None:
-        is_dynamic = _is_a(item, "ResourceInstance") or _is_a(item, "ResourceField")
+        is_dynamic = self.is_a(item, "ResourceInstance", "ResourceField")
         return item.to_dict() if is_dynamic else None
 
     def type_of(self, item: Any) -> tuple[str, str] | None:
@@ -141,22 +141,17 @@ class Official(ClientLibrary):
         return adapter.decoder(model.__name__) if isinstance(adapter, OpenApiAdapter) else None
 
     def adapter_for(self, client: Any) -> Adapter | None:
-        if _is_a(client, "DynamicClient"):
+        if self.is_a(client, "DynamicClient"):
             return DynamicAdapter(client.client)
-        return OpenApiAdapter(client) if _is_a(client, "ApiClient") else None
+        return OpenApiAdapter(client) if self.is_a(client, "ApiClient") else None
 
     def bind_read(
         self, owner: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> BoundClient | None:
         # A dynamic client's `resource.get` is a partial of `DynamicClient.get`.
-        if method == "get" and _is_a(owner, "DynamicClient"):
+        if method == "get" and self.is_a(owner, "DynamicClient"):
             return _bind_dynamic(owner, *args, **kwargs)
         return _bind_generated(owner, method, args, kwargs)
-
-
-def _is_a(value: object, class_name: str) -> bool:
-    classes = lineage(value)
-    return (_PACKAGES[0], class_name) in classes or (_PACKAGES[1], class_name) in classes
 
 
 def _package_of(api_client: object) -> str:

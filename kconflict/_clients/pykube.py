@@ -16,7 +16,6 @@ from kconflict._clients.base import (
     Reply,
     Request,
     Seam,
-    lineage,
     reply_of,
     seconds_in,
     seen_in,
@@ -43,22 +42,22 @@ class Pykube(ClientLibrary):
     seams = (Seam("pykube.http", "KubernetesHTTPAdapter", "send", _watched),)
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
-        if _is_a(error, "HTTPError"):
+        if self.is_a(error, "HTTPError"):
             return ErrorAnswer.of(error.code, {"message": str(error)})
-        return ErrorAnswer(404, {}) if _is_a(error, "ObjectDoesNotExist") else None
+        return ErrorAnswer(404, {}) if self.is_a(error, "ObjectDoesNotExist") else None
 
     def headers_in(self, error: Any) -> object:
         """Its error has no response, but that of requests, which it was handling, has."""
         return super().headers_in(error.__context__)
 
     def contents_of(self, item: Any) -> Mapping[str, Any] | None:
-        return item.obj if _is_a(item, "APIObject") else None
+        return item.obj if self.is_a(item, "APIObject") else None
 
     def type_of(self, item: Any) -> tuple[str, str] | None:
-        return (item.version, item.kind) if _is_a(item, "APIObject") else None
+        return (item.version, item.kind) if self.is_a(item, "APIObject") else None
 
     def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode | None:
-        if not _is_a(client, "HTTPClient"):
+        if not self.is_a(client, "HTTPClient"):
             return None
         cls = type(item)
         return lambda content: cls(client, json.loads(content))
@@ -70,11 +69,7 @@ class Pykube(ClientLibrary):
         return getattr(item, "api", None)
 
     def adapter_for(self, client: Any) -> Adapter | None:
-        return PykubeAdapter(client) if _is_a(client, "HTTPClient") else None
-
-
-def _is_a(value: object, class_name: str) -> bool:
-    return ("pykube", class_name) in lineage(value)
+        return PykubeAdapter(client) if self.is_a(client, "HTTPClient") else None
 
 
 class PykubeAdapter(Adapter):
