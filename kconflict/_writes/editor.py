@@ -84,8 +84,7 @@ class Editor(Operation):
         self._seen = seen.object if isinstance(seen, WriteResult) else seen
         self._denied: list[list[Json] | None] = []  # For each refusal, what a webhook denied.
         self._has_changes = False  # Whether the edit had something to write, when it last ran.
-        self._has_inline_status = False  # The status is written with the rest of the object.
-        self._switched_in = 0  # The attempt in which that last changed. It does so once in each.
+        self._switched_in = 0  # The last attempt to change `_has_inline_status`. Each may, once.
 
     async def begin(self, call: Call) -> None:
         wanted = self._wanted_subresource
@@ -241,7 +240,12 @@ class Editor(Operation):
         return StartOver()
 
     def _write_status_inline(self, inline: bool) -> None:
-        self.subresource, self._has_inline_status = "" if inline else "status", inline
+        self.subresource = "" if inline else "status"
+
+    @property
+    def _has_inline_status(self) -> bool:
+        """Whether the status is written with the rest of the object."""
+        return self.sets_a_condition and not self.subresource
 
     async def _serves_status(self) -> bool:
         """False also where RBAC hides the answer. The result then shows what was ignored."""
