@@ -13,8 +13,8 @@ from kubernetes import client
 import kconflict
 from tests.support.objects import CONFIG_MAP, CRDS, SECRET, WIDGET, crd, increment
 from tests.support.private import conflict_check
-from tests.testing_tools import programs
-from tests.testing_tools.programs import MAP, MAPS, WEB, Api, add_one
+from tests.testing import programs
+from tests.testing.programs import MAP, MAPS, WEB, Api, add_one
 
 
 @pytest.fixture

@@ -1,0 +1,196 @@
+"""Keep a test from reaching the user's own cluster.
+
+While a fence is up, a client's request to anything but a running test server is refused before it
+is sent. That takes a wrapper around each method by which a client sends. A wrapper is never
+removed, as another library may have wrapped it in turn. With no fence up, it does nothing.
+"""
+
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+Method = Callable[..., Any]
+
+
+class _Sender(NamedTuple):
+    """A function of a client that reaches the network."""
+
+    class_name: str  # Empty for a function of the module itself.
+    name: str
+    url_in: Callable[[dict[str, Any]], object]  # Finds the URL in the arguments of a call.
+
+
+_REST = [_Sender("RESTClientObject", "request", lambda call: call["url"])]
+_WEBSOCKET = [_Sender("WsApiClient", "request", lambda call: call["url"])]
+_SENDERS = {
+    "kubernetes.client.rest": _REST,
+    "kubernetes.aio.client.rest": _REST,
+    "kubernetes_asyncio.client.rest": _REST,
+    "kubernetes.stream.ws_client": [_Sender("", "create_websocket", lambda call: call["url"])],
+    "kubernetes.aio.stream.ws_client": _WEBSOCKET,
+    "kubernetes_asyncio.stream.ws_client": _WEBSOCKET,
+    "lightkube.core.generic_client": [
+        _Sender(class_name, name, lambda call: call["self"]._client.base_url)
+        for class_name in ("GenericSyncClient", "GenericAsyncClient")
+        for name in ("send", "ws_request")
+    ],
+    # A ref goes past lightkube's `send` if the client follows redirects.
+    "kconflict._clients.lightkube": [
+        _Sender("LightkubeAdapter", "send", lambda call: call["self"].server)
+    ],
+    "kr8s._api": [
+        _Sender("Api", name, lambda call: call["self"].auth.server)
+        for name in ("call_api", "open_websocket")
+    ],
+    "pykube.http": [
+        _Sender("KubernetesHTTPAdapter", "send", lambda call: call["request"].url),
+        # A client can be given an adapter of the user's own.
+        _Sender("HTTPClient", "get_kwargs", lambda call: call["self"].url),
+    ],
+    # kopf makes this object when it logs in, and sends every request through it.
+    "kopf._cogs.clients.auth": [
+        _Sender("APIContext", "__init__", lambda call: call["info"].server)
+    ],
+}
+
+_test_servers: set[str] = set()  # The host and the port of each that is running.
+_fences: list["Fence"] = []  # Those that are up.
+_wrappers: weakref.WeakSet[Method] = weakref.WeakSet()
+
+
+class Fence:
+    """Refuses requests to other clusters for the length of a `with` block, and remembers them."""
+
+    def __init__(self) -> None:
+        self._refused: set[str] = set()
+
+    def __enter__(self) -> "Fence":
+        if not _fences:
+            sys.meta_path.insert(0, _WrapOnImport)
+            for name in _SENDERS.keys() & sys.modules.keys():
+                _wrap_senders(sys.modules[name])
+        _fences.append(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _fences.remove(self)
+        if not _fences and _WrapOnImport in sys.meta_path:
+            sys.meta_path.remove(_WrapOnImport)
+
+    def note_refusal(self, host: str) -> None:
+        self._refused.add(host)
+
+    def take_complaint(self) -> str | None:
+        """Return the message for what was refused since the last call, if anything was."""
+        hosts, self._refused = self._refused, set()
+        return _complaint(" and ".join(sorted(hosts))) if hosts else None
+
+
+@contextmanager
+def fenced() -> Iterator[None]:
+    """Put a fence around a block, and raise at its end if a request was refused.
+
+    The program may have swallowed the error of the request itself, or turned it into another.
+    """
+    with Fence() as fence:
+        try:
+            yield
+        except Exception as error:
+            if complaint := fence.take_complaint():
+                raise RuntimeError(complaint) from error
+            raise
+        if complaint := fence.take_complaint():
+            raise RuntimeError(complaint)
+
+
+@contextmanager
+def allowing(url: str) -> Iterator[None]:
+    """Let requests through to the test server at `url`."""
+    _test_servers.add(_host_in(url))
+    try:
+        yield
+    finally:
+        _test_servers.discard(_host_in(url))
+
+
+def _refuse_unless_allowed(url: str) -> None:
+    host = _host_in(url)
+    if host.replace("localhost:", "127.0.0.1:") not in _test_servers:
+        for fence in _fences.copy():
+            fence.note_refusal(host)
+        raise RuntimeError(_complaint(host))
+
+
+def _host_in(url: str) -> str:
+    """Return the host and the port of a URL, without any credentials in it."""
+    return urlsplit(url if "//" in url else f"//{url}").netloc.rpartition("@")[2] or "no host"
+
+
+def _complaint(host: str) -> str:
+    return (
+        f"A request to {host} was refused before it was sent, as that is no running test server "
+        "and may be a real cluster. Make the client inside the test or the scenario, not at "
+        "import, and load no kubeconfig but `server.kubeconfig`; or use `server.api_client()`. "
+        "A fixture that uses a client has to ask for `api_server` or `fake_api_server` itself."
+    )
+
+
+class _WrapOnImport:
+    """An import hook, for a client that is first imported while a fence is up."""
+
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _SENDERS else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_wrap(module: ModuleType) -> None:
+                execute(module)
+                _wrap_senders(module)
+
+            spec.loader.exec_module = execute_and_wrap  # type: ignore[method-assign]
+        return spec
+
+
+def _wrap_senders(module: ModuleType) -> None:
+    for sender in _SENDERS.get(module.__name__, ()):
+        holder = getattr(module, sender.class_name) if sender.class_name else module
+        method = getattr(holder, sender.name, None)
+        # A mock sends nothing. With `autospec`, it is a function too.
+        is_real = inspect.isfunction(method) and not hasattr(method, "assert_called_with")
+        if method and is_real and inspect.unwrap(method, stop=_is_wrapper) not in _wrappers:
+            _wrappers.add(wrapper := _checking(method, sender))
+            setattr(holder, sender.name, wrapper)
+
+
+def _is_wrapper(method: Method) -> bool:
+    return method in _wrappers
+
+
+def _checking(method: Method, sender: _Sender) -> Method:
+    names = list(inspect.signature(method).parameters)
+
+    def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if _fences:
+            call = dict(zip(names, args, strict=False)) | kwargs
+            _refuse_unless_allowed(str(sender.url_in(call)))
+
+    def checking(*args: Any, **kwargs: Any) -> Any:
+        check(args, kwargs)
+        return method(*args, **kwargs)
+
+    async def checking_async(*args: Any, **kwargs: Any) -> Any:
+        check(args, kwargs)
+        return await method(*args, **kwargs)
+
+    is_async = inspect.iscoroutinefunction(method)
+    return functools.wraps(method)(checking_async if is_async else checking)
