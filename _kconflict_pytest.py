@@ -1,72 +1,113 @@
 """The pytest fixtures `api_server` and `fake_api_server`.
 
-Every pytest run loads this module, by its entry point. So it imports no client and starts nothing,
-and it uses nothing of pytest that an older release would refuse.
+Every pytest run loads this module, by its entry point. So it stands outside the package, imports
+kconflict only for a test that uses a fixture, and uses nothing that an older pytest would refuse.
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from kconflict.testing._fake.server import FakeApiServer
-from kconflict.testing._real.server import RealApiServer
-from kconflict.testing._server import ApiServer
+if TYPE_CHECKING:
+    from kconflict.testing import FakeApiServer, RealApiServer
+    from kconflict.testing._fence import Fence
+    from kconflict.testing._server import ApiServer
 
-_in_use: list[ApiServer] = []  # The running test has these servers.
+
+class _RunningTest:
+    """What the plugin holds for one test, from its set-up to the end of its teardown."""
+
+    def __init__(self) -> None:
+        self.servers: list[ApiServer] = []
+        self.fence: Fence | None = None
+        self.cleanup = ExitStack()
+
+    def raise_fence(self) -> None:
+        from kconflict.testing._fence import Fence
+
+        self.fence = self.fence or self.cleanup.enter_context(Fence())
+
+
+_running: list[_RunningTest] = []  # A test can run pytest in its own process, so they nest.
+
+
+@pytest.fixture
+def _kconflict_test() -> _RunningTest:
+    """Mark a test that uses a server. The name `api_server` may be a fixture of the user's own."""
+    test = _running[-1]
+    test.raise_fence()  # A fixture that is asked for with `getfixturevalue` was not foreseen.
+    return test
 
 
 @pytest.fixture(scope="session")
-def _kconflict_real_server() -> Iterator[tuple[RealApiServer, Callable[[], None]]]:
+def _kconflict_real_server() -> Iterator["RealApiServer"]:
+    from kconflict.testing import RealApiServer
+
     with RealApiServer() as server:
-        yield server, server._checkpoint()
+        yield server
 
 
 @pytest.fixture
 def api_server(
     request: "pytest.FixtureRequest",
-    _kconflict_real_server: tuple[RealApiServer, Callable[[], None]],
-) -> Iterator[RealApiServer]:
+    _kconflict_test: _RunningTest,
+    _kconflict_real_server: "RealApiServer",
+) -> Iterator["RealApiServer"]:
     """An empty `kconflict.testing.RealApiServer`, which each client reaches by default."""
-    server, empty = _kconflict_real_server
-    server._activity.wait_until_idle()
-    empty()
-    server.requests.clear()
-    with _lent(server, request):
-        yield server
+    _kconflict_test.servers.append(_kconflict_real_server)
+    with _kconflict_real_server._for_one_test(lambda line: _show(line, request)):
+        yield _kconflict_real_server
 
 
 @pytest.fixture
-def fake_api_server(request: "pytest.FixtureRequest") -> Iterator[FakeApiServer]:
+def fake_api_server(
+    request: "pytest.FixtureRequest", _kconflict_test: _RunningTest
+) -> Iterator["FakeApiServer"]:
     """An empty `kconflict.testing.FakeApiServer`, which each client reaches by default."""
-    with FakeApiServer() as server, _lent(server, request):
+    from kconflict.testing import FakeApiServer
+
+    with FakeApiServer() as server, server._for_one_test(lambda line: _show(line, request)):
+        _kconflict_test.servers.append(server)
         yield server
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_protocol(item: "pytest.Item") -> Iterator[None]:
+    """Put the fence up before any fixture of the test, and take it down after the last."""
+    _running.append(test := _RunningTest())
+    with test.cleanup:
+        test.cleanup.callback(_running.pop)
+        if "_kconflict_test" in getattr(item, "fixturenames", ()):
+            test.raise_fence()
+        yield
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_call() -> None:
-    """pytest calls this after a test that has passed, which can then still fail."""
+    """Fail a test that has passed so far, if a fault that it ordered went wrong."""
     __tracebackhide__ = True
-    for server in _in_use:
-        server._faults.raise_rival_error()
-        server._faults.assert_all_spent()
+    for server in _running[-1].servers if _running else ():
+        server._verify_faults()
 
 
-@contextmanager
-def _lent(server: ApiServer, request: "pytest.FixtureRequest") -> Iterator[None]:
-    server._show_progress = lambda line: _show(line, request)
-    with server._as_default_cluster(), server._faults.set_aside():
-        _in_use.append(server)
-        try:
-            yield
-        finally:
-            _in_use.remove(server)
-    server._faults.raise_rival_error()  # It may be why the test failed.
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_makereport() -> Generator[None, Any, None]:
+    """Fail a test in which a request was refused, whatever the test has made of that error."""
+    report = (yield).get_result()
+    fence = _running[-1].fence if _running else None
+    if complaint := fence and fence.take_complaint():
+        if not report.failed:
+            report.outcome, report.longrepr = "failed", complaint
+            vars(report).pop("wasxfail", None)
+        elif complaint not in report.longreprtext:
+            report.longrepr = f"{complaint}\n\n{report.longreprtext}"
 
 
 def _show(line: str, request: "pytest.FixtureRequest") -> None:
-    """Progress is of use only now, so it goes past pytest's capture, unless the test reads that."""
+    """Print a line of progress past pytest's capture, unless the test reads that capture."""
     capture = request.config.pluginmanager.getplugin("capturemanager")
     if capture is None or any(
         name.startswith(("capsys", "capfd")) for name in request.fixturenames

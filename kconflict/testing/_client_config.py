@@ -3,8 +3,9 @@
 import importlib
 import json
 import os
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -37,7 +38,11 @@ def as_default_cluster(url: str, token: str, kubeconfig: str) -> Iterator[None]:
     """Within the block, a client that is not told where to go reaches this server alone."""
     # Some clients read KUBECONFIG when they are imported. So all are imported before it changes,
     # or one that the test imports would keep this server for good.
-    official = [name for name in _OFFICIAL_CLIENTS if _installed(f"{name}.config")]
+    official = [
+        name
+        for name in _OFFICIAL_CLIENTS
+        if _installed(f"{name}.config") and _installed(f"{name}.client.api_client")
+    ]
     lightkube, pykube, kr8s = map(_installed, ("lightkube", "pykube", "kr8s._api"))
     with ExitStack() as undo:
         _set_environment(undo, kubeconfig)
@@ -60,10 +65,10 @@ def replace(undo: ExitStack, owner: object, name: str, value: object) -> None:
 
 
 def _installed(name: str) -> ModuleType | None:
-    try:
+    """Import a client if that can be done. The test may never use it, so it must not fail here."""
+    with warnings.catch_warnings(action="ignore"), suppress(Exception):
         return importlib.import_module(name)
-    except ImportError:
-        return None
+    return None
 
 
 def _set_environment(undo: ExitStack, kubeconfig: str) -> None:

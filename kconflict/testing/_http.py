@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import socketserver
+import ssl
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ class HttpRequest(NamedTuple):
     headers: Message
     body: bytes = b""
     ends: tuple[tuple[str, int], ...] = ()  # These are the client's address and ours.
+    is_over_tls: bool = False
 
     @property
     def path(self) -> str:
@@ -96,7 +98,9 @@ class _ConnectionHandler(BaseHTTPRequestHandler):
 
     def _serve(self) -> None:
         ends = (self.client_address, self.connection.getsockname())
-        request = HttpRequest(self.command, self.path, self.headers, self._body(), ends)
+        is_over_tls = isinstance(self.connection, ssl.SSLSocket)
+        body = self._body()
+        request = HttpRequest(self.command, self.path, self.headers, body, ends, is_over_tls)
         response = self.server.respond(request)
         self.send_response(response.code)
         for header in response.headers:
@@ -133,14 +137,16 @@ class _ConnectionHandler(BaseHTTPRequestHandler):
         self.wfile.write(b"0\r\n\r\n")
 
     def _on_hang_up(self, abort: Callable[[], None]) -> None:
-        """An idle watch writes nothing, so it would never notice, and would hold its sockets."""
+        """End a watch when its client hangs up. An idle one writes nothing, and would not notice.
+
+        The next request wakes this too, but by then the watch is over and `abort` does nothing.
+        """
         with suppress(OSError):
-            if self.connection.recv(1, socket.MSG_PEEK):
-                return  # The next request.
+            socket.socket.recv(self.connection, 1, socket.MSG_PEEK)  # TLS has no way to peek.
         abort()
 
     def handle(self) -> None:
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def log_message(self, format: str, *args: Any) -> None:
@@ -156,10 +162,15 @@ class HttpServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, respond: Callable[[HttpRequest], HttpResponse]) -> None:
+    def __init__(self, respond: Send, tls: ssl.SSLContext | None = None) -> None:
         super().__init__(("127.0.0.1", 0), _ConnectionHandler)
+        if tls:
+            # Each handshake is left to its connection's thread, so that it holds up no other.
+            self.socket = tls.wrap_socket(
+                self.socket, server_side=True, do_handshake_on_connect=False
+            )
         self.respond = respond
-        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_address[1]}"
         self._connections: set[Any] = set()
         threading.Thread(
             target=self.serve_forever, args=(0.02,), name="kconflict-testing", daemon=True
@@ -178,5 +189,10 @@ class HttpServer(socketserver.ThreadingTCPServer):
         # A kept-alive connection would go on being served.
         for connection in self._connections.copy():
             with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+                hang_up(connection)
         self.server_close()
+
+
+def hang_up(connection: socket.socket) -> None:
+    """End a connection beneath TLS, whose own shutdown is not safe while another thread reads."""
+    socket.socket.shutdown(connection, socket.SHUT_RDWR)

@@ -1,11 +1,12 @@
 """The interface that both test servers have."""
 
 import os
+import ssl
 import sys
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -16,6 +17,7 @@ from kconflict.testing._activity import Activity, is_routine
 from kconflict.testing._check.check import ConflictCheck, ServerParts
 from kconflict.testing._client_config import as_default_cluster, write_kubeconfig
 from kconflict.testing._faults import Aim, Faults
+from kconflict.testing._fence import allowing, fenced
 from kconflict.testing._http import Backdoor, HttpRequest, HttpResponse, HttpServer
 from kconflict.testing._kinds import address_in
 from kconflict.testing._rival import Rival
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
     from kubernetes.client import ApiClient
 
 
-# Pickles made by 1.0.0 look for it in this module.
 class RecordedRequest(NamedTuple):
     """One request that a test server answered.
 
@@ -58,6 +59,7 @@ class ApiServer(ABC):
         self._folder: Path | None = None
         self._http: HttpServer | None = None
         self._kubeconfig: str | None = None
+        self._empty: Callable[[], None] | None = None  # Puts it back as its first test found it.
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -65,14 +67,13 @@ class ApiServer(ABC):
             raise RuntimeError(f"This {type(self).__name__} is running already.")
         with ExitStack() as cleanup:
             self._start(cleanup)
-            self._http = HttpServer(self._respond)
-            cleanup.callback(self._http.stop)
+            self._http = self._listen(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._cleanup.close()
-        self._http = self._kubeconfig = None
+        self._http = self._kubeconfig = self._empty = None
         if exc_info[0] is not KeyboardInterrupt:
             self._faults.raise_rival_error()
 
@@ -84,11 +85,11 @@ class ApiServer(ABC):
     @property
     def kubeconfig(self) -> str:
         """The path of a kubeconfig for this server alone. The file goes when the block ends."""
-        url = self.url
+        self._running()
         if self._kubeconfig is None:
             folder = tempfile.TemporaryDirectory(prefix="kconflict-", dir=self._folder)
             path = Path(self._cleanup.enter_context(folder), "kubeconfig")
-            self._kubeconfig = write_kubeconfig(path, url, self._token)
+            self._kubeconfig = self._write_kubeconfig(path)
         return self._kubeconfig
 
     def api_client(self) -> "ApiClient":
@@ -193,7 +194,8 @@ class ApiServer(ABC):
         )
         self._check = check = ConflictCheck(parts, scenario, rival, ignore)
         try:
-            check.execute()
+            with fenced():
+                check.execute()
         finally:
             self._check = None
         if failure := check.failure():
@@ -266,6 +268,35 @@ class ApiServer(ABC):
             name = type(self).__name__
             raise RuntimeError(f"The server is not running. Use `with {name}() as server:`.")
         return self._http
+
+    def _listen(self, cleanup: ExitStack, tls: ssl.SSLContext | None = None) -> HttpServer:
+        http = HttpServer(self._respond, tls)
+        cleanup.callback(http.stop)
+        cleanup.enter_context(allowing(http.url))
+        return http
+
+    def _write_kubeconfig(self, path: Path) -> str:
+        return write_kubeconfig(path, self.url, self._token)
+
+    @contextmanager
+    def _for_one_test(self, show_progress: Callable[[str], None]) -> Iterator[None]:
+        """Empty the server, and make it every client's default. The pytest plugin calls this."""
+        self._activity.wait_until_idle()
+        if self._empty:
+            self._empty()
+        else:
+            self._empty = self._checkpoint()
+        self.requests.clear()
+        self._show_progress = show_progress
+        with self._as_default_cluster(), self._faults.set_aside():
+            yield
+        self._faults.raise_rival_error()  # It may be why the test failed.
+
+    def _verify_faults(self) -> None:
+        """Raise if a rival has raised or a fault is unspent. The pytest plugin calls this."""
+        __tracebackhide__ = True
+        self._faults.raise_rival_error()
+        self._faults.assert_all_spent()
 
     def _as_default_cluster(self) -> AbstractContextManager[None]:
         return as_default_cluster(self.url, self._token, self.kubeconfig)

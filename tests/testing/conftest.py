@@ -1,4 +1,8 @@
+import asyncio
+import subprocess
+
 import pytest
+import rattler
 
 
 @pytest.fixture
@@ -10,3 +14,33 @@ def real(program, request):
 @pytest.fixture(params=["fake_api_server", "real"])
 def server(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def kubectl_program(tmp_path_factory, unavailable):
+    """The path of kubectl, which is installed from conda-forge like the server."""
+
+    async def install():
+        system = rattler.VirtualPackage.detect()
+        records = await rattler.solve(
+            ["conda-forge"], ["kubernetes-client=1.34"], virtual_packages=system
+        )
+        await rattler.install(records, prefix, show_progress=False)
+
+    prefix = tmp_path_factory.mktemp("kubectl")
+    try:
+        asyncio.run(install())
+    except Exception as error:
+        unavailable(f"Could not install kubectl: {error}")
+    return prefix / "bin" / "kubectl"
+
+
+@pytest.fixture
+def kubectl(kubectl_program, real, tmp_path):
+    """Runs kubectl on the real server."""
+
+    def run(*args):
+        options = [f"--kubeconfig={real.kubeconfig}", f"--cache-dir={tmp_path / 'cache'}"]
+        return subprocess.run([kubectl_program, *options, *args], capture_output=True, text=True)
+
+    return run

@@ -23,13 +23,20 @@ import sys, threading
 def test_it(pytestconfig):
     assert pytestconfig.pluginmanager.has_plugin("kconflict")
     clients = {"kopf", "kr8s", "kubernetes", "kubernetes_asyncio", "lightkube", "pykube", "rattler"}
-    assert not clients & sys.modules.keys()
+    library = {"kconflict", "opentelemetry", "structlog", "tenacity"}
+    assert not (clients | library) & sys.modules.keys()
     assert threading.active_count() == 1
 """
 
 
-def test_it_imports_no_client_and_starts_nothing(tmp_path):
-    assert run_pytest(tmp_path, UNUSED).saying("1 passed")
+def test_it_imports_nothing_and_starts_nothing(tmp_path):
+    assert run_pytest(tmp_path, UNUSED, OTEL_PYTHON_METER_PROVIDER="absent").saying("1 passed")
+
+
+def test_a_client_that_warns_at_import_does_not_fail_a_test_that_never_uses_it(tmp_path):
+    (tmp_path / "kr8s.py").write_text("import warnings; warnings.warn('old', DeprecationWarning)")
+    run = run_pytest(tmp_path, "def test_it(fake_api_server): ...", PYTEST_ADDOPTS="-W error")
+    assert run.saying("1 passed")
 
 
 FAULTS = """

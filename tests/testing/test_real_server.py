@@ -16,7 +16,7 @@ from kubernetes import watch
 from kubernetes.client import CoordinationV1Api, CoreV1Api
 
 from kconflict.testing import RealApiServer
-from tests.support.helpers import eventually
+from tests.support.helpers import api_client, eventually
 from tests.support.objects import CONFIG_MAP, LEASE, WIDGET, Thing, crd, install_crd
 from tests.support.process import Process
 from tests.support.rest import MERGE, Rest
@@ -76,14 +76,15 @@ def test_a_resource_that_has_been_quiet_can_be_watched(server):
     assert next(watch.Watch().stream(list_them, "default"))["object"].metadata.name == "quiet"
 
 
-def test_an_idle_watch_ends_when_its_client_hangs_up(server):
+@pytest.mark.parametrize("over_tls", [False, True])
+def test_an_idle_watch_ends_when_its_client_hangs_up(server, over_tls):
     def open_watches():
         metrics = Rest(server.url).get("/metrics").decode()
         pattern = r'^apiserver_longrunning_requests.*"podtemplates".*"namespace".* (\d+)$'
         return sum(map(int, re.findall(pattern, metrics, re.MULTILINE)))
 
-    url = f"{server.url}/api/v1/namespaces/default/podtemplates?watch=true"
-    stream = urllib3.PoolManager().request("GET", url, preload_content=False)
+    core = CoreV1Api(api_client(server.kubeconfig) if over_tls else server.api_client())
+    stream = core.list_namespaced_pod_template("default", watch=True, _preload_content=False)
     eventually(lambda: open_watches() == 1)
     stream.close()
     eventually(lambda: open_watches() == 0)

@@ -1,10 +1,12 @@
 """The interface that FakeApiServer and RealApiServer share, on each of them."""
 
 import asyncio
+import json
 import os
 import pickle
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import kr8s
 import pykube
@@ -339,7 +341,8 @@ for login in (kopf.login_with_kubeconfig, kopf.login_via_client, kopf.login_via_
 def test_kopf_takes_the_kubeconfig(server):
     with python(LOG_IN, KUBECONFIG=server.kubeconfig) as run:
         assert run.popen.wait() == 0
-    assert run.saying(server.url) == [server.url] * 3
+    address = json.loads(Path(server.kubeconfig).read_text())["clusters"][0]["cluster"]["server"]
+    assert run.saying(address) == [address] * 3
 
 
 def test_the_fakes_kubeconfig_is_private_and_goes_with_it():

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,10 +13,14 @@ _ESTABLISHED = "01"
 
 
 def is_trusted(request: HttpRequest) -> bool:
-    if _is_from_a_web_page(request):
+    """Tell whether a request that has no token is known to come from the user who runs the test."""
+    # The kubeconfig's address is a cluster like any other. Only Linux tells whose a connection is.
+    if request.is_over_tls or sys.platform != "linux" or _is_from_a_web_page(request):
         return False
-    # Only Linux tells whose a connection is. The table can skip a row while it changes.
-    return sys.platform != "linux" or any(_is_our_users(request) for _ in range(3))
+    with suppress(OSError):
+        # The table can skip a row while it changes.
+        return any(_is_our_users(request) for _ in range(3))
+    return False
 
 
 def _is_from_a_web_page(request: HttpRequest) -> bool:

@@ -62,7 +62,7 @@ class ControlPlane:
     def _write_credentials(self) -> None:
         self.port = reserve_port()
         self.url = f"https://127.0.0.1:{self.port}"
-        self.ca = self.folder / "apiserver.crt"
+        self.ca, self.key = self.folder / "apiserver.crt", self.folder / "apiserver.key"
         self.token, self.token_nobody = secrets.token_hex(16), secrets.token_hex(16)
         (self.folder / "tokens.csv").write_text(
             f"{self.token},admin,1,system:masters\n{self.token_nobody},nobody,2\n"

@@ -2,10 +2,11 @@
 
 import functools
 import os
-import socket
+import ssl
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import urllib3
 from urllib3._collections import HTTPHeaderDict  # 1.26 has it nowhere else.
@@ -13,7 +14,9 @@ from urllib3._collections import HTTPHeaderDict  # 1.26 has it nowhere else.
 from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing import _rival
-from kconflict.testing._http import HttpRequest, HttpResponse
+from kconflict.testing._client_config import write_kubeconfig
+from kconflict.testing._fence import fenced
+from kconflict.testing._http import HttpRequest, HttpResponse, hang_up
 from kconflict.testing._real import access, crds, etcd
 from kconflict.testing._real.control_plane import ControlPlane
 from kconflict.testing._server import ApiServer
@@ -41,7 +44,7 @@ class RealApiServer(ApiServer):
         from kconflict.testing._real.kopf_operator import KopfOperator  # This imports kopf.
 
         operator = KopfOperator(path, args, self._activity, self._watches)
-        with self._as_default_cluster(), operator.running(self.url, self._token):
+        with fenced(), self._as_default_cluster(), operator.running(self.url, self._token):
             yield
 
     def _start(self, cleanup: ExitStack) -> None:
@@ -54,6 +57,13 @@ class RealApiServer(ApiServer):
             "127.0.0.1", plane.port, ca_certs=str(plane.ca), maxsize=1000, retries=False
         )
         cleanup.callback(self._pool.close)
+        # kubectl and helm send a token only over TLS. The proxy shows the server's own certificate.
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(plane.ca, plane.key)
+        self._tls_url, self._ca = self._listen(cleanup, tls).url, plane.ca
+
+    def _write_kubeconfig(self, path: Path) -> str:
+        return write_kubeconfig(path, self._tls_url, self._token, self._ca)
 
     def _respond(self, request: HttpRequest) -> HttpResponse:
         if not _has_token(request) and not access.is_trusted(request):
@@ -128,8 +138,7 @@ def _abort(answer: "urllib3.BaseHTTPResponse") -> None:
     # An answer that has ended has given its connection back.
     if sock := getattr(answer.connection, "sock", None):
         with suppress(OSError):
-            # Beneath TLS, whose own shutdown is not safe while another thread reads.
-            socket.socket.shutdown(sock, socket.SHUT_RDWR)
+            hang_up(sock)
 
 
 def _chunks(answer: "urllib3.BaseHTTPResponse") -> Iterator[bytes]:
