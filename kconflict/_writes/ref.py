@@ -302,8 +302,9 @@ class ObjectRef(Generic[T]):
         Like `create_or_update`, it creates a missing object and waits for a terminating one.
 
         `take_over` names the managers that have written the object before, with a create, a
-        replace or a patch. What they own, but for the status, first becomes `field_manager`'s, so
-        that it is removed if `manifest` does not have it.
+        replace or a patch. At `field_manager`'s first apply, what they own becomes its own, and is
+        removed if `manifest` does not have it. The status stays theirs, and so do the finalizers
+        and owner references that `manifest` does not name.
 
         Raises:
             ValueError: `manifest` names another object.

@@ -58,7 +58,7 @@ def _owned_depth(entry: Json, value: Any, path: Sequence[str]) -> int:
     for depth, key in enumerate(path):
         if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
             value = value[int(key)]
-            name = next((name for name in fields if _selects(name, value)), None)
+            name = next((name for name in fields if selects(name, value)), None)
         elif isinstance(value, dict) and key in value:
             value, name = value[key], f"f:{key}"
         else:
@@ -69,7 +69,7 @@ def _owned_depth(entry: Json, value: Any, path: Sequence[str]) -> int:
     return len(path)
 
 
-def _selects(name: str, element: Any) -> bool:
+def selects(name: str, element: Any) -> bool:
     """managedFields names a list's element by its keys, `k:{"name":"web"}`, or its value."""
     if name.startswith("k:") and isinstance(element, dict):
         return all(element.get(key) == item for key, item in json.loads(name[2:]).items())

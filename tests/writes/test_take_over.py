@@ -1,7 +1,7 @@
 """`apply` on an object that an earlier release created with plain writes."""
 
 import pytest
-from kubernetes.client import ApiException, CoreV1Api
+from kubernetes.client import ApiException, AutoscalingV1Api, AutoscalingV2Api, CoreV1Api
 
 from kconflict import ObjectRef
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, GIZMO, container
@@ -30,15 +30,12 @@ def managers(item):
     )
 
 
-@pytest.mark.parametrize("has_applied", [False, True])
-def test_deployment_ends_as_the_manifest_says(thing, rest, dict_ref, relay, logged, has_applied):
+def test_deployment_ends_as_the_manifest_says(thing, rest, dict_ref, relay, logged):
     web = created_by_old(thing(DEPLOYMENT), deployment("a", "KEEP", "OLD"))
     rest.merge(f"{web.path}/status", {"status": {"replicas": 3}}, "old")
     rest.merge(f"{web.path}/scale", {"spec": {"replicas": 5}}, "autoscaler")
     web.touch()
     ref = dict_ref(web)
-    if has_applied:
-        ref.apply(deployment("a", "KEEP", "APPLIED"), field_manager="op")
     assert ref.apply(deployment("b", "KEEP"), **OPTIONS).outcome == "updated"
     stored = web.get()
     [app] = stored["spec"]["template"]["spec"]["containers"]
@@ -118,3 +115,57 @@ def test_others_key_in_a_map_that_the_manifest_drops_stays(thing, dict_ref, ours
     gizmo.merge({"spec": {"free": {"tuning": {"theirs": 1}}}})
     result = dict_ref(gizmo).apply({"spec": {"replicas": 2}}, **OPTIONS)
     assert result.object["spec"] == {"replicas": 2, "free": {"tuning": {"theirs": 1}}}
+
+
+def owner(name):
+    return {"apiVersion": "v1", "kind": "ConfigMap", "name": name, "uid": name}
+
+
+def test_later_writes_of_the_operator_are_not_taken(counter, ref_to):
+    ref = ref_to(counter)
+    options = {"field_manager": "op", "take_over": ["OpenAPI-Generator"]}
+    ref.apply({"data": {"a": "1"}}, **options)
+    ref.add_finalizer("example.com/cleanup")
+    ref.update(lambda obj: obj.data.update(b="2"))
+    assert ref.apply({"data": {"a": "1"}}, **options).outcome == "unchanged"
+    assert counter.get()["data"] == {"count": "0", "a": "1", "b": "2"}
+    assert counter.metadata["finalizers"] == ["example.com/cleanup"]
+
+
+@pytest.mark.parametrize("kind", [CONFIG_MAP, GIZMO])
+@pytest.mark.parametrize("named", [[], ["a"], ["a", "b"], ["c"]])
+def test_only_named_finalizers_and_owners_are_taken(thing, dict_ref, kind, named):
+    def metadata(names):
+        finalizers = [f"example.com/{name}" for name in names]
+        return {"finalizers": finalizers, "ownerReferences": [owner(name) for name in names]}
+
+    def stored():
+        found = item.metadata
+        finalizers = {name.removeprefix("example.com/") for name in found.get("finalizers", [])}
+        assert finalizers == {one["uid"] for one in found.get("ownerReferences", [])}
+        return finalizers
+
+    item = thing(kind)
+    old = {"name": item.name, "labels": {"old": "1"}, **metadata(["a", "b"])}
+    ref = dict_ref(created_by_old(item, {"metadata": old}))
+    ref.apply({"metadata": {"labels": {"new": "1"}, **metadata(named)}}, **OPTIONS)
+    assert (stored(), item.metadata["labels"]) == ({"a", "b", *named}, {"new": "1"})
+    ref.apply({"metadata": {"labels": {"new": "1"}}}, **OPTIONS)
+    assert stored() == {"a", "b"} - set(named)
+
+
+@pytest.mark.parametrize("patched_through_v2", [True, False])
+def test_old_manager_that_wrote_through_another_api_version(api, namespace, patched_through_v2):
+    spec = {"maxReplicas": 3, "scaleTargetRef": {"kind": "Deployment", "name": "web"}}
+    spec["scaleTargetRef"]["apiVersion"] = "apps/v1"
+    old = spec | {"minReplicas": 2, "targetCPUUtilizationPercentage": 50}
+    AutoscalingV1Api(api).create_namespaced_horizontal_pod_autoscaler(
+        namespace, {"metadata": {"name": "web"}, "spec": old}, field_manager="old"
+    )
+    v2 = AutoscalingV2Api(api)
+    if patched_through_v2:
+        patch = {"spec": {"behavior": {"scaleDown": {"stabilizationWindowSeconds": 60}}}}
+        v2.patch_namespaced_horizontal_pod_autoscaler("web", namespace, patch, field_manager="old")
+    ref = ObjectRef(v2.read_namespaced_horizontal_pod_autoscaler, "web", namespace)
+    new = ref.apply({"spec": spec | {"maxReplicas": 4}}, **OPTIONS).object.spec
+    assert (new.behavior, new.min_replicas, new.max_replicas) == (None, 1, 4)

@@ -41,7 +41,8 @@ class Apply(CreatingOperation):
 
     async def if_present(self, stored: ServerObject) -> AttemptResult:
         entries = stored.metadata.get("managedFields") or []
-        if (wanted := handed_over(entries, self._old_managers, self._manager)) is not None:
+        wanted = handed_over(entries, self._old_managers, self._manager, self._body)
+        if wanted is not None:
             done = await self._send_owners(stored, wanted)
             if done.meaning is Meaning.READ_AGAIN:
                 return RetryNeeded(done.error())

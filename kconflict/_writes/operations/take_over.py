@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 from kconflict import _checks
 from kconflict._json.encode import Json
+from kconflict._writes.rivals import selects
 
 _STATUS = "f:status"  # Where it has no subresource, a plain write owns it too.
 
@@ -23,27 +24,62 @@ def parse_managers(take_over: object) -> frozenset[str]:
     return frozenset(names)
 
 
-def handed_over(entries: list[Json], old: Collection[str], new: str) -> list[Json] | None:
-    """An object's managedFields afterwards. None if `old` own nothing to hand over."""
-    applied = [entry for entry in entries if _is(entry, [new], "Apply")]
+def handed_over(
+    entries: list[Json], old: Collection[str], new: str, manifest: Json
+) -> list[Json] | None:
+    """Return the managedFields in which `new` owns what `old` did, or None if nothing moves.
+
+    Nothing moves once `new` has applied the object: later plain writes are no leftovers.
+    """
+    if any(_is(entry, [new], "Apply") for entry in entries):
+        return None
     kept, taken = [], []
     for entry in entries:
-        fields = entry.get("fieldsV1") or {}
-        rest = {key: value for key, value in fields.items() if key != _STATUS}
-        if _is(entry, old, "Update") and rest:
-            taken.append({**entry, "fieldsV1": rest})
-            if _STATUS in fields:
-                kept.append({**entry, "fieldsV1": {_STATUS: fields[_STATUS]}})
-        elif entry not in applied:
+        if not _is(entry, old, "Update"):
             kept.append(entry)
+            continue
+        stays, moves = _split(entry.get("fieldsV1") or {}, manifest["metadata"])
+        if stays:
+            kept.append({**entry, "fieldsV1": stays})
+        if moves:
+            taken.append({**entry, "fieldsV1": moves})
     if not taken:
         return None
-    # An applier has one entry. The server converts it from whichever API version it names.
-    ours = [*applied, *taken]
-    fields = functools.reduce(_union, filter(None, (one.get("fieldsV1") for one in ours)))
+    fields = functools.reduce(_union, (entry["fieldsV1"] for entry in taken))
     for entry in kept:
         fields = _without_maps_around(entry.get("fieldsV1") or {}, fields)
-    return [*kept, {**ours[0], "manager": new, "operation": "Apply", "fieldsV1": fields}]
+    # An applier has one entry, whose paths are read in one API version. If no old entry has the
+    # manifest's version, keep theirs, and the server converts.
+    base = next((one for one in taken if one["apiVersion"] == manifest["apiVersion"]), taken[-1])
+    return [*kept, {**base, "manager": new, "operation": "Apply", "fieldsV1": fields}]
+
+
+def _split(fields: Json, metadata: Json) -> tuple[Json, Json]:
+    """Divide an old manager's fields into those that stay with it and those that move.
+
+    The status stays, and so do the finalizers and owner references that `metadata` does not name.
+    """
+    stays, moves = {}, dict(fields)
+    if _STATUS in moves:
+        stays[_STATUS] = moves.pop(_STATUS)
+    staying, moving = {}, dict(moves.pop("f:metadata", {}))
+    for name in ("finalizers", "ownerReferences"):
+        if (members := moving.pop(f"f:{name}", None)) is None:
+            continue
+        named = {key: members[key] for key in members if _is_named(key, metadata.get(name))}
+        if named:
+            moving[f"f:{name}"] = named
+        if not named or members.keys() - named.keys() - {"."}:
+            staying[f"f:{name}"] = {key: members[key] for key in members if key not in named}
+    if staying:
+        stays["f:metadata"] = staying
+    if moving:
+        moves["f:metadata"] = moving
+    return stays, moves
+
+
+def _is_named(member: str, elements: object) -> bool:
+    return isinstance(elements, list) and any(selects(member, element) for element in elements)
 
 
 def _is(entry: Json, managers: Collection[str], operation: str) -> bool:
