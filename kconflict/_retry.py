@@ -17,7 +17,8 @@ import tenacity
 from kconflict import _checks, _telemetry
 from kconflict._address import Address
 from kconflict._clients.registry import refuse_pending
-from kconflict._errors import RetriesExhausted
+from kconflict._clients.resends import ResendWatch
+from kconflict._errors import OutcomeUnknown, RetriesExhausted
 from kconflict._follow_up.table import FollowedAttempts
 from kconflict._own_log import log
 from kconflict._recognise.classify import classify, is_conflict
@@ -265,10 +266,28 @@ def retry_on_conflict(
 
     Raises:
         RetriesExhausted: The conflicts outlasted `timeout` or `attempts`.
+        OutcomeUnknown: The client lost the answer to a write, sent it again, and got a conflict.
         TypeError, ValueError: A bad option, a generator, or a `def` that returns an awaitable.
     """
     decorate = functools.partial(_decorate, RetryPolicy(timeout, attempts, max_wait))
     return decorate if function is ... else decorate(function)
+
+
+class _NoRetryAfterResend(ResendWatch):
+    """Turns a conflict into `OutcomeUnknown` if the write may have conflicted with itself."""
+
+    def __init__(self, name: str, *, is_async: bool) -> None:
+        super().__init__(is_async=is_async)
+        self._name = name
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        super().__exit__(_type, error, _traceback)
+        if error is not None and self.may_have_caused(error) and is_conflict(error):
+            raise OutcomeUnknown(
+                f"A write of {self._name}() got no usable answer, so the client sent it again, "
+                "and that conflicted. The first one may or may not have been applied. Read the "
+                "object before you write it again."
+            ) from error
 
 
 def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -289,7 +308,7 @@ def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[...
     def call(*args: Any, **kwargs: Any) -> Any:
         def attempt() -> Any:
             retries.begin_attempt()
-            with followed:
+            with followed, _NoRetryAfterResend(name, is_async=False):
                 result = function(*args, **kwargs)
                 refuse_pending(result, returned_awaitable)
             return result
@@ -303,7 +322,7 @@ def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[...
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         async def attempt() -> Any:
             retries.begin_attempt()
-            with followed:
+            with followed, _NoRetryAfterResend(name, is_async=True):
                 return await function(*args, **kwargs)
 
         followed = FollowedAttempts(policy.max_wait)
