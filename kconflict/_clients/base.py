@@ -167,8 +167,11 @@ class Loan:
     def __exit__(self, *exc_info: object) -> None:
         pass
 
-    def refuse_stray_attributes(self, returned: object) -> None:
-        """Afterwards, raise if `mutate` has set an attribute that the object does not store."""
+    def collect_edits(self, edited: Any) -> None:
+        """After `mutate`, bring in the edits that the client would drop, or raise for them.
+
+        `edited` is the object that was lent, or the new version of it that `mutate` returned.
+        """
 
 
 class ClientLibrary:

@@ -5,7 +5,7 @@ import functools
 import importlib
 import json
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from kconflict import _checks
 from kconflict._address import Address
@@ -27,11 +27,16 @@ from kconflict._clients.base import (
     seconds_in,
     seen_in,
 )
-from kconflict._clients.loans import MAPS, WrapperLoan
+from kconflict._clients.loans import WrapperLoan, after_assignments
 
 T = TypeVar("T")
 
 _EMPTY_LIST = 200  # Bytes. The JSON of a list with any object in it is longer.
+# The methods of an object that write it to the server.
+_WRITES = (
+    *("patch", "delete", "scale", "annotate", "label", "remove_label", "set_owner"),
+    *("cordon", "uncordon", "taint", "tolerate"),
+)
 
 
 class _WatchedCall:
@@ -101,7 +106,7 @@ class Kr8s(ClientLibrary):
         )
 
     def lend(self, item: Any) -> Loan:
-        return _Kr8sLoan(item) if self.is_a(item, "APIObject") else Loan()
+        return _lend(item) if self.is_a(item, "APIObject") else Loan()
 
     def client_of(self, item: Any) -> object:
         return getattr(item, "api", None) if self.is_a(item, "APIObject") else None
@@ -217,31 +222,15 @@ class Kr8sAdapter(Adapter):
             return response
 
 
-class _Kr8sLoan(WrapperLoan):
-    """Where `labels` is missing, kr8s hands out a dict that belongs to nothing. This mends that."""
-
-    def __init__(self, item: Any) -> None:
-        super().__init__(item, "raw", ("async_patch", "async_delete"))
-        self._box: type = type(self.metadata)
-
-    def __enter__(self) -> Self:
-        if self._box is not dict:
-            object.__setattr__(self.metadata, "__class__", _making_maps(self._box))
-        return super().__enter__()
-
-    def __exit__(self, *exc_info: object) -> None:
-        if self._box is not dict:
-            object.__setattr__(self.metadata, "__class__", self._box)
-        super().__exit__()
+def _lend(item: Any) -> Loan:
+    _box_contents(item, "raw", item.raw)
+    after_assignments(item.__class__, _box_contents)
+    return WrapperLoan(item, "raw", (*_WRITES, *(f"async_{name}" for name in _WRITES)))
 
 
-@functools.cache
-def _making_maps(box: Any) -> type:
-    """A subclass of `box` that adds `labels` or `annotations` when they are asked for."""
+def _box_contents(item: Any, name: str, contents: object) -> None:
+    """Keep the contents of `item` in a `LentBox`, also after `mutate` has replaced them."""
+    from kconflict._clients.kr8s_box import LentBox
 
-    def get_item(self: Any, key: object, *args: Any, **kwargs: Any) -> Any:
-        if key in MAPS and key not in self:
-            self[key] = {}
-        return box.__getitem__(self, key, *args, **kwargs)
-
-    return type(box.__name__, (box,), {"__getitem__": get_item})
+    if name == "raw":
+        item._raw = LentBox(contents)

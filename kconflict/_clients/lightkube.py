@@ -13,6 +13,7 @@ from kconflict._clients.base import (
     ClientLibrary,
     Decode,
     ErrorAnswer,
+    Loan,
     Look,
     Method,
     Reply,
@@ -25,6 +26,7 @@ from kconflict._clients.base import (
     seconds_in,
     seen_in,
 )
+from kconflict._clients.lightkube_generic import GenericLoan
 
 _DEFAULT_TIMEOUT = 10  # The client keeps no trace of whether the user has asked for it.
 
@@ -80,6 +82,9 @@ class Lightkube(ClientLibrary):
 
     def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode:
         return _decoder(type(item)) if self.is_a(item, "Resource", "DictMixin") else json.loads
+
+    def lend(self, item: Any) -> Loan:
+        return GenericLoan(item) if self.is_a(item, "Generic") else Loan()
 
     def adapter_for(self, client: Any) -> Adapter | None:
         return LightkubeAdapter(client) if self.is_a(client, "Client", "AsyncClient") else None

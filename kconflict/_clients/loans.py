@@ -1,6 +1,13 @@
-"""Some clients wrap a dict in an object that has more ways to be edited than reach the dict."""
+"""Lend a client's object to `mutate`, so that each way of editing it is written or refused.
 
-from typing import Any, NoReturn, Self
+Some clients copy what is assigned to their objects, or hand out copies of what is in them. They
+report that to the `OBSERVER`, which knows the object that `mutate` is running on.
+"""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NoReturn, Protocol, Self
 
 from kconflict._clients.base import Loan
 from kconflict._errors import BadEdit
@@ -8,48 +15,96 @@ from kconflict._errors import BadEdit
 MAPS = ("labels", "annotations")
 
 
+class Observer(Protocol):
+    """Tracks which values belong to the object that is lent."""
+
+    def note_part(self, part: object) -> None:
+        """Count `part` as belonging to the object."""
+
+    def note_copy(self, original: object, copy: object) -> None:
+        """Record that the client was given `original`, and has stored `copy`."""
+
+
+OBSERVER: ContextVar[Observer | None] = ContextVar("kconflict.observer", default=None)
+
+
+def report_copy(original: object, copy: object) -> None:
+    if (observer := OBSERVER.get()) is not None:
+        observer.note_copy(original, copy)
+
+
+@functools.cache
+def after_assignments(cls: Any, hook: Callable[[Any, str, Any], None]) -> None:
+    """Call `hook(instance, name, value)` after each assignment to a `cls` inside a `mutate`.
+
+    This wraps the class for good. A subclass would not do: pydantic takes milliseconds to build
+    one, and kr8s would pick it for the user's other objects of that kind.
+    """
+    assign = cls.__setattr__
+
+    def __setattr__(instance: object, name: str, value: object) -> None:
+        assign(instance, name, value)
+        if OBSERVER.get() is not None:
+            hook(instance, name, value)
+
+    cls.__setattr__ = __setattr__
+
+
+@functools.lru_cache(maxsize=1024)
+def observe_model(cls: Any) -> None:
+    """Report the assignments to a pydantic model, which copies each dict and list it is given."""
+    if hasattr(cls, "__pydantic_validator__"):
+        after_assignments(cls, _report_field)
+
+
+def _report_field(model: object, name: str, value: object) -> None:
+    report_copy(value, getattr(model, name, value))
+
+
+def not_stored(cls: type, name: str, cure: str) -> TypeError:
+    """Return the error for an attribute that a client's object accepts and then drops."""
+    return TypeError(
+        f"{cls.__name__} does not store the attribute {name}, so that edit would be lost. {cure}. "
+        "Nothing was written."
+    )
+
+
 class WrapperLoan(Loan):
-    """This lends such an object to `mutate`, and keeps it from writing to the server by itself.
+    """Lends an object that wraps a dict, and keeps it from writing to the server by itself.
 
     `contents` is the attribute that holds the dict, and `writes` are the methods that would write.
     """
 
     def __init__(self, given: Any, contents: str, writes: tuple[str, ...]) -> None:
-        self._given, self._contents, self._writes = given, contents, writes
-        self.metadata = given.metadata
-        self._absent = [key for key in MAPS if key not in self.metadata]
+        self._given, self._contents = given, contents
+        self._writes = [name for name in writes if hasattr(type(given), name)]
+        self._absent = [key for key in MAPS if key not in given.metadata]
         self._attributes = {*vars(given), *writes}
 
     def __enter__(self) -> Self:
-        for name in self._writes:
-            vars(self._given)[name] = _refuse_async if name.startswith("async_") else _refuse
+        vars(self._given).update(dict.fromkeys(self._writes, _refuse))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         for name in self._writes:
             vars(self._given).pop(name, None)
-        for key in self._absent:
-            if self.metadata.get(key) == {}:  # It was only looked at.
-                del self.metadata[key]
 
-    def refuse_stray_attributes(self, returned: object) -> None:
+    def collect_edits(self, edited: Any) -> None:
         cls = type(self._given)
-        names = {*vars(self._given), *(vars(returned) if type(returned) is cls else ())}
-        for name in names - self._attributes:
-            if name[0] != "_" and not hasattr(cls, name):
-                raise TypeError(
-                    f"{cls.__name__} does not store the attribute {name}, so that edit would be "
-                    f'lost. Write obj.{self._contents}["{name}"] = ... Nothing was written.'
-                )
+        for item in (self._given, edited) if isinstance(edited, cls) else (self._given,):
+            for name in vars(item).keys() - self._attributes:
+                if name[0] != "_" and not hasattr(cls, name):
+                    raise not_stored(cls, name, f'Write obj.{self._contents}["{name}"] = ..')
+            metadata = getattr(item, self._contents).get("metadata") or {}
+            for key in self._absent:
+                if metadata.get(key) == {}:  # It was only looked at.
+                    del metadata[key]
 
 
 def _refuse(*args: object, **kwargs: object) -> NoReturn:
+    """Stand in for a method that writes. It is never async, so it raises even if not awaited."""
     raise BadEdit(
         "mutate called a method that writes the object by itself, such as annotate(), label(), "
         "scale() or patch(). Edit its fields instead, as in obj.labels[key] = value. Nothing was "
         "written."
     )
-
-
-async def _refuse_async(*args: object, **kwargs: object) -> NoReturn:
-    _refuse()

@@ -14,6 +14,7 @@ import uuid
 from collections.abc import Container, Mapping
 from typing import Any
 
+from kconflict._clients.loans import not_stored
 from kconflict._clients.registry import fields_of, json_names, library_of
 from kconflict._errors import BadEdit
 
@@ -50,11 +51,8 @@ def _refuse_stray_attributes(model: object, known: Container[str]) -> None:
         return  # pydantic has refused it already.
     for name in getattr(model, "__dict__", ()):
         if name[0] != "_" and name not in known and name not in _NOT_FIELDS:
-            cure = f'Write obj["{name}"] = ...' if isinstance(model, dict) else "Check its spelling"
-            raise TypeError(
-                f"{cls.__name__} does not store the attribute {name}, so that edit would "
-                f"be lost. {cure}. Nothing was written."
-            )
+            cure = f'Write obj["{name}"] = ..' if isinstance(model, dict) else "Check its spelling"
+            raise not_stored(cls, name, cure)
 
 
 def to_json(value: Any) -> Any:

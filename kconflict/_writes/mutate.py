@@ -3,6 +3,7 @@
 import base64
 import functools
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from kconflict import _checks
@@ -13,7 +14,7 @@ from kconflict._json.encode import Json, to_json
 from kconflict._json.rebase import rebase
 from kconflict._writes.call import Call, ServerObject
 from kconflict._writes.editor import Edit, EditMethod
-from kconflict._writes.returned import version_in
+from kconflict._writes.parts import Parts
 
 Callback = Callable[[Any], Any]
 
@@ -63,12 +64,13 @@ async def call_back(call: Call, name: str, function: Callback, argument: object)
 async def mutated(mutate: Callback, call: Call, stored: ServerObject) -> Json:
     """The JSON that `mutate` wants in place of `stored`."""
     given = call.client.decode(stored.content)
-    with library_of(given).lend(given) as loan:
+    with library_of(given).lend(given) as loan, Parts(given) as parts:
         before = stored.json if isinstance(given, dict) and not stored.is_seen else to_json(given)
         returned = await call_back(call, "mutate", mutate, given)
-    loan.refuse_stray_attributes(returned)
-    is_in_place = returned is None or returned is given
-    after = to_json(given) if is_in_place else version_in(mutate, given, before, returned)
+    edited = parts.edited_object(returned, before)
+    parts.refuse_edited_originals(edited)
+    loan.collect_edits(edited)
+    after = to_json(edited)
     wanted = after if before is stored.json else rebase(stored.json, before, after)
     return as_meant(stored.json, _with_identity_of(stored.json, wanted, call.address), call.address)
 
@@ -84,7 +86,7 @@ def _with_identity_of(old: Json, new: Json, address: Address) -> Json:
             "moved: create a new one and delete this one. Nothing was written."
         )
     for key in SERVER_OWNED:
-        if not now.get(key):
+        if not now.get(key) or _is_same_time(now[key], was.get(key)):
             now.pop(key, None)
             now.update({key: was[key]} if key in was else {})
         elif now[key] != was.get(key):
@@ -93,6 +95,14 @@ def _with_identity_of(old: Json, new: Json, address: Address) -> Json:
                 "object that mutate is given, not an older copy. Nothing was written."
             )
     return {**new, "metadata": now}
+
+
+def _is_same_time(one: Any, other: Any) -> bool:
+    """Compare two timestamps by value, as a model spells them differently from the server."""
+    try:
+        return one != other and datetime.fromisoformat(one) == datetime.fromisoformat(other)
+    except (TypeError, ValueError):
+        return False
 
 
 def as_meant(old: Json, new: Json, address: Address) -> Json:

@@ -199,8 +199,8 @@ class ObjectRef(Generic[T]):
 
         Raises:
             ValueError: `mutate` renamed the object, or edited a status that has a subresource.
-            TypeError: `mutate` left something unserialisable, or returned an edit that would be
-                lost.
+            TypeError: `mutate` left something unserialisable, or returned a dict, list or model
+                that is neither the object, nor a part of it, nor empty.
         """
         call = Call(self._client, timeout, attempts, max_wait, uid)
         return run_sync(call.write(_editor_for(update_method(mutate), scope, seen, combine)))

@@ -143,12 +143,10 @@ def test_mutate_may_return_a_new_version(ref, widget):
         lambda obj: obj.setdefault("spec", {}),
         lambda obj: obj["metadata"],
         lambda obj: True,
-        lambda obj: {"changed": False},
-        lambda obj: obj["spec"].pop("missing", {"replicas": 1}),
         lambda obj: obj["spec"].pop("missing", {}),
-        lambda obj: obj["spec"] | {"replicas": 1},
-        lambda obj: [obj["spec"].pop(key, None) for key in "ab"],
-        lambda obj: {"type": "Ready", "status": "True"},
+        lambda obj: [],
+        lambda obj: k8s.V1EnvVarSource(),
+        lambda obj: (obj["spec"].pop("a", None), obj["spec"].pop("b", None)),
     ],
 )
 def test_other_return_values_are_ignored(ref, mutate):
@@ -162,13 +160,11 @@ def test_returned_part_that_looks_like_a_manifest_is_ignored(ref):
     assert [ref.update(mutate).outcome for _ in "ab"] == ["updated", "unchanged"]
 
 
-def test_what_was_popped_or_summarised_is_ignored(ref, widget):
+def test_part_that_was_popped_is_ignored(ref, widget):
     widget.merge({"spec": {"template": {"metadata": {"name": "a"}, "spec": {}}, "list": [1, 2, 3]}})
     ref.update(lambda obj: obj["spec"].pop("template"))
-    ref.update(lambda obj: [obj["spec"]["list"].pop() for _ in "ab"])
     ref.update(lambda obj: obj["spec"].pop("list"))
-    ref.update(lambda obj: obj["spec"].update(replicas=2) or {"name": "web", "changed": True})
-    assert widget.get()["spec"] == {"replicas": 2}
+    assert widget.get()["spec"] == {"replicas": 1}
 
 
 def summarised(obj):
@@ -176,23 +172,24 @@ def summarised(obj):
     return {"phase": "Ready"}
 
 
-def named(obj):
-    obj["spec"]["replicas"] = 2
-    return {"name": "web", "scaled": True}
-
-
+@pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize(
     "mutate",
     [
         summarised,
-        named,
-        lambda obj: obj["spec"].pop("secretRef", {"mode": "off"}),
-        lambda obj: [obj["spec"].setdefault(key, "x") for key in "ab"],
+        lambda obj: {"replicas": 2},
+        lambda obj: obj["spec"] | {"replicas": 2},
+        lambda obj: obj["spec"].get("list", []) + [1],  # noqa: RUF005
+        lambda obj: [obj["spec"].pop(key, None) for key in ("a", "b")],
+        lambda obj: {"unserialisable": object()},
+        lambda obj: k8s.V1EnvVar(name="a"),
     ],
 )
-def test_by_product_is_ignored_also_when_there_is_nothing_left_to_do(ref, widget, mutate):
-    widget.merge({"spec": {"args": ["x"], "secretRef": {"name": "s"}}})
-    assert [ref.update(mutate).outcome for _ in "ab"] == ["updated", "unchanged"]
+def test_other_dict_list_or_model_is_refused_whatever_has_changed(ref, widget, mutate, replicas):
+    widget.merge({"spec": {"replicas": replicas}})
+    with pytest.raises(TypeError, match=r"would be lost.*return nothing"):
+        ref.update(mutate)
+    assert widget.replicas == replicas
 
 
 def labelled_copy(obj):

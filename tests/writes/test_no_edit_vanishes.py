@@ -1,14 +1,18 @@
 """An edit is written as it was meant, or refused, or at the least reported."""
 
 import base64
+import copy
 
 import kr8s
+import lightkube
 import pykube
 import pytest
 from kubernetes import client as k8s
+from lightkube.generic_resource import create_namespaced_resource
+from lightkube.models.meta_v1 import ObjectMeta, OwnerReference
 
 from kconflict import KConflictError, ObjectRef
-from tests.support.clients import dig, put
+from tests.support.clients import dig, put, scale_up, wait
 from tests.support.objects import DEPLOYMENT, NODE, POD, SECRET, WIDGET, Kind
 
 ROLE_BINDING = Kind("rbac.authorization.k8s.io", "RoleBinding", "rolebindings")
@@ -169,3 +173,180 @@ def test_returned_labels_are_refused_though_the_selector_looks_the_same(thing, d
         dict_ref(thing(DEPLOYMENT).create()).update(
             lambda obj: obj["metadata"].get("labels", {}) | {"app": "web"}
         )
+
+
+def test_returned_part_is_ignored_in_every_client(client, web):
+    def assigned(obj):
+        labels = {"a": "1"}
+        put(obj, "metadata.labels", labels)
+        return labels
+
+    def removed(obj):
+        labels = dig(obj, "metadata.labels")
+        put(obj, "metadata.labels", None)
+        return labels
+
+    mutates = [assigned, assigned, lambda obj: dig(obj, "spec"), removed]
+    outcomes = [client.ref(web).update(mutate).outcome for mutate in mutates]
+    assert outcomes == ["updated", "unchanged", "unchanged", "updated"]
+
+
+def test_returned_copy_is_written_and_a_copy_of_a_part_refused(client, web):
+    def scaled_copy(obj):
+        new = copy.copy(obj) if client.package in ("kr8s", "pykube") else copy.deepcopy(obj)
+        scale_up(new)
+        return new
+
+    client.ref(web).update(scaled_copy)
+    assert web.replicas == 2
+    with pytest.raises(TypeError, match="would be lost"):
+        client.ref(web).update(lambda obj: copy.deepcopy(dig(obj, "spec")))
+
+
+def edit_dict_after_assigning(obj):
+    labels = {"a": "1"}
+    put(obj, "metadata.labels", labels)
+    labels["b"] = "hunter2"
+
+
+def edit_list_after_assigning(obj):
+    finalizers = []
+    put(obj, "metadata.finalizers", finalizers)
+    finalizers.append("example.com/hunter2")
+
+
+def edit_inside_after_assigning(obj):
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": "a", "uid": "a"}
+    put(obj, "metadata.ownerReferences", [owner])
+    owner["name"] = "hunter2"
+
+
+@pytest.mark.parametrize(
+    "mutate", [edit_dict_after_assigning, edit_list_after_assigning, edit_inside_after_assigning]
+)
+def test_edit_of_a_value_that_was_assigned_is_written_or_refused(client, web, relay, mutate):
+    try:
+        client.ref(web).update(mutate)
+    except TypeError as error:
+        refusal = str(error)
+    else:
+        assert "hunter2" in str(web.metadata)
+        return
+    assert ("stores a copy" in refusal, "hunter2" in refusal, relay.writes) == (True, False, [])
+
+
+def test_value_that_is_assigned_again_or_edited_through_the_object(client, web):
+    def mutate(obj):
+        labels = {"a": "1"}
+        put(obj, "metadata.labels", labels)
+        labels["b"] = "2"
+        put(obj, "metadata.labels", labels)
+        put(obj, "metadata.labels.c", "3")
+
+    client.ref(web).update(mutate)
+    assert web.metadata["labels"] == {"a": "1", "b": "2", "c": "3"}
+
+
+kr8s_only = pytest.mark.parametrize("client", ["kr8s:sync", "kr8s:async"], indirect=True)
+
+
+@kr8s_only
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda obj, value: obj.spec.template.spec.containers.append(value),
+        lambda obj, value: obj.spec.setdefault("extra", value),
+        lambda obj, value: obj.spec.update(extra=value),
+        lambda obj, value: setattr(obj, "raw", obj.raw.to_dict() | {"extra": value}),
+    ],
+)
+def test_each_way_in_which_kr8s_copies_a_value(client, web, store):
+    def mutate(obj):
+        value = {"name": "second"}
+        store(obj, value)
+        value["image"] = "a"
+
+    with pytest.raises(TypeError, match="stores a copy"):
+        client.ref(web).update(mutate)
+
+
+@kr8s_only
+@pytest.mark.parametrize("replaced", ["metadata", "raw"])
+def test_first_label_in_kr8s_after_its_contents_were_replaced(client, web, replaced):
+    def mutate(obj):
+        setattr(obj, replaced, getattr(obj, replaced).to_dict())
+        obj.labels["a"] = "1"
+        obj.annotations["b"] = "2"
+
+    client.ref(web).update(mutate)
+    assert (web.metadata["labels"], web.metadata["annotations"]) == ({"a": "1"}, {"b": "2"})
+
+
+@kr8s_only
+@pytest.mark.parametrize("method", ["annotate", "label", "patch", "scale", "async_annotate"])
+def test_write_of_kr8s_that_is_not_awaited_is_refused(client, web, method):
+    def mutate(obj):
+        getattr(obj, method)({"a": "1"})
+
+    with pytest.raises(KConflictError, match="writes the object by itself"):
+        wait(client.ref(web).inner.update(mutate))
+
+
+@pytest.fixture
+def generic(thing, relay):
+    """A Widget with a label, and a ref that gives it as one of lightkube's generic resources."""
+    widget = thing(WIDGET).create(labels={"old": "1"})
+    resource = create_namespaced_resource("example.com", "v1", "Widget", "widgets")
+    api = lightkube.Client(lightkube.KubeConfig.from_file(relay.kubeconfig))
+    return widget, ObjectRef(api.get, resource, widget.name, namespace=widget.namespace)
+
+
+def test_metadata_of_a_generic_resource_is_written(generic):
+    widget, ref = generic
+
+    def mutate(obj):
+        assert isinstance(obj.metadata, ObjectMeta)
+        obj.metadata.annotations = {"a": "1"}
+        obj["metadata"]["annotations"]["b"] = "2"
+        obj.metadata.annotations["c"] = obj.metadata.annotations["b"]
+        if obj.metadata.labels:
+            obj.metadata.labels["old"] = None
+        obj.metadata.ownerReferences = [OwnerReference("v1", "Pod", "a", "a")]
+
+    assert [ref.update(mutate).outcome for _ in range(2)] == ["updated", "unchanged"]
+    assert widget.metadata["annotations"] == {"a": "1", "b": "2", "c": "2"}
+    assert ("labels" in widget.metadata, len(widget.metadata["ownerReferences"])) == (False, 1)
+    ref.update(lambda obj: obj.metadata.ownerReferences.pop())
+    ref.update(lambda obj: setattr(obj.metadata, "annotations", None))
+    assert not widget.metadata.keys() & {"ownerReferences", "annotations"}
+    assert ref.update(lambda obj: obj.metadata).outcome == "unchanged"
+
+
+@pytest.mark.parametrize("way", ["copy", "dict", "assigned"])
+def test_metadata_of_a_generic_resource_in_a_new_version(generic, way):
+    widget, ref = generic
+
+    def mutate(obj):
+        obj = copy.deepcopy(obj) if way == "copy" else obj
+        metadata = obj.metadata
+        metadata.labels = {"new": "1"}
+        if way == "assigned":
+            obj["metadata"] = metadata
+        return {**obj} if way == "dict" else obj
+
+    ref.update(mutate)
+    assert widget.metadata["labels"] == {"new": "1"}
+
+
+def test_metadata_of_a_generic_resource_that_is_edited_in_two_ways(generic):
+    _, ref = generic
+
+    def mutate(obj):
+        metadata = obj.metadata
+        obj["metadata"]["finalizers"] = ["example.com/a"]
+        metadata.finalizers = ["example.com/b"]
+
+    with pytest.raises(TypeError, match="Use one of the two"):
+        ref.update(mutate)
+    with pytest.raises((TypeError, AttributeError), match="label"):
+        ref.update(lambda obj: setattr(obj.metadata, "label", {}))
