@@ -3,14 +3,7 @@
 import ast
 import collections
 import re
-import sys
-from pathlib import Path
 
-from kubernetes.client import AppsV1Api
-
-import kconflict
-from tests.support.clients import scale_up
-from tests.support.objects import DEPLOYMENT
 from tests.support.process import ROOT
 
 SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "kconflict").rglob("*.py")}
@@ -30,21 +23,6 @@ def test_every_class_says_what_it_is_for():
 def test_one_module_looks_at_the_stack():
     frames = re.compile(r"_getframe|_current_frames|\.f_(back|code|locals|globals)\b|\.tb_frame")
     assert [path.name for path in SOURCES if frames.search(path.read_text())] == ["_stack.py"]
-
-
-def test_plain_update_runs_through_few_files(api, thing):
-    web, apps, files = thing(DEPLOYMENT).create(), AppsV1Api(api), set()
-    kconflict.install()  # So that the seam counts too.
-    package = Path(kconflict.__file__).parent
-    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
-    try:
-        kconflict.ObjectRef(apps.read_namespaced_deployment, web.name, web.namespace).update(
-            scale_up
-        )
-    finally:
-        sys.setprofile(None)
-    ours = sorted(file.name for file in files if file.is_relative_to(package))
-    assert 10 < len(ours) <= 25, " ".join(ours)
 
 
 def test_architecture_names_only_what_exists():

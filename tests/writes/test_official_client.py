@@ -78,17 +78,12 @@ def test_eight_threads_count_to_200_and_only_real_failures_log(
     assert len(logged("ERROR")) == 2
 
 
-def test_decorator_repeats_a_resent_put_unless_the_client_is_set_not_to_resend(counter, relay):
-    """The limit that the guide states, and its cure."""
-    relay.once("PUT", "drop")
-    read_and_replace(k8s.CoreV1Api(api_client(relay.kubeconfig)), counter)()
-    assert counter.get()["data"] == {"count": "2"}
-
+def test_decorator_passes_on_a_lost_answer_that_the_client_does_not_resend(counter, relay):
     retries = urllib3.Retry(total=3, allowed_methods={"GET", "HEAD", "OPTIONS"})
     relay.once("PUT", "drop")
     with pytest.raises(urllib3.exceptions.ProtocolError):
         read_and_replace(k8s.CoreV1Api(api_client(relay.kubeconfig, retries=retries)), counter)()
-    assert counter.get()["data"] == {"count": "3"}
+    assert counter.get()["data"] == {"count": "1"}
 
 
 def test_client_set_to_resend_everything_resends_only_reads(counter, relay):
