@@ -43,8 +43,8 @@ def count_escalation(resource: str | None) -> None:
     _escalations.add(1, _labels(resource))
 
 
-def count_unretried(resource: str | None) -> None:
-    _unretried.add(1, _labels(resource))
+def count_unretried(resource: str | None, level: str) -> None:
+    _unretried.add(1, {**_labels(resource), "kconflict.level": level})
 
 
 class Span:

@@ -37,7 +37,8 @@ def check(tmp_path, unavailable):
 
     def check(metric, labels, values, alert, firing):
         """`firing` maps a minute to whether the alert fires then."""
-        selector = ",".join(f'{key}="{value}"' for key, value in (labels | {"job": "a"}).items())
+        series = {"job": "a", "kconflict_level": "error"} | labels
+        selector = ",".join(f'{key}="{value}"' for key, value in series.items())
         test = {
             "interval": "1m",
             "input_series": [{"series": f"{metric}{{{selector}}}", "values": values}],
@@ -71,6 +72,14 @@ def test_one_event_fires_and_then_resolves(check, alert, metric, labels, pending
 @pytest.mark.parametrize("labels", [{"kconflict_outcome": "updated"}, {"error_type": "KeyError"}])
 def test_other_ends_of_a_write_are_not_giving_up(check, labels):
     check(DURATIONS, labels, "_x5 1+1x30", "WritesAreGivenUp", {5: False, 20: False})
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_report_that_is_only_a_warning_pages_nobody(check, history):
+    labels, firing = RESOURCE | {"kconflict_level": "warning"}, {30: False, 38: False}
+    check(
+        "kconflict_log_unretried_total", labels, HISTORIES[history], "ConflictWasNotRetried", firing
+    )
 
 
 def test_every_rule_is_tested():

@@ -17,7 +17,7 @@ from sentry_sdk.integrations.logging import LoggingIntegration
 
 import kconflict
 from kconflict.kopf import requeue_on_conflict
-from tests.support.errors import api_error, conflict
+from tests.support.errors import STALE, api_error, conflict
 from tests.support.private import table
 
 try:
@@ -187,12 +187,14 @@ def test_opentelemetry_log_handler_gets_only_the_real_errors(caplog, monkeypatch
     assert [(record.body, record.severity_text) for record in records] == [("real", "ERROR")] * 2
 
 
-def test_unretried_conflict_is_counted(collect):
+def test_unretried_conflict_is_counted_by_the_level_of_its_report(collect):
     kconflict.install()
     logging.getLogger("observed").error("failed", exc_info=conflict())
+    logging.getLogger("observed").error(STALE.replace("demo", "only-text"))
     table._report_at_exit()
     assert points(collect()["kconflict.log.unretried"]) == [
-        ({"kconflict.resource": "configmaps"}, 1)
+        ({"kconflict.resource": "configmaps", "kconflict.level": "error"}, 1),
+        ({"kconflict.resource": "configmaps", "kconflict.level": "warning"}, 1),
     ]
 
 

@@ -97,7 +97,7 @@ class Report(NamedTuple):
             # kopf can post an Event only from its own tasks.
             unprinted |= {"k8s_ref": origin.k8s_ref, "k8s_skip": True}
         with contextlib.suppress(Exception):
-            _telemetry.count_unretried(address.resource)
+            _telemetry.count_unretried(address.resource, logging.getLevelName(level).lower())
         # A processor or a filter may need context that only the original record had.
         for logger in (origin.logger, _STDERR):
             with contextlib.suppress(Exception):
