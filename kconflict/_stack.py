@@ -1,6 +1,7 @@
 """All that looks at the stack or at the frames of a traceback."""
 
 import gc
+import inspect
 import sys
 import traceback
 from collections.abc import Container, Iterator, Mapping
@@ -11,6 +12,12 @@ from typing import Any, NamedTuple
 
 # A stack is its frames, outermost first, each with the line that it was at.
 Stack = list[tuple[FrameType, int]]
+# A file, a line number and a function's qualified name. Unlike a frame, it keeps nothing alive.
+CodeLine = tuple[str, int, str]
+# The lines of a stack, innermost first. `TASK_START` follows those of each task or thread.
+CallPath = tuple[CodeLine, ...]
+TASK_START: CodeLine = ("", 0, "")
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class Site(NamedTuple):
@@ -32,11 +39,6 @@ class Frame:
     @property
     def site(self) -> Site:
         return Site(self.raw.f_code.co_filename, self.raw.f_lineno, self.raw.f_code.co_name)
-
-    @property
-    def function(self) -> str:
-        """Far quicker than `site`, which has to work out the line."""
-        return self.raw.f_code.co_name
 
     @property
     def module(self) -> str:
@@ -94,9 +96,75 @@ def site_that_called(file: str, *, through: str) -> Site | None:
     return next(dropwhile(lambda site: site.file in (file, through), from_file), None)
 
 
+def call_path(frame: Frame, skipped_packages: Container[str]) -> CallPath:
+    """Return the lines that are running, from `frame` outwards."""
+    path = []
+    raw: FrameType | None = frame.raw
+    while raw is not None:
+        if raw.f_globals.get("__name__") == "asyncio.events":
+            path.append(TASK_START)
+        elif _top_package(raw) not in skipped_packages:
+            path.append((raw.f_code.co_filename, raw.f_lineno, raw.f_code.co_qualname))
+        raw = raw.f_back
+    return *path, TASK_START
+
+
+def path_to_catcher(
+    path: CallPath, error: BaseException, skipped_packages: Container[str]
+) -> CallPath:
+    """Cut `path`, which led to `error`, at the outermost function in the error's traceback.
+
+    If that function is in another thread or task, return the lines of the path's own. Return an
+    empty path if the traceback has only skipped packages.
+    """
+    entry = error.__traceback__
+    while entry is not None:
+        raw, entry = entry.tb_frame, entry.tb_next
+        code = raw.f_code
+        for depth, (file, _, function) in enumerate(path, 1):
+            if function == code.co_qualname and file == code.co_filename:
+                return path[:depth]
+        # A generator is a @contextmanager, which catches on behalf of the next frame.
+        if _top_package(raw) not in skipped_packages and not code.co_flags & _GENERATOR:
+            return path[: path.index(TASK_START) + 1]
+    return ()
+
+
+def innermost_line(error: BaseException, skipped_packages: Container[str]) -> CallPath:
+    """Return the last line of the traceback that is not in a skipped package, as a path."""
+    for raw, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if _top_package(raw) not in skipped_packages:
+            return ((raw.f_code.co_filename, line, raw.f_code.co_qualname),)
+    return ()
+
+
+def _top_package(raw: FrameType) -> str:
+    return str(raw.f_globals.get("__name__")).partition(".")[0]
+
+
+def chained(error: BaseException | None, but_not: object = None) -> Iterator[BaseException]:
+    """Yield `error` with its causes, contexts and group members, stopping at `but_not`."""
+    seen = {id(but_not)}
+    waiting = [error]
+    while waiting:
+        if (one := waiting.pop()) is not None and id(one) not in seen:
+            seen.add(id(one))
+            yield one
+            members = one.exceptions if isinstance(one, BaseExceptionGroup) else ()
+            waiting += [one.__cause__, one.__context__, *members]
+
+
 def catcher_of(error: BaseException) -> Frame | None:
     """The frame that `error` has risen to. None if it was never raised."""
     return error.__traceback__ and Frame(error.__traceback__.tb_frame)
+
+
+def catching_function(error: BaseException | None) -> tuple[str, str]:
+    """Return the top-level package and the name of the function that caught `error`, if any."""
+    if error is None or error.__traceback__ is None:
+        return "", ""
+    raw = error.__traceback__.tb_frame
+    return (raw.f_globals.get("__package__") or "").partition(".")[0], raw.f_code.co_name
 
 
 def site_below_catcher(error: BaseException) -> Site:
@@ -121,17 +189,9 @@ def of_coroutine(coroutine: Any) -> Stack:
 
 def clear_locals(error: BaseException, *, but_not: BaseException | None) -> None:
     """Empty the frames of `error`, and of all that is chained to it up to `but_not`."""
-    spared = {id(but_not)}
-    waiting: list[object] = [error]
-    while waiting:
-        one = waiting.pop()
-        if not isinstance(one, BaseException) or id(one) in spared:
-            continue
-        spared.add(id(one))
+    for one in chained(error, but_not):
         for frame, _ in traceback.walk_tb(one.__traceback__):
             # Only a finished frame is tracked. Clearing a suspended one would end its coroutine.
             if gc.is_tracked(frame):
                 with suppress(RuntimeError):
                     frame.clear()
-        members = one.exceptions if isinstance(one, BaseExceptionGroup) else ()
-        waiting += [one.__cause__, one.__context__, *members]

@@ -10,6 +10,7 @@ from kconflict._follow_up import lists
 from kconflict._follow_up.lists import Mark
 from kconflict._follow_up.refusals import LocatedConflict
 from kconflict._follow_up.report import Finding, Origin
+from kconflict._stack import CallPath
 from kconflict._streaks import Escalation
 
 # An object is stuck at this many conflicts without a write, unless they all came in one burst:
@@ -38,6 +39,15 @@ class EntryState(Enum):
 OPEN = (EntryState.WAITING, EntryState.ESCALATED)
 
 
+class Debt(NamedTuple):
+    """A conflict that is not made up for yet. A write by `met_by` pays it, as does its run."""
+
+    # The run that it failed, whose success pays it. If it has failed none so far, its own identity.
+    key: Hashable
+    met_by: CallPath
+    is_announced: bool = False  # The next process would take its run up, if this one ends.
+
+
 @dataclass(slots=True, eq=False)
 class FollowedObject:
     """This is an entry of the table: an object whose downgraded conflicts no write has followed."""
@@ -50,18 +60,19 @@ class FollowedObject:
     blind_spot: Finding | None  # Why a retry would not be seen, if that is so of every conflict.
     state: EntryState = EntryState.WAITING
     deadline: float = 0
-    # What has to happen for it to be settled without a write. Each is a run that has to succeed, or
-    # a logged 409 that has failed no run so far. Most entries have one, so a set would be wasteful.
-    owed: tuple[Hashable, ...] = ()
-    announced: tuple[Hashable, ...] = ()  # Those of the runs that a next process would take up.
+    debts: tuple[Debt, ...] = ()  # Most entries have one, so a set would be wasteful.
     logged: int = 1  # How many of its conflicts were logged.
     unlogged: int = 0  # How many 409s it has met since the last record.
-    is_swallowed: bool = False  # The last 409 was not logged, and has failed no run.
+    # The line that met the last 409, if that was neither logged nor retried, and failed no run.
+    swallowed_by: CallPath | None = None
     is_create: bool = False  # One of its conflicts refused a create.
     was_requested: bool = False  # Since the last 409, though not in a way that settles it.
+    other_write: int = 0  # The moment of the last write that did not settle it, or 0.
 
     def note_logged(self, conflict: LocatedConflict) -> None:
-        self.unlogged, self.is_swallowed = 0, False
+        self.unlogged, self.swallowed_by = 0, None
+        if conflict.other_write > self.other_write:
+            self.other_write = conflict.other_write
         self.is_create |= conflict.is_create
         if conflict.blind_spot is None:
             self.blind_spot = None
@@ -73,9 +84,8 @@ class FollowedObject:
         if deadline > self.deadline:
             self.deadline = deadline
 
-    def strike(self, paid: Hashable) -> None:
-        self.owed = tuple(key for key in self.owed if key != paid)
-        self.announced = tuple(key for key in self.announced if key != paid)
+    def owes(self, key: Hashable) -> bool:
+        return any(debt.key == key for debt in self.debts)
 
     def is_stuck(self, conflicts: int, now: float) -> bool:
         _, within, escalation = self.policy
@@ -89,8 +99,12 @@ class FollowedObject:
     def finding(self, now: float) -> Finding:
         if self.blind_spot:
             return self.blind_spot
+        if self.other_write and self.is_stuck(max(self.logged, self.unlogged + 1), now):
+            return Finding.OTHER_WRITE
         if self.is_stuck(self.unlogged + 1, now):
             return Finding.STUCK
+        if self.other_write > self.mark.moment:
+            return Finding.OTHER_WRITE
         if self.was_requested:
             return Finding.READ
         if found := lists.finding(self.address, self.mark):
@@ -99,7 +113,7 @@ class FollowedObject:
 
     @property
     def is_left_to_the_next_process(self) -> bool:
-        return 0 < len(self.announced) == len(self.owed)
+        return bool(self.debts) and all(debt.is_announced for debt in self.debts)
 
     @property
     def was_deleted_with_the_rest(self) -> bool:

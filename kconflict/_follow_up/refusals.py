@@ -18,13 +18,17 @@ from typing import NamedTuple
 from kconflict._address import Address, usual_plural
 from kconflict._clients.registry import library_of
 from kconflict._concurrency import BoundedMap, Lock
-from kconflict._follow_up import lists
+from kconflict._follow_up import callers, lists
+from kconflict._follow_up.callers import UNSEEN_WRITER, Writer
 from kconflict._follow_up.lists import MOMENTS, Mark
 from kconflict._follow_up.report import Finding
+from kconflict._recognise.classify import classify
 from kconflict._recognise.kinds import ConflictInfo
+from kconflict._stack import CallPath, chained
 
 _QUOTAS = "resourcequotas"  # A create under a quota conflicts on that.
-_MAX_AGE = 30  # Seconds for which a mere text is taken to be about a 409 that was seen.
+_MAX_AGE = 30  # Seconds after a 409 within which its log record is expected.
+_MAX_WRITERS = 50  # How many different writers are remembered for one object.
 _SCHEME_AND_DEFAULT_PORT = re.compile(r"^https?://|:(?:80|443)(?=/|$)")
 # The server's own URL can have a path, as behind Rancher, so the last root is the API's.
 _ROOT = re.compile(r"(.*)((?<!/namespaces)/(?:api/v1|apis/[^/]+/[^/]+)/.+)")
@@ -39,10 +43,12 @@ class LocatedConflict(NamedTuple):
     identity: Hashable  # Equal for two records of one 409. It keeps no exception alive.
     mark: Mark
     is_create: bool  # Then it is no news that the object is missing.
+    met_by: CallPath  # The code whose write is the retry. If it is empty, any write is.
     blind_spot: Finding | None = None  # Why its retry would not be seen, if it would not.
     # Between the 409 and the record, the write was made after all, or the object has gone.
     was_settled: bool = False
     was_requested: bool = False  # In that time, there was some request for the object.
+    other_write: int = 0  # The moment of the last write in that time, if it was not the retry.
 
 
 @dataclass(slots=True, weakref_slot=True)
@@ -51,8 +57,17 @@ class _History:
 
     requested: int = 0
     deleted: int = 0
-    written: dict[str, int] = field(default_factory=dict)  # By subresource.
+    written: dict[tuple[str, Writer], int] = field(default_factory=dict)  # By subresource too.
     not_found: dict[Address, int] = field(default_factory=dict)  # By where it was asked for.
+    # The paths of its 409s that were neither logged nor retried, each with the time of the last.
+    unlogged: dict[CallPath, float] = field(default_factory=dict)
+
+    def expects_record(self) -> bool:
+        """Return whether a recent 409 may still be logged, and so become an open conflict."""
+        for path, refused_at in self.unlogged.copy().items():
+            if refused_at < time.monotonic() - _MAX_AGE:
+                self.unlogged.pop(path, None)
+        return bool(self.unlogged)
 
 
 @dataclass(slots=True)
@@ -63,17 +78,25 @@ class _Refusal:
     is_create: bool
     headers: object  # Only held so that its id stays its own.
     history: _History
+    path: CallPath  # Of the code that sent the request.
     mark: Mark
     time: float
     thread: int
     is_logged: bool = False
 
-    @property
-    def was_settled(self) -> bool:
+    def later_writes(self) -> dict[Writer, int]:
+        """Return who has written the same subresource since, each with the moment."""
+        return {
+            writer: moment
+            for (subresource, writer), moment in self.history.written.copy().items()
+            if moment > self.mark.moment and subresource == self.address.subresource
+        }
+
+    def was_settled(self, met_by: CallPath = ()) -> bool:
         history, since = self.history, self.mark.moment
         if history.requested < since:
             return False
-        if max(history.deleted, history.written.get(self.address.subresource, 0)) > since:
+        if history.deleted > since or any(one.retries(met_by) for one in self.later_writes()):
             return True
         return not self.is_create and any(
             moment > since and shows_gone(asked, self.address)
@@ -98,22 +121,59 @@ def address_in(url: str) -> Address | None:
     return Address.parse(split[2], server_of(split[1])) if split else None
 
 
-def note_refusal(address: Address, headers: object, *, is_create: bool) -> Mark:
-    """A write got a 409. The response's `headers` are what the client's exception will hold."""
+def note_refusal(address: Address, headers: object, *, is_create: bool) -> tuple[Mark, CallPath]:
+    """Remember a 409, by the response's `headers`, which the client's exception will hold too.
+
+    Returns when it came, and the path of the code that sent the write.
+    """
     headers = object() if headers is None else headers
-    mark = lists.mark(address)
+    mark, (path, _) = lists.mark(address), callers.current_caller()
     with _lock:
         history = _histories.setdefault(address.identity, _History())
-        when = mark, time.monotonic(), threading.get_ident()
-        _refusals.put(id(headers), _Refusal(address, is_create, headers, history, *when))
-    return mark
+        history.unlogged[path] = now = time.monotonic()
+        when = mark, now, threading.get_ident()
+        _refusals.put(id(headers), _Refusal(address, is_create, headers, history, path, *when))
+    return mark, path
 
 
-def note_request(address: Address, *, wrote: bool) -> None:
+def note_read(address: Address) -> None:
     if (history := _histories.get(address.identity)) is not None:
         history.requested = next(MOMENTS)
-        if wrote:
-            history.written[address.subresource] = history.requested
+
+
+def note_write(address: Address, *, has_open_conflict: bool) -> Writer:
+    """Remember a successful write, and return the code that is making it.
+
+    The stack is looked at only if the object has a conflict, logged or about to be.
+    """
+    history = _histories.get(address.identity)
+    is_awaited = has_open_conflict or (history is not None and history.expects_record())
+    writer = _current_writer(address) if is_awaited else UNSEEN_WRITER
+    if history is not None:
+        with _lock:
+            history.written.pop((address.subresource, writer), None)
+            history.written[address.subresource, writer] = history.requested = next(MOMENTS)
+            if len(history.written) > _MAX_WRITERS:
+                del history.written[next(iter(history.written))]
+            for path in (writer.path, *writer.handling):
+                history.unlogged.pop(path, None)
+    return writer
+
+
+def _current_writer(address: Address) -> Writer:
+    path, handled = callers.current_caller()
+    handling = []
+    for error in chained(handled):
+        if (refusal := _refusal_behind(error)) is not None:
+            if refusal.address.identity == address.identity:
+                handling.append(refusal.path)
+        elif (conflict := classify(error)) and conflict.name == address.name:
+            handling.append(callers.line_that_called_client(error))
+    return Writer(path, tuple(handling))
+
+
+def _refusal_behind(error: BaseException | None) -> _Refusal | None:
+    return None if error is None else _refusals.get(id(library_of(error).headers_in(error)))
 
 
 def note_gone(address: Address, *, deleted: bool) -> None:
@@ -138,23 +198,38 @@ def shows_gone(asked: Address, refused: Address) -> bool:
 
 
 def locate(
-    conflict: ConflictInfo, error: BaseException | None, fields: Mapping[str, object]
+    conflict: ConflictInfo,
+    error: BaseException | None,
+    caught: BaseException | None,
+    fields: Mapping[str, object],
 ) -> LocatedConflict | None:
-    """None if no object is named. A record's `fields` give the namespace if no request does."""
-    refusal = None if error is None else _refusals.get(id(library_of(error).headers_in(error)))
-    if refusal is None:
+    """Find the write that a logged conflict belongs to. Return None if no object is named.
+
+    `error` is the client's exception, and `caught` is the one that the user's code has caught,
+    which may wrap it. A record's `fields` give the namespace if the request was not seen.
+    """
+    if (refusal := _refusal_behind(error)) is None:
         unseen = _locate_unseen(conflict, error, fields)
         if unseen is None or unseen.blind_spot is Finding.UNWATCHED or not _refusals:
             return unseen
         if (refusal := _likeliest(unseen.address)) is None:
             return unseen
     address, mark = refusal.address, refusal.mark
-    refusal.is_logged = True
+    if not refusal.is_logged:
+        refusal.is_logged = True
+        refusal.history.unlogged.pop(refusal.path, None)
     if conflict.resource == _QUOTAS != address.plural:  # An apply can be a create too.
         refusal.is_create = True
-    was_requested = refusal.history.requested > mark.moment
-    return LocatedConflict(
-        address, mark.moment, mark, refusal.is_create, None, refusal.was_settled, was_requested
+    if caught is None or caught.__traceback__ is None:
+        caught = error
+    met_by = () if caught is None else callers.up_to_catcher(refusal.path, caught)
+    located = LocatedConflict(address, mark.moment, mark, refusal.is_create, met_by)
+    if refusal.history.requested < mark.moment:
+        return located
+    return located._replace(
+        was_settled=refusal.was_settled(met_by),
+        was_requested=True,
+        other_write=max(refusal.later_writes().values(), default=0),
     )
 
 
@@ -167,13 +242,15 @@ def _locate_unseen(
     address = _address_in_status(conflict.resource, whereabouts(fields)[0], conflict.name)
     is_create = conflict.resource == _QUOTAS
     if error is None:
-        return LocatedConflict(address, address, lists.mark(address), is_create, Finding.ONLY_TEXT)
+        mark = lists.mark(address)
+        return LocatedConflict(address, address, mark, is_create, (), Finding.ONLY_TEXT)
     blind_spot = None
     if (url := library_of(error).unwatched_url_in(error)) is not None:
         blind_spot = Finding.UNWATCHED
         if (asked := address_in(url.partition("?")[0])) is not None:
             address = asked if asked.name else address._replace(namespace=asked.namespace)
-    return LocatedConflict(address, weakref.ref(error), lists.mark(address), is_create, blind_spot)
+    mark, met_by = lists.mark(address), callers.line_that_called_client(error)
+    return LocatedConflict(address, weakref.ref(error), mark, is_create, met_by, blind_spot)
 
 
 def whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
@@ -199,7 +276,7 @@ def _likeliest(named: Address) -> _Refusal | None:
             for refusal in recent
             if (refusal.address.name == named.name and refusal.address.resource == named.resource)
             or (on_quota and refusal.is_create)
-            if not refusal.was_settled
+            if not refusal.was_settled()
         ),
         key=lambda r: (r.address.namespace == named.namespace, not r.is_logged, r.thread == thread),
         default=None,

@@ -39,6 +39,10 @@ class Finding(Enum):
         "it came through requests or httpx, where a retry is not seen; "
         "check that the write is made again, or put it under retry_on_conflict"
     )
+    OTHER_WRITE = (
+        "the object was written since, but by other code, so perhaps for another reason; "
+        "retry the write where it failed, or check that it was no longer needed"
+    )
     READ = (
         "the object was only read again, or written through another subresource; "
         "check that the write was no longer needed"

@@ -7,13 +7,14 @@ The table has one entry for each object and subresource, which is in one of four
            the conflicts escalate   v
                                 ESCALATED ── deadline ──> removed
 
-In any state, a successful write removes the entry. So does the end of the object, and the success
-of every run that the entry is owed.
+An entry has a `Debt` for each of its conflicts, and is removed when all are paid: by a write from
+the code that met the conflict, or by the success of the run that it failed. The end of the object
+removes it too. Once it is no longer WAITING, so does any write.
 """
 
 import functools
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
 from kconflict._address import Address
@@ -21,7 +22,9 @@ from kconflict._clients.registry import answer_of
 from kconflict._concurrency import Lock, in_forked_child
 from kconflict._follow_up import refusals
 from kconflict._follow_up.alarm import Alarm
-from kconflict._follow_up.followed import OPEN, EntryState, FollowedObject, FollowUpPolicy
+from kconflict._follow_up.callers import Writer, interned
+from kconflict._follow_up.followed import OPEN, Debt, EntryState, FollowedObject, FollowUpPolicy
+from kconflict._follow_up.lists import MOMENTS
 from kconflict._follow_up.refusals import LocatedConflict
 from kconflict._follow_up.report import RUNNING_HANDLER, Finding, Origin, Report
 from kconflict._recognise.classify import cause_of, classify
@@ -30,8 +33,8 @@ from kconflict._streaks import StreakCount, end_streaks
 _Shared = TypeVar("_Shared", bound=Hashable)
 
 MAX_ENTRIES = 10_000
-_MAX_OWED = 200  # To one entry. Past that, only a write settles it.
-_A_WRITE = object()  # What an entry is owed in place of too many other things.
+_MAX_DEBTS = 200  # Of one entry. Past that they are merged, and only a write pays them.
+_MERGED = object()  # The key of a merged debt.
 
 
 class Rerun(NamedTuple):
@@ -106,7 +109,8 @@ class FollowUpTable:
             self._owe(entry, conflict, rerun)
             entry.extend(now + policy.within + (rerun.delay if rerun else 0))
             if not streak.escalated and entry.is_stuck(entry.logged, now):
-                if entry.blind_spot is Finding.UNWATCHED:  # Writes may have come between them.
+                # Writes came between the conflicts, or may have, so warn now instead.
+                if entry.other_write or entry.blind_spot is Finding.UNWATCHED:
                     self._expire(entry, now)
                 else:
                     streak = StreakCount(entry.logged, escalated=True)
@@ -120,46 +124,57 @@ class FollowUpTable:
         """A run has raised `error`. If that is a conflict in the table, its rerun can settle it."""
         if not self._entries or (info := classify(error)) is None:
             return
+        caught = error
         while answer_of(error) is None and (cause := cause_of(error)) is not None:
             error = cause
-        if (conflict := refusals.locate(info, error, {})) is None:
+        if (conflict := refusals.locate(info, error, caught, {})) is None:
             return
         with self._lock:
             for entry in self._open_at(conflict.address):
-                if entry.is_swallowed or conflict.identity in entry.owed:
-                    entry.is_swallowed = False
+                if entry.swallowed_by is not None or entry.owes(conflict.identity):
+                    entry.swallowed_by = None
                     self._owe(entry, conflict, rerun)
                     entry.extend(time.monotonic() + entry.policy.within + rerun.delay)
 
     def succeeded(self, run: Hashable) -> None:
         if run in self._by_owed:
             with self._lock:
-                for entry in self._by_owed.pop(run, ()):
-                    entry.strike(run)
-                    if not (entry.owed or entry.is_swallowed):
+                for entry in self._by_owed.get(run, ()):
+                    self._set_debts(entry, [debt for debt in entry.debts if debt.key != run])
+                    if not entry.debts and entry.swallowed_by is None:
                         self._remove(entry)
 
     # What is requested.
 
     def ref_wrote(self, address: Address) -> None:
         """An `ObjectRef` write ended well, or found nothing to do."""
-        self.requested(address._replace(server=refusals.server_of(address.server)), wrote=True)
+        self.wrote(address._replace(server=refusals.server_of(address.server)))
 
     def ref_read(self, address: Address) -> None:
-        self.requested(address._replace(server=refusals.server_of(address.server)), wrote=False)
+        self.read(address._replace(server=refusals.server_of(address.server)))
 
-    def requested(self, address: Address, *, wrote: bool) -> None:
-        """The object was read, or written successfully."""
-        refusals.note_request(address, wrote=wrote)
-        if wrote:
-            end_streaks(address)
+    def read(self, address: Address) -> None:
+        """Note a read of the object, which softens a report to a WARNING."""
+        refusals.note_read(address)
         if self._entries:
             with self._lock:
                 for entry in self._about(address):
-                    if wrote and entry.may_be_in(address.subresource):
-                        self._remove(entry)
-                    else:
-                        entry.was_requested = True
+                    entry.was_requested = True
+
+    def wrote(self, address: Address) -> None:
+        """Note a successful write, which the current thread or task has just made."""
+        end_streaks(address)
+        with self._lock:
+            entries = self._about(address) if self._entries else ()
+            is_waiting = any(entry.state is EntryState.WAITING for entry in entries)
+            writer = refusals.note_write(address, has_open_conflict=is_waiting)
+            for entry in entries:
+                if not entry.may_be_in(address.subresource):
+                    entry.was_requested = True
+                elif entry.state is not EntryState.WAITING or self._pay(entry, writer):
+                    self._remove(entry)
+                else:
+                    entry.other_write = next(MOMENTS)
 
     def gone(self, address: Address, *, deleted: bool) -> None:
         """The object was deleted, or not found. Then no subresource of it is left to write."""
@@ -179,13 +194,13 @@ class FollowUpTable:
 
     def refused(self, address: Address, headers: object, *, is_create: bool) -> None:
         """A write got a 409. A further one shows that something retries, even if it is unlogged."""
-        mark = refusals.note_refusal(address, headers, is_create=is_create)
+        mark, path = refusals.note_refusal(address, headers, is_create=is_create)
         with self._lock:
             now = time.monotonic()
             for entry in self._open_at(address):
                 entry.unlogged += 1
                 if not is_create:  # Code branches on AlreadyExists.
-                    entry.is_swallowed, entry.was_requested = True, False
+                    entry.swallowed_by, entry.was_requested = path[:1], False
                     entry.mark, entry.blind_spot = mark, None
                 if entry.is_stuck(entry.unlogged + 1, now):
                     self._expire(entry, now)
@@ -227,9 +242,10 @@ class FollowUpTable:
     def _close(self, entry: FollowedObject) -> Report:
         finding = entry.finding(time.monotonic())
         entry.state = EntryState.REPORTED if finding.is_error else EntryState.WARNED
-        self._owe_nothing(entry)
+        self._set_debts(entry, ())
         self._closed[entry] = None
-        if finding is Finding.UNWATCHED:  # No write will come to end its count.
+        # Its count is of conflicts with no write between them, which these may have had.
+        if entry.other_write or finding is Finding.UNWATCHED:
             self._remove(entry)
         return Report(entry.address, entry.origin, finding)
 
@@ -277,7 +293,7 @@ class FollowUpTable:
     def _remove(self, entry: FollowedObject) -> None:
         self._entries.pop(entry, None)
         self._closed.pop(entry, None)
-        self._owe_nothing(entry)
+        self._set_debts(entry, ())
         self._by_object.discard(_object_key(entry.address), entry)
 
     def _expire(self, entry: FollowedObject, now: float) -> None:
@@ -285,28 +301,36 @@ class FollowUpTable:
         self._alarm.set(now)
 
     def _owe(self, entry: FollowedObject, conflict: LocatedConflict, rerun: Rerun | None) -> None:
-        """Note what can make up for `conflict`: the run that it has failed, or else a write."""
-        if _A_WRITE in entry.owed:
-            return
-        if rerun and conflict.identity in entry.owed:
-            entry.strike(conflict.identity)
-            self._by_owed.discard(conflict.identity, entry)
-        if (key := rerun.run if rerun else conflict.identity) in entry.owed:
-            return
-        is_full = not rerun and len(self._by_owed) >= 2 * MAX_ENTRIES
-        if is_full or len(entry.owed) >= _MAX_OWED:
-            self._owe_nothing(entry)
-            entry.owed = (_A_WRITE,)
-            return
-        self._by_owed.add(key, entry)
-        entry.owed += (key,)
-        if rerun and rerun.is_announced:
-            entry.announced += (key,)
+        """Give `entry` a debt for `conflict`. A run's replaces the one from when it was logged."""
+        key = rerun.run if rerun else conflict.identity
+        if rerun:
+            self._set_debts(entry, [debt for debt in entry.debts if debt.key != conflict.identity])
+        for debt in entry.debts:
+            if debt.key == key and debt.met_by == conflict.met_by:
+                return
+        new = Debt(key, interned(conflict.met_by), rerun is not None and rerun.is_announced)
+        debts = [*entry.debts, new]
+        if len(debts) > _MAX_DEBTS or (not rerun and len(self._by_owed) >= 2 * MAX_ENTRIES):
+            debts = list(dict.fromkeys(Debt(_MERGED, debt.met_by) for debt in debts))
+        self._set_debts(entry, debts[:_MAX_DEBTS])
 
-    def _owe_nothing(self, entry: FollowedObject) -> None:
-        owed, entry.owed, entry.announced = entry.owed, (), ()
-        for key in owed:
+    def _pay(self, entry: FollowedObject, writer: Writer) -> bool:
+        """Drop the debts that this write is the retry of. Return whether that settles `entry`."""
+        had_debts = bool(entry.debts)
+        self._set_debts(entry, [debt for debt in entry.debts if not writer.retries(debt.met_by)])
+        if entry.swallowed_by is not None and writer.retries(entry.swallowed_by):
+            entry.swallowed_by = None
+        return not entry.debts if had_debts else entry.swallowed_by is None
+
+    def _set_debts(self, entry: FollowedObject, debts: Iterable[Debt]) -> None:
+        """Replace the debts of `entry`, and keep the index of their keys in step."""
+        old = {debt.key for debt in entry.debts}
+        entry.debts = tuple(debts)
+        new = {debt.key for debt in entry.debts}
+        for key in old - new:
             self._by_owed.discard(key, entry)
+        for key in new - old - {_MERGED}:
+            self._by_owed.add(key, entry)
 
 
 def _held(origin: Origin, rerun: Rerun | None) -> Origin:

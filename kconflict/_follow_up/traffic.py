@@ -45,8 +45,10 @@ def _saw(request: SeenRequest) -> None:
         _saw_404(request, address)
     elif method == "DELETE" and not address.subresource:
         TABLE.gone(address, deleted=True)
+    elif method in _WRITES:
+        TABLE.wrote(address)
     else:
-        TABLE.requested(address, wrote=method in _WRITES)
+        TABLE.read(address)
 
 
 def _is_dry_run(request: SeenRequest, parameters: dict[str, Any]) -> bool:
@@ -61,7 +63,7 @@ def _saw_404(request: SeenRequest, address: Address) -> None:
     if request.headers and request.headers.get("Content-Type", "").startswith("application/"):
         TABLE.gone(address, deleted=False)
     elif request.method not in _WRITES:
-        TABLE.requested(address, wrote=False)
+        TABLE.read(address)
 
 
 def _saw_collection(request: SeenRequest, address: Address, parameters: dict[str, Any]) -> None:
@@ -76,7 +78,7 @@ def _saw_collection(request: SeenRequest, address: Address, parameters: dict[str
     if is_list and selected.name:  # That is a way to read one object.
         if request.code == 404 and is_whole:
             _saw_404(request, selected)
-        TABLE.requested(selected, wrote=False)
+        TABLE.read(selected)
         if not selected.namespace:  # It may have been in any.
             lists.note_list(selected)
     elif request.code >= 300:

@@ -14,6 +14,7 @@ from typing import Any
 from kconflict._clients.base import Look, Method, Seam
 from kconflict._clients.registry import LIBRARIES
 from kconflict._concurrency import Lock
+from kconflict._follow_up.callers import passing_caller_on
 from kconflict._follow_up.report import RUNNING_HANDLER
 from kconflict._follow_up.table import TABLE
 from kconflict._follow_up.traffic import WATCHERS, look
@@ -35,7 +36,7 @@ def start(watcher: object) -> None:
         WATCHERS.add(watcher)
         modules = len(sys.modules)
         wrapped = [_wrap(seam) for library in LIBRARIES for seam in library.seams]
-        _modules_seen = modules if all([*wrapped, _wrap(_KOPF)]) else 0
+        _modules_seen = modules if all([*wrapped, _wrap(_KOPF), _wrap(_KR8S_PORTAL)]) else 0
 
 
 def keep_up(watcher: object) -> None:
@@ -115,3 +116,5 @@ def _saw_handler_succeed(handler: object, cause: object) -> None:
 
 
 _KOPF = Seam(KOPF_SEAM[0], "", KOPF_SEAM[1], _watched_handlers)
+# Sync kr8s sends every request from a thread of its own, whose stack has none of the user's code.
+_KR8S_PORTAL = Seam("kr8s._async_utils", "Portal", "call", lambda call, _: passing_caller_on(call))

@@ -20,6 +20,7 @@ class FoundConflict(NamedTuple):
 
     conflict: ConflictInfo
     error: BaseException | None  # The client's own. None if there is only text.
+    caught: BaseException | None = None  # The outermost exception, if that wraps `error`.
 
 
 # By id. An exception can be reached by many paths, as a cause on one and a context on another.
@@ -32,7 +33,7 @@ def explain(error: BaseException) -> list[FoundConflict]:
         if (body := _body_of_lone_409(error)) is not None:
             conflict = _stale_conflict_in(body)
             return [FoundConflict(conflict, error)] if conflict else []
-        return _explain(error, {})
+        return [found._replace(caught=error) for found in _explain(error, {})]
     except Exception:  # A broken __str__, or a chain that loops: in doubt, it is a failure.
         return []
 

@@ -97,6 +97,8 @@ class DowngradePolicy:
         run = None
         if not kopf_lines.is_from_kopf(entry):
             found = harmless_conflicts(entry, match_text=self.match_text)
+            if self.retry_within is not None and _is_nameless_text(found):
+                return None
         elif (line := kopf_lines.read(entry, match_text=self.match_text)) is None:
             return None
         else:
@@ -118,8 +120,8 @@ class DowngradePolicy:
             self, self.retry_within or 0, escalation if own_streak else self.escalation
         )
         decisions: dict[Hashable, Decision] = {}
-        for conflict, error in found:
-            located = locate(conflict, error, fields)
+        for conflict, error, caught in found:
+            located = locate(conflict, error, caught, fields)
             key = streak_key(located.address) if located else (origin().site, *whereabouts(fields))
             if key not in decisions:
                 streak: StreakCount | None = own_streak or add_to_streak(self.escalation, key)
@@ -137,6 +139,14 @@ class DowngradePolicy:
         decision = next(iter(decisions.values()))
         _telemetry.count_downgrade(decision.conflict.resource)
         return decision
+
+
+def _is_nameless_text(found: list[FoundConflict]) -> bool:
+    """Return whether there is no exception, and a text names no object whose retry to wait for."""
+    for one in found:
+        if one.error is not None:
+            return False
+    return not all(one.conflict.resource and one.conflict.name for one in found)
 
 
 # It has the options of install(), and decides for whatever has none of its own.

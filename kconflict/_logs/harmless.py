@@ -139,7 +139,7 @@ def _only_in_text(
         for quotes in filter(None, map(find_quotes, (record.message, *record.possible_errors))):
             conflicts += [one for one in quotes.conflicts if one.name and one not in known]
             known.update(quotes.conflicts)
-    objects = {(conflict.resource, conflict.name) for conflict, _ in held}
+    objects = {(one.conflict.resource, one.conflict.name) for one in held}
     return [
         FoundConflict(one, None) for one in conflicts if (one.resource, one.name) not in objects
     ]
@@ -156,10 +156,8 @@ def _has_escaped(logger: str, error: BaseException | None) -> bool:
         return True
     if error is not None and error is sys.__dict__.get("last_value"):
         return True
-    if error is None or (catcher := _stack.catcher_of(error)) is None:
-        return False
-    ended_thread = catcher.function == "_bootstrap_inner"
-    return ended_thread or catcher.package.partition(".")[0] in _LAST_RESORT_CATCHERS
+    package, function = _stack.catching_function(error)
+    return function == "_bootstrap_inner" or package in _LAST_RESORT_CATCHERS
 
 
 def _holds_another_error(record: Evidence, found: list[FoundConflict]) -> bool:

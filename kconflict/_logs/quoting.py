@@ -43,7 +43,7 @@ def before_traceback(text: str, error: BaseException) -> str:
 
 def shortened(text: str, found: list[FoundConflict]) -> str:
     """`text`, with a conflict's body replaced by its code, in whichever form it was printed."""
-    conflict, error = found[0]
+    conflict, error, _ = found[0]
     if error is None or len(text) > MAX_TEXT or (answer := answer_of(error)) is None:
         return text
     whole, body = str(error).strip(), getattr(error, "body", None)

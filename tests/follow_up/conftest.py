@@ -54,9 +54,21 @@ class Writes:
         write_stale(self.core, *self.where)
 
     def error(self):
-        with pytest.raises(ApiException) as raised:
-            self.conflict()
-        return raised.value
+        error = self._replace(version="1")
+        assert error.status == 409
+        return error
+
+    def retry(self):
+        """A write from the same code as the one that `error` makes."""
+        assert self._replace(version=None) is None
+
+    def _replace(self, version):
+        body = {"metadata": {"name": self.thing.name, "resourceVersion": version}}
+        try:
+            self.core.replace_namespaced_config_map(*self.where, body)
+        except ApiException as error:
+            return error
+        return None
 
     def log_conflict(self):
         log.error("failed", exc_info=self.error())

@@ -71,11 +71,15 @@ def test_write_read_and_nothing(name, thing, namespace, plane, tmp_path, wait, c
     write, read = CALLS[name](client, config_map.name, namespace, plane.kubeconfig)
     ref = None if name == "pykube" else client.ref(thing(client.kind, "other").create())
     kconflict.install()
-    for then in (lambda: write(config_map.get()), read, lambda: None):
+
+    def save(body):
         try:
-            write(stale)
+            write(body)
         except Exception:
             log.exception("failed")
+
+    for then in (lambda: save(config_map.get()), read, lambda: None):
+        save(stale)
         then()
         wait()
     if ref:
@@ -88,31 +92,28 @@ def test_write_read_and_nothing(name, thing, namespace, plane, tmp_path, wait, c
     ]
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "pykube"])
-def test_object_ref_of_one_client_settles_the_conflict_of_another(
-    name, web, plane, tmp_path, wait, loud
-):
-    client = clients.Client(name, plane.kubeconfig, tmp_path)
-    client.kind = CONFIG_MAP
-    kconflict.install()
-    web.log_conflict()
-    assert client.ref(web.thing).update(lambda _: None).outcome == "unchanged"
-    client.close()
-    wait()
-    assert loud() == []
-
-
-@pytest.mark.parametrize(
-    "name", ["kubernetes:typed", "lightkube:sync", "lightkube:async", "kr8s:sync"]
-)
+@pytest.mark.parametrize("name", CALLS)
 def test_object_ref_that_gets_its_not_found_settles(name, web, plane, tmp_path, wait, loud):
-    client = clients.Client(name, plane.kubeconfig, tmp_path)
+    client = clients.Client(name.replace("pykube", "pykube:sync"), plane.kubeconfig, tmp_path)
     client.kind = CONFIG_MAP
     kconflict.install()
     web.log_conflict()
     web.thing.delete()
     with clients.raises_http(404, client):
         client.ref(web.thing).get()
+    client.close()
+    wait()
+    assert loud() == []
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_object_ref_that_finds_it_gone_settles(name, web, plane, tmp_path, wait, loud):
+    client = clients.Client(name.replace("pykube", "pykube:sync"), plane.kubeconfig, tmp_path)
+    client.kind = CONFIG_MAP
+    kconflict.install()
+    web.log_conflict()
+    web.thing.delete()
+    assert client.ref(web.thing).remove_finalizer("example.com/a").outcome == "gone"
     client.close()
     wait()
     assert loud() == []

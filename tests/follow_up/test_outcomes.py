@@ -27,7 +27,8 @@ def undo():
 @pytest.mark.parametrize(
     ("then", "expected"),
     [
-        (lambda web: web.write(), []),
+        (lambda web: web.retry(), []),
+        (lambda web: web.write(), ["WARNING"]),
         (lambda web: web.core.delete_namespaced_config_map(*web.where), []),
         (lambda web: web.read(), ["WARNING"]),
         (lambda web: None, ["ERROR"]),
@@ -38,7 +39,7 @@ def undo():
             ["ERROR"],
         ),
     ],
-    ids=["write", "delete", "read", "nothing", "rival's write", "dry run", "dry delete"],
+    ids=["retry", "write", "delete", "read", "nothing", "rival's write", "dry run", "dry delete"],
 )
 @pytest.mark.parametrize("logged_late", [False, True])
 def test_what_follows_decides(web, wait, loud, then, expected, logged_late):
@@ -81,24 +82,17 @@ def test_report_goes_where_the_record_went(setup, wait, undo, monkeypatch):
     assert "/tests/" in report["logged_at"]
 
 
-def test_object_ref_that_finds_nothing_to_do_is_a_retry(web, wait, loud):
-    ref = kconflict.ObjectRef(web.core.read_namespaced_config_map, *web.where)
-    web.log_conflict()
-    assert ref.update(lambda _: None).outcome == "unchanged"
-    wait()
-    assert loud() == []
-
-
 def test_another_subresource_is_no_retry(api, thing, namespace, wait, loud):
     apps = AppsV1Api(api)
     writes = apps.patch_namespaced_deployment, apps.patch_namespaced_deployment_status
     thing(DEPLOYMENT, "web").create()
     for failing in writes:
         for following in writes:
-            with pytest.raises(ApiException) as raised:
+            try:
                 failing("web", namespace, {"metadata": {"resourceVersion": "1"}})
-            log.error("failed: %s", raised.value)
-            following("web", namespace, {})
+            except ApiException as error:
+                log.error("failed: %s", error)
+                following("web", namespace, {})
             wait()
     assert loud() == ["WARNING"] * 2
 
@@ -111,7 +105,7 @@ def test_same_name_in_two_namespaces_logged_by_another_thread(web, rest, wait, c
         errors = list(pool.map(Writes.error, (web, other)))
     for error in errors:
         log.error("failed: %s", form(error))
-    web.write()
+    web.retry()
     wait()
     assert [(r.levelname, r.conflict_namespace) for r in caplog.records] == [("ERROR", name)]
 
@@ -186,7 +180,7 @@ def test_further_conflict_extends_the_deadline_though_it_is_not_logged(web, wait
     for conflicts in (web.log_conflict, web.error, web.log_conflict):
         conflicts()
         wait(100)
-    web.write()
+    web.retry()
     wait()
     assert loud() == []
 
@@ -220,7 +214,7 @@ def test_silent_conflicts_do_not_put_off_the_report_for_ever(web, wait, loud):
 def test_busy_object_that_makes_progress_stays_quiet(web, wait, loud):
     for _ in range(20):
         web.log_conflict()
-        web.write()
+        web.retry()
         wait(10)
     wait()
     assert loud() == []

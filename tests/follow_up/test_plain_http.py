@@ -107,7 +107,7 @@ def test_wrapped_conflict_of_a_watched_client_is_followed_by_its_request(web, wa
             wrapped(web.conflict)
         except RuntimeError:
             log.exception("failed")
-        then()
+            then()
         assert loud() == []
         wait()
     assert loud() == ["ERROR"]

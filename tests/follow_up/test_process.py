@@ -120,6 +120,7 @@ def test_client_that_is_patched_during_set_up_is_watched_once_it_is_back(web, pl
         from unittest import mock
         from kubernetes import client, config
         from tests.support.objects import write_stale
+        from tests.support.private import table
         core = client.CoreV1Api(config.new_client_from_config({plane.kubeconfig!r}))
         core.read_namespaced_config_map(*{web.where})  # So that nothing is imported later.
         rest = client.rest.RESTClientObject
@@ -131,9 +132,9 @@ def test_client_that_is_patched_during_set_up_is_watched_once_it_is_back(web, pl
                 write_stale(core, *{web.where})
             except Exception:
                 logging.exception("failed")
-            if retry:
-                core.patch_namespaced_config_map(*{web.where}, {{}})
-                logging.shutdown()
-                print("retried")
+                if retry:
+                    core.patch_namespaced_config_map(*{web.where}, {{}})
+            table._report_at_exit()
+            print("done")
     """
-    assert run(program) == ["retried", f"{REPORT}web"]
+    assert run(program) == ["done", f"{REPORT}web", "done"]

@@ -85,6 +85,15 @@ def swallows(namespace, logger, **_):
         logger.error(f"Could not save: {error}")
 
 
+@kopf.on.create(*WIDGETS)
+def beats(namespace, logger, **_):
+    try:
+        conflict("beats", namespace)
+    except client.ApiException:
+        logger.exception("Could not save")
+    core.patch_namespaced_config_map("beats", namespace, {})
+
+
 @kopf.on.create(*WIDGETS, when=lambda **_: not runs["filtered"])
 def filtered(namespace, **_):
     conflict("filtered", namespace)
@@ -98,7 +107,9 @@ def namesake(**_):
 @kopf.daemon(*WIDGETS)
 async def healthy(namespace, stopped, **_):
     core.patch_namespaced_config_map("healthy", namespace, {})
-    conflict("healthy", namespace, 4)
+    runs["healthy"] += 1
+    metadata = {"resourceVersion": "1"} if runs["healthy"] <= 4 else {}
+    core.patch_namespaced_config_map("healthy", namespace, {"metadata": metadata})
     print("the daemon is at rest\n", end="")  # In one write, between the log lines.
     await stopped.wait()
 

@@ -52,7 +52,7 @@ def test_403_is_an_error_at_every_site(plane, thing, namespace):
 
 def start(plane, thing, namespace, decorator=""):
     names = "before sub registered decorated reraises swallows filtered healthy announced undone"
-    for name in [*names.split(), "unwatched"]:
+    for name in [*names.split(), "unwatched", "beats"]:
         thing(CONFIG_MAP, name).create()
     widget = thing(WIDGET).create()
     path = HERE / "follow_up.py"
@@ -77,11 +77,13 @@ def test_install_requeues_every_handler_and_reports_what_is_dropped(plane, thing
         assert {name: report["severity"] for name, report in reports.items()} == {
             "swallows": "error",
             "filtered": "error",
+            "beats": "warn",
         }
         assert {report["object"]["name"] for report in reports.values()} == {widget.name}
         assert {name: report["handler"] for name, report in reports.items()} == {
             "swallows": "swallows",
             "filtered": "filtered",
+            "beats": "beats",
         }
         assert "a retry was announced" in reports["filtered"]["reason"]
         assert "follow_up.py:" in reports["swallows"]["logged_at"]

@@ -11,7 +11,7 @@ from kconflict._clients.base import Reply
 from kconflict._clients.from_object import names_in
 from kconflict._clients.official import OpenApiAdapter
 from kconflict._clients.registry import answer_of
-from kconflict._follow_up import lists, refusals, traffic
+from kconflict._follow_up import callers, lists, refusals, traffic
 from kconflict._follow_up import table as table_module
 from kconflict._follow_up.table import TABLE as table
 from kconflict._json import diff as json_diff
