@@ -27,6 +27,12 @@ class _Sender(NamedTuple):
     url_in: Callable[[dict[str, Any]], object]  # Finds the URL in the arguments of a call.
 
 
+def _kr8s_server(call: dict[str, Any]) -> object:
+    """Return where kr8s sends. It forgets its server while it logs in, and its session does not."""
+    api = call["self"]
+    return (api._session and str(api._session.base_url)) or api.auth.server or None
+
+
 _REST = [_Sender("RESTClientObject", "request", lambda call: call["url"])]
 _WEBSOCKET = [_Sender("WsApiClient", "request", lambda call: call["url"])]
 _SENDERS = {
@@ -45,10 +51,7 @@ _SENDERS = {
     "kconflict._clients.lightkube": [
         _Sender("LightkubeAdapter", "send", lambda call: call["self"].server)
     ],
-    "kr8s._api": [
-        _Sender("Api", name, lambda call: call["self"].auth.server)
-        for name in ("call_api", "open_websocket")
-    ],
+    "kr8s._api": [_Sender("Api", name, _kr8s_server) for name in ("call_api", "open_websocket")],
     "pykube.http": [
         _Sender("KubernetesHTTPAdapter", "send", lambda call: call["request"].url),
         # A client can be given an adapter of the user's own.
@@ -180,9 +183,9 @@ def _checking(method: Method, sender: _Sender) -> Method:
     names = list(inspect.signature(method).parameters)
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if _fences:
-            call = dict(zip(names, args, strict=False)) | kwargs
-            _refuse_unless_allowed(str(sender.url_in(call)))
+        url = sender.url_in(dict(zip(names, args, strict=False)) | kwargs) if _fences else None
+        if url is not None:
+            _refuse_unless_allowed(str(url))
 
     def checking(*args: Any, **kwargs: Any) -> Any:
         check(args, kwargs)

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import kr8s
 import pytest
 
 from tests.support.objects import CONFIG_MAP
@@ -155,6 +156,15 @@ def test_run_kopf_is_fenced_without_pytest(program, cluster, tmp_path):
         assert run.popen.wait() == 1
     assert "RuntimeError: A request to 127.0.0.1:" in run.lines[-1]
     assert reached(cluster) == []
+
+
+def test_kr8s_is_let_through_while_it_logs_in_again(fake_api_server):
+    fake_api_server.load(CONFIG_MAP.manifest("a"))
+    api = kr8s.api(kubeconfig=fake_api_server.kubeconfig)
+    config_map = kr8s.objects.ConfigMap("a", namespace="default", api=api)
+    api.auth.server = ""  # As another task's login leaves it for a moment.
+    config_map.refresh()
+    assert config_map.data == {"count": "0"}
 
 
 def test_kubectl_has_only_the_rights_of_its_token(kubectl):
