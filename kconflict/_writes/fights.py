@@ -108,3 +108,9 @@ def _is_due(subject: int, now: float) -> bool:
         if is_due:
             _warned.put(subject, now)
     return is_due
+
+
+def forget() -> None:
+    """Forget every write so far. `check_conflicts` calls this when it has put the objects back."""
+    with _lock:
+        _fields.clear()

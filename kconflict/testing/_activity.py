@@ -1,9 +1,9 @@
-"""Whether anything is still being written, for `wait_until_quiet`."""
+"""What the program under test is still doing, for `wait_until_quiet`."""
 
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
 from kconflict import _checks
@@ -13,7 +13,7 @@ _ROUTINE = {
     "events",
     "events.events.k8s.io",
     "leases.coordination.k8s.io",
-    # These are kopf's form of a lease.
+    # kopf's form of a lease.
     "clusterkopfpeerings.kopf.dev",
     "clusterkopfpeerings.zalando.org",
     "kopfpeerings.kopf.dev",
@@ -22,20 +22,39 @@ _ROUTINE = {
 
 
 def is_routine(resource: str) -> bool:
-    """Whether a program goes on writing to this resource when its work is done."""
+    """Tell whether a program goes on writing to this resource when its work is done."""
     return resource in _ROUTINE
 
 
+def holds_within(seconds: float, condition: Callable[[], bool]) -> bool:
+    """Poll a condition until it holds, and tell whether that was in time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+class NotQuiet(TimeoutError):
+    """The error of `wait_until_quiet`. Its message quotes no object, so a finding may show it."""
+
+
 class Activity:
-    """This knows which writes and kopf handlers are under way, and when the last one ended."""
+    """Knows which writes and kopf handlers are under way, and which handlers have failed."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
+        # The keys of these two are descriptions for the user, such as "the handler created".
         self._under_way: Counter[str] = Counter()
-        self._ended_at: dict[str, float] = {}  # The keys of both say what it is, for the user.
+        self._ended_at: dict[str, float] = {}
+        self._stuck: dict[Hashable, str] = {}
+        # The exceptions of the handlers that kopf will not run again, by the handler's id.
+        self.failed_handlers: dict[str, Exception] = {}
 
     @contextmanager
     def during(self, what: str) -> Iterator[None]:
+        """Count the server as busy for the length of a block."""
         with self._changed:
             self._under_way[what] += 1
         try:
@@ -43,11 +62,25 @@ class Activity:
         finally:
             with self._changed:
                 self._under_way -= Counter([what])
-                self._ended_at[what] = time.monotonic()
+                self.note(what)
+
+    def note(self, what: str) -> None:
+        """Count the server as busy at this moment."""
+        with self._changed:
+            self._ended_at[what] = time.monotonic()
+            self._changed.notify_all()
+
+    def set_stuck(self, handler: Hashable, why: str | None) -> None:
+        """Say why a handler will not finish, which ends any wait. None takes that back."""
+        with self._changed:
+            if why:
+                self._stuck[handler] = why
                 self._changed.notify_all()
+            else:
+                self._stuck.pop(handler, None)
 
     def wait_until_idle(self) -> None:
-        """Let a write end whose client did not wait for it, before the objects are looked at."""
+        """Wait for the writes that are under way, even if their clients have not."""
         with self._changed:
             if not self._changed.wait_for(lambda: not self._under_way, _LONGEST_WRITE):
                 raise _not_quiet(_LONGEST_WRITE, self._under_way)
@@ -59,7 +92,7 @@ class Activity:
         began = time.monotonic()
         deadline = began + timeout
         with self._changed:
-            while True:
+            while not self._stuck:
                 now = time.monotonic()
                 since = max(began, now - seconds)
                 recent = {what: at for what, at in self._ended_at.items() if at > since}
@@ -74,12 +107,13 @@ class Activity:
                     )
                 else:
                     raise _not_quiet(timeout, {*self._under_way, *recent})
+            raise NotQuiet(f"The server will not become quiet. {min(self._stuck.values())}")
 
 
 def _not_quiet(timeout: float, busy: Iterable[str]) -> TimeoutError:
     names = sorted(busy)
     more = f" and {len(names) - 10} more" if len(names) > 10 else ""
-    return TimeoutError(
+    return NotQuiet(
         f"The server was not quiet within {timeout:g} s, because of {', '.join(names[:10])}"
         f"{more}. Look for a handler that keeps failing, or a write that sets itself off again."
     )

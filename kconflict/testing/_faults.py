@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
@@ -14,8 +14,6 @@ from kconflict.testing import _statuses
 from kconflict.testing._http import HttpRequest, HttpResponse, Send
 from kconflict.testing._rival import Edit, Rival
 
-BeforeWrite = Callable[[HttpRequest, Address], None]
-
 
 class Aim(NamedTuple):
     """An aim says which writes a fault is for. A part that is None stands for any."""
@@ -24,12 +22,12 @@ class Aim(NamedTuple):
     name: str | None
     skip: int = 0  # This many writes that match are let pass first.
 
-    def checked(self) -> Self:
+    def checked(self, argument: str = "resource") -> Self:
         if self.resource is not None:
-            _checks.text("resource", self.resource)
+            _checks.text(argument, self.resource)
             if not re.fullmatch(r"[a-z0-9.-]+(/[a-z]+)?", self.resource):
                 raise ValueError(
-                    'resource must be a plural in lower case, such as "deployments", '
+                    f'{argument} must be a plural in lower case, such as "deployments", '
                     f'"deployments.apps" or "deployments/status"; got {self.resource!r}.'
                 )
         if self.name is not None:
@@ -73,8 +71,7 @@ class _Order:
 class Faults:
     """This stands between the clients and the server, and gives each write its faults."""
 
-    def __init__(self, send: Send, rival: Rival) -> None:
-        self._send = send
+    def __init__(self, rival: Rival) -> None:
         self._rival = rival
         self._lock = threading.Lock()
         self._orders: list[_Order] = []
@@ -126,38 +123,28 @@ class Faults:
             with self._lock:
                 self._orders = earlier
 
-    def serve(
-        self, request: HttpRequest, at: Address, before_write: BeforeWrite | None
-    ) -> tuple[HttpResponse, bool]:
-        """The answer to a write, and whether it is to be lost.
-
-        `before_write` is called just before a write to one named object is sent on.
-        """
+    def serve(self, request: HttpRequest, at: Address, send: Send) -> HttpResponse:
+        """Give a write the faults that are due, and pass it on to `send` unless one stops it."""
         named = at._replace(name=at.name or request.name_in_body)
         if order := self._take("fail_next", named):
-            return _statuses.ordered_failure(order.status, request, at).response(), False
+            return _statuses.ordered_failure(order.status, request, at).response()
         try:
-            self._let_rival_in(request, at, before_write)
+            self._let_rival_in(request, at)
         except BaseException as error:  # pytest.fail() raises no Exception.
             self._rival_errors.append(error)
             why = f"the test's rival raised {type(error).__name__}; the server raises it at its end"
-            return _statuses.bad_request(why).response(), False
-        response = self._send(request)
+            return _statuses.bad_request(why).response()
+        response = send(request)
         if response.code < 300 and self._take("lose_next_response", named):
-            response.read()
-            return response, True
-        return response, False
+            return response.whole()._replace(is_lost=True)
+        return response
 
-    def _let_rival_in(
-        self, request: HttpRequest, at: Address, before_write: BeforeWrite | None
-    ) -> None:
+    def _let_rival_in(self, request: HttpRequest, at: Address) -> None:
         if request.method == "POST" or not at.name:
             return
         is_ordered = any(one.call == "conflict_next" for one in self._orders)
-        if is_ordered and self._rival.finds(at) and (order := self._take("conflict_next", at)):
+        if is_ordered and self._rival.read(at) and (order := self._take("conflict_next", at)):
             self._rival.write(at, order.edit)
-        if before_write:
-            before_write(request, at)
 
     def _take(self, call: str, at: Address) -> _Order | None:
         """The oldest order that is due. Each order that matches counts the write."""

@@ -1,5 +1,6 @@
 """A loopback HTTP server that can stream or drop an answer, and that stops at once."""
 
+import gzip
 import json
 import re
 import socket
@@ -12,6 +13,8 @@ from email.message import Message
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl
+
+from kconflict.testing import _protobuf
 
 
 class HttpRequest(NamedTuple):
@@ -39,11 +42,26 @@ class HttpRequest(NamedTuple):
         return self.method in ("POST", "PUT", "PATCH", "DELETE") and "dryRun" not in self.query
 
     @property
+    def is_watch(self) -> bool:
+        return self.query.get("watch", "").lower() in ("true", "1")
+
+    @property
     def name_in_body(self) -> str:
         """The name of the object that a create asks for, or an empty string."""
-        with suppress(LookupError, TypeError, ValueError):
-            return str(json.loads(self.body)["metadata"]["name"])
-        return ""
+        return str(_metadata_in(self.body).get("name") or "")
+
+    @property
+    def selected_name(self) -> str:
+        """The one name that a list is narrowed to, which is how kr8s reads an object."""
+        match = re.fullmatch(r"metadata\.name==?([^,]+)", self.query.get("fieldSelector", ""))
+        return match[1] if match else ""
+
+    @property
+    def has_version(self) -> bool:
+        """Whether a PUT or a PATCH says which resourceVersion it is meant for."""
+        if self.headers.get_content_type() == "application/json-patch+json":
+            return b'"/metadata/resourceVersion"' in self.body
+        return bool(_metadata_in(self.body).get("resourceVersion"))
 
 
 class HttpResponse(NamedTuple):
@@ -53,6 +71,7 @@ class HttpResponse(NamedTuple):
     headers: Sequence[tuple[str, str]]
     body: bytes | Iterator[bytes]
     abort: Callable[[], None] | None = None  # This ends a body that waits for more, as a watch.
+    is_lost: bool = False  # The client is hung up on, and never gets it.
 
     @classmethod
     def of(cls, code: int, document: Any, *headers: tuple[str, str]) -> Self:
@@ -61,6 +80,24 @@ class HttpResponse(NamedTuple):
 
     def read(self) -> bytes:
         return self.body if isinstance(self.body, bytes) else b"".join(self.body)
+
+    def whole(self) -> Self:
+        """Return this answer with all of its body read."""
+        return self._replace(body=self.read())
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The metadata of the object in a whole answer. It is empty if there is none."""
+        is_compressed = ("Content-Encoding", "gzip") in self.headers
+        return _metadata_in(gzip.decompress(self.read()) if is_compressed else self.read())
+
+
+def _metadata_in(content: bytes) -> dict[str, Any]:
+    with suppress(LookupError, TypeError, ValueError):
+        if content.startswith(_protobuf.PREFIX):
+            return _protobuf.metadata_in(content)
+        return dict(json.loads(content)["metadata"])
+    return {}
 
 
 Send = Callable[[HttpRequest], HttpResponse]
@@ -84,9 +121,18 @@ class Backdoor(NamedTuple):
 
 
 def blamed_fields(status: dict[str, Any]) -> str:
-    """Advice for an error message. Not the Status's own message, which can quote the object."""
+    """Name the fields that a Status objects to. Its message can quote values, so is not shown."""
+    message = status.get("message", "")
+    # A refused patch is quoted in full first, in which any quote of its own is escaped.
+    unknown = re.findall(r'(?<!\\)unknown field "([^"\\]+)"', message)
     fields = {cause.get("field") for cause in status.get("details", {}).get("causes", ())}
-    return "".join(f" Check {field}." for field in sorted(filter(None, fields)))
+    fields |= set(re.findall(r"into Go struct field \w*\.?(\S+) of type", message)[-1:])
+    return "".join(
+        [
+            *(f" There is no field {field}." for field in dict.fromkeys(unknown)),
+            *(f" Check {field}." for field in sorted(filter(None, fields - {"patch"}))),
+        ]
+    )
 
 
 class _ConnectionHandler(BaseHTTPRequestHandler):
@@ -102,6 +148,8 @@ class _ConnectionHandler(BaseHTTPRequestHandler):
         body = self._body()
         request = HttpRequest(self.command, self.path, self.headers, body, ends, is_over_tls)
         response = self.server.respond(request)
+        if response.is_lost:
+            raise ConnectionAbortedError
         self.send_response(response.code)
         for header in response.headers:
             self.send_header(*header)
@@ -154,10 +202,7 @@ class _ConnectionHandler(BaseHTTPRequestHandler):
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
-    """This serves on a free loopback port from the moment it is made, until `stop`.
-
-    To hang up in place of an answer, `respond` raises ConnectionError.
-    """
+    """This serves on a free loopback port from the moment it is made, until `stop`."""
 
     daemon_threads = True
     request_queue_size = 256

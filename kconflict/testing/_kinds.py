@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from kconflict._address import Address, usual_plural
 
+CRDS = "customresourcedefinitions.apiextensions.k8s.io"
+
 
 class ServedKind(NamedTuple):
     """This is what discovery says about one kind of object."""

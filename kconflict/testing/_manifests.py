@@ -1,4 +1,4 @@
-"""Read manifests and put them on a server, for `load`."""
+"""Read manifests, and write or delete their objects, for `load` and `delete`."""
 
 import copy
 import os
@@ -8,60 +8,50 @@ from typing import Any
 
 from kconflict._address import Address, api_path, usual_plural
 from kconflict._json.encode import Json, to_json
+from kconflict.testing._documents import documents_in
 from kconflict.testing._http import Backdoor, blamed_fields
 from kconflict.testing._patches import merge
 
 Manifest = Mapping[str, Any] | str | os.PathLike[str]
 
 _CRD = "CustomResourceDefinition"
+_STRICT = "?fieldValidation=Strict"  # As kubectl asks, so that a misspelt field is refused.
 _SUFFIXES = (".yaml", ".yml", ".json")
 # An object that was read from a server has these, and they would fit no other.
 _SERVER_SET = ("creationTimestamp", "generation", "managedFields", "resourceVersion", "uid")
 
 
-def read(sources: Iterable[Manifest]) -> list[Json]:
+def read(sources: Iterable[Manifest], call: str) -> list[Json]:
     """Every object in the sources, with those that others depend on first."""
-    objects = [item for source in sources for item in _objects_in(source)]
+    objects = [item for source in sources for item in _objects_in(source, call)]
     if not objects:
-        raise ValueError("load needs a manifest: a dict, a YAML file or a folder of them.")
+        raise ValueError(f"{call} needs a manifest: a dict, a YAML file or a folder of them.")
     return sorted(objects, key=lambda item: item["kind"] not in (_CRD, "Namespace"))
 
 
-def _objects_in(source: object) -> list[Json]:
+def _objects_in(source: object, call: str) -> list[Json]:
     if isinstance(source, Mapping):
         return list(_checked(to_json(source), "A dict"))
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
-            f"load takes dicts, YAML files and folders, not {type(source).__name__}. "
-            "To pass a list, write load(*manifests)."
+            f"{call} takes dicts, YAML files and folders, not {type(source).__name__}. "
+            f"To pass a list, write {call}(*manifests)."
         )
     if "\n" in str(source):
-        raise ValueError("load takes the path of a YAML file. For text, use yaml.safe_load first.")
+        raise ValueError(
+            f"{call} takes the path of a YAML file. For text, use yaml.safe_load first."
+        )
     path = Path(source).absolute()
     files = sorted(p for p in path.iterdir() if p.suffix in _SUFFIXES) if path.is_dir() else [path]
     objects = [
         item
         for file in files
-        for document in _documents_in(file)
+        for document in documents_in(file)
         for item in _checked(document, f"A document in {file}")
     ]
     if not objects:
         raise ValueError(f"{path} holds no manifest.")
     return objects
-
-
-def _documents_in(file: Path) -> list[object]:
-    import yaml  # Here, as every pytest run imports this module.
-
-    # A date, and a lone `=`, stay the strings that kubectl takes them for.
-    loader: Any = type("TextLoader", (yaml.SafeLoader,), {})
-    for tag in ("timestamp", "value"):
-        loader.add_constructor(f"tag:yaml.org,2002:{tag}", loader.construct_yaml_str)
-    try:
-        return [one for one in yaml.load_all(file.read_bytes(), loader) if one is not None]
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)  # Not the message, which quotes the file.
-    raise ValueError(f"{file} is not valid YAML." + (f" See line {mark.line + 1}." if mark else ""))
 
 
 def _checked(document: Any, source: str) -> Iterator[Json]:
@@ -107,16 +97,23 @@ def put(backdoor: Backdoor, at: Address, item: Json) -> Json:
         item["metadata"].pop("namespace", None)
     if item["kind"] == _CRD:
         item.pop("status", None)  # Generators leave an empty one, and it is the server's to fill.
-    code, answer = backdoor.ask("PATCH", at.path(), item) if at.name else (404, {})
+    code, answer = backdoor.ask("PATCH", at.path() + _STRICT, item) if at.name else (404, {})
     if code == 404:
-        code, answer = backdoor.ask("POST", at.collection_path, merge({}, item))
+        code, answer = backdoor.ask("POST", at.collection_path + _STRICT, merge({}, item))
     if code < 300 and item.get("status") and answer.get("status") != item["status"]:
         at = at._replace(name=answer["metadata"]["name"])
         # A 404 says that there is no such subresource, so the status went in with the rest.
-        reply = backdoor.ask("PATCH", at.path("status"), {"status": item["status"]})
+        reply = backdoor.ask("PATCH", at.path("status") + _STRICT, {"status": item["status"]})
         code, answer = (code, answer) if reply[0] == 404 else reply
     if code == 404 and answer.get("details", {}).get("kind") == "namespaces":
         raise ValueError(f"The namespace of {at} does not exist. Load it first.")
     if code >= 300:
         raise ValueError(f"The server refused {at} with {code}.{blamed_fields(answer)}")
     return answer
+
+
+def delete(backdoor: Backdoor, at: Address) -> None:
+    """Ask for an object's deletion, as kubectl does. Its finalizers may keep it for a while."""
+    code, answer = backdoor.ask("DELETE", at.path(), {"propagationPolicy": "Background"})
+    if code >= 300 and code != 404:  # The program may have deleted it meanwhile.
+        raise ValueError(f"The server refused to delete {at} with {code}.{blamed_fields(answer)}")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from kconflict._address import Address
 from kconflict._clients.registry import refuse_pending
@@ -17,11 +17,8 @@ NAME = "rival"
 _ATTEMPTS = 100
 
 
-class RivalEdit(NamedTuple):
-    """This is an object as the rival found it, and as the server stored it after the edit."""
-
-    before: Json
-    after: Json
+class EditRefused(ValueError):
+    """The server has refused the rival's edit."""
 
 
 class _LostRace(Exception):
@@ -38,22 +35,21 @@ class Rival:
         self._ask = Backdoor(send, NAME).ask
         self._touch = touch
 
-    def finds(self, at: Address) -> bool:
-        return self._ask("GET", at.path())[0] == 200
+    def read(self, at: Address) -> Json | None:
+        code, item = self._ask("GET", at.path())
+        return item if code == 200 else None
 
-    def write(self, at: Address, edit: Edit | None) -> RivalEdit | None:
-        """Afterwards the object has a new version, or is gone. None says that no edit was made."""
-        made = edit and self._change(at, lambda item: self._edit(at, item, edit))
-        if not made or _version(made.before) == _version(made.after):
+    def write(self, at: Address, edit: Edit | None) -> None:
+        """Edit an object, if it exists. It gets a new version even if the edit changes nothing."""
+        if not (edit and self._change(at, lambda item: self._edit(at, item, edit))):
             self._change(at, lambda item: self._touch(self, at, item))
-        return made
 
     def put(self, path: str, item: Json) -> Json:
         code, answer = self._ask("PUT", path, item)
         if code == 409 or (code == 404 and not path.endswith("/status")):
             raise _LostRace
         if code >= 300:
-            raise ValueError(
+            raise EditRefused(
                 f"The server refused the rival's edit of {path} with {code}.{blamed_fields(answer)}"
             )
         return answer
@@ -61,9 +57,9 @@ class Rival:
     def _change(self, at: Address, write: Callable[[Json], T]) -> T | None:
         """Read the object and write it, until no other writer is in between. None if it is gone."""
         for _ in range(_ATTEMPTS):
-            code, item = self._ask("GET", at.path())
+            item = self.read(at)
             try:
-                return write(item) if code == 200 else None
+                return write(item) if item else None
             except _LostRace:
                 continue
         raise RuntimeError(
@@ -71,25 +67,28 @@ class Rival:
             "that it is given, and not also write through a client."
         )
 
-    def _edit(self, at: Address, old: Json, edit: Edit) -> RivalEdit | None:
-        new = _edited(old, edit)
+    def _edit(self, at: Address, old: Json, edit: Edit) -> bool:
+        """Write an edit, and tell whether that has moved the object's version."""
+        new = edited(old, edit)
         if same(old, new):
-            return None
+            return False
         saved = self.put(at.path(), new)
         status = new.get("status")
         # A status subresource makes the first write ignore the status.
         if not same(status, old.get("status")) and same(saved.get("status"), old.get("status")):
             path = at.path("status")
-            if last := self._change(at, lambda item: self.put(path, {**item, "status": status})):
-                saved = {**saved, "status": last.get("status")}
-        return RivalEdit(old, saved)
+            saved = (
+                self._change(at, lambda item: self.put(path, item | {"status": status})) or saved
+            )
+        return _version(saved) != _version(old)
 
 
 def _version(item: Json) -> object:
     return item["metadata"]["resourceVersion"]
 
 
-def _edited(old: Json, edit: Edit) -> Json:
+def edited(old: Json, edit: Edit) -> Json:
+    """Return what an edit makes of an object, which itself stays as it is."""
     new = copy.deepcopy(old)
     returned = edit(new)
     refuse_pending(returned, "rival returned an awaitable. Make it a plain def.")

@@ -1,5 +1,6 @@
 """The interface that both test servers have."""
 
+import functools
 import os
 import ssl
 import sys
@@ -14,12 +15,14 @@ from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing import _manifests
 from kconflict.testing._activity import Activity, is_routine
-from kconflict.testing._check.check import ConflictCheck, ServerParts
+from kconflict.testing._check.check import ConflictCheck
+from kconflict.testing._check.run import Run
+from kconflict.testing._check.runner import ServerParts
 from kconflict.testing._client_config import as_default_cluster, write_kubeconfig
 from kconflict.testing._faults import Aim, Faults
-from kconflict.testing._fence import allowing, fenced
+from kconflict.testing._fence import allowing
 from kconflict.testing._http import Backdoor, HttpRequest, HttpResponse, HttpServer
-from kconflict.testing._kinds import address_in
+from kconflict.testing._kinds import CRDS, address_in
 from kconflict.testing._rival import Rival
 
 if TYPE_CHECKING:
@@ -50,7 +53,7 @@ class ApiServer(ABC):
         """Every request so far, in the order of their answers."""
         self._backdoor = Backdoor(self._send, "test")
         self._rival = Rival(self._send, self._touch)
-        self._faults = Faults(self._send, self._rival)
+        self._faults = Faults(self._rival)
         self._activity = Activity()
         self._check: ConflictCheck | None = None  # This one is under way.
         self._show_progress: Callable[[str], None] = lambda line: print(line, file=sys.stderr)
@@ -105,7 +108,8 @@ class ApiServer(ABC):
         """Create each object, or merge its manifest into the object that exists.
 
         This is the test's own hand: it meets no fault, is not in `requests`, and is no write of a
-        scenario. CRDs and Namespaces go first, and the call returns when each CRD is served.
+        scenario. CRDs and Namespaces go first, and the call returns when each CRD is served
+        and each admission policy is in force.
 
         Args:
             manifests: Dicts, paths of YAML files, and folders of those. An object without a
@@ -116,23 +120,52 @@ class ApiServer(ABC):
             OSError: A file cannot be read.
         """
         self._running()
-        for item in _manifests.read(manifests):
+        resources = set()
+        for item in _manifests.read(manifests, "load"):
             at = _manifests.locate(self._backdoor, item, serves_any_kind=self._serves_any_kind)
-            with self._writing(at):
-                stored = _manifests.put(self._backdoor, at, item)
-            if run := self._check and self._check.run:
-                run.note_load(at, item)
-            if item["kind"] == "CustomResourceDefinition":
-                self._await_crd(stored["metadata"]["name"])
+            self._write_for_test(
+                at, item, functools.partial(_manifests.put, self._backdoor, at, item)
+            )
+            if at.resource == CRDS:
+                self._await_crd(at.name)
+            resources.add(at.resource)
+        self._await_admission(resources)
+
+    def delete(self, *manifests: _manifests.Manifest) -> None:
+        """Delete each object. Like `load`, this is the test's own hand.
+
+        It does not wait for finalizers. A Namespace goes with its contents.
+
+        Args:
+            manifests: As for `load`. Only an object's kind, name and namespace count.
+
+        Raises:
+            TypeError, ValueError: A bad manifest, or an object that does not exist.
+            OSError: A file cannot be read.
+        """
+        self._running()
+        addresses = [
+            _manifests.locate(self._backdoor, item, serves_any_kind=self._serves_any_kind)
+            for item in reversed(_manifests.read(manifests, "delete"))
+        ]
+        for at in addresses:
+            if not (at.name and self._rival.read(at)):
+                raise ValueError(f"There is no {at} to delete. Check its name and its namespace.")
+        for at in addresses:
+            for inside in self._contents_of(at.name) if at.resource == "namespaces" else ():
+                self._delete(inside)
+            self._delete(at)
+        self._await_admission({at.resource for at in addresses})
 
     def run_kopf(self, path: str | os.PathLike[str], *args: str) -> AbstractContextManager[None]:
         """Run a kopf operator in this process, for the length of a `with` block.
 
         It has a fresh registry, is logged in to this server, and is watching when the block
-        begins. A handler that fails is run again after 0.1 s. Only `RealApiServer` can do this.
+        begins. A handler that fails is soon run again, up to 20 times. Only `RealApiServer` can do
+        this.
 
         Args:
-            path: The operator's file.
+            path: The operator's file, or the first argument of `kopf run`, such as `"-m"`.
             args: Further arguments of `kopf run`. Without `--namespace`, it serves all of them.
 
         Raises:
@@ -147,13 +180,16 @@ class ApiServer(ABC):
         `check_conflicts`, it waits up to 5 s for the write that the rival upset to come again.
 
         Raises:
-            TimeoutError: It was not quiet within `timeout`. The message names what is written.
+            TimeoutError: It was not quiet within `timeout`, or a handler keeps failing. The message
+                names what is being written, or the handler.
             TypeError, ValueError: A bad argument.
         """
         self._running()
         self._activity.wait_until_quiet(seconds, timeout)
-        if (run := self._check and self._check.run) and run.wait_for_late_retry():
-            self._activity.wait_until_quiet(seconds, timeout)
+        if run := self._run:
+            if run.wait_for_late_retry():
+                self._activity.wait_until_quiet(seconds, timeout)
+            run.take_snapshot()
 
     def check_conflicts(
         self,
@@ -161,23 +197,27 @@ class ApiServer(ABC):
         *,
         rival: Callable[[dict[str, Any]], object] | None = None,
         ignore: Iterable[str] = (),
+        skip_resources: Iterable[str] = (),
     ) -> list[RecordedRequest]:
-        """Prove that no conflict makes `scenario` lose or repeat a write.
+        """Look for the races that make `scenario` lose or repeat a write.
 
-        The scenario is run twice undisturbed. Then it is run once for each write that it makes to
-        an existing object, with a rival getting in just before that write, and must leave the
-        same objects. After every run, the server is put back as it was.
+        The scenario is run undisturbed, to learn what it writes. Then it is run again for each
+        write and each rival that fits it. Every field has to end as if the rival had come first or
+        last. After every run, the server is put back as it was.
 
         Args:
             scenario: Takes no arguments, and returns when its work is done. It may be async.
-            rival: Edits the stored object, as for `conflict_next`. The default adds a label.
+            rival: One more rival, beside the check's own. It edits the stored object, as for
+                `conflict_next`, before each write to an object that exists.
             ignore: JSON pointers to fields that may differ, in any object. `*` is any one step.
+            skip_resources: Leave the writes to these resources undisturbed, such as `"pods"`,
+                `"deployments.apps"` or `"deployments/status"`.
 
         Returns:
-            The writes that were checked, each with the status that it got after the rival.
+            The writes that were checked, each with the status that it got after its first rival.
 
         Raises:
-            AssertionError: It lists each write that went wrong, or says that none was checked.
+            AssertionError: It lists what went wrong, or says that no write was checked.
             TypeError, ValueError: A bad argument, or a scenario of more than 200 writes.
         """
         __tracebackhide__ = True
@@ -192,15 +232,14 @@ class ApiServer(ABC):
             self._checkpoint,
             self._show_progress,
         )
-        self._check = check = ConflictCheck(parts, scenario, rival, ignore)
+        self._check = check = ConflictCheck(parts, scenario, rival, ignore, skip_resources)
         try:
-            with fenced():
-                check.execute()
+            failure = check.execute()
         finally:
             self._check = None
-        if failure := check.failure():
+        if failure:
             raise AssertionError(failure)
-        return [RecordedRequest(w.request.method, w.request.path, w.status) for w in check.checked]
+        return [RecordedRequest(w.method, w.path, w.status) for w in check.checked.values()]
 
     def conflict_next(
         self,
@@ -301,21 +340,39 @@ class ApiServer(ABC):
     def _as_default_cluster(self) -> AbstractContextManager[None]:
         return as_default_cluster(self.url, self._token, self.kubeconfig)
 
+    @property
+    def _run(self) -> Run | None:
+        """The run of a check that is under way, through which every request then has to pass."""
+        return self._check.runner.current if self._check else None
+
     def _respond(self, request: HttpRequest) -> HttpResponse:
-        at = address_in(request.path) if request.is_write else None
-        response, is_lost = self._write(request, at) if at else (self._send(request), False)
+        at, run = address_in(request.path), self._run
+        if at and request.is_write:
+            send = functools.partial(run.serve_write, at=at) if run else self._send
+            with self._writing(at._replace(name=at.name or request.name_in_body)):
+                response = self._faults.serve(request, at, send)
+        elif at and run and request.method == "GET":
+            response = run.serve_read(request, at)
+        else:
+            response = self._send(request)
         self.requests.append(RecordedRequest(request.method, request.path, response.code))
-        if is_lost:
-            raise ConnectionAbortedError
         return response
 
-    def _write(self, request: HttpRequest, at: Address) -> tuple[HttpResponse, bool]:
-        run = self._check and self._check.run
-        with self._writing(at._replace(name=at.name or request.name_in_body)):
-            response, is_lost = self._faults.serve(request, at, run.before_write if run else None)
-            if run:
-                run.note_answer(request, at, response.code)
-        return response, is_lost
+    def _write_for_test(
+        self, at: Address, manifest: Json, write: Callable[[], Json | None]
+    ) -> None:
+        with self._writing(at):
+            if run := self._run:
+                run.serve_test(at, manifest, write)
+            else:
+                write()
+
+    def _delete(self, at: Address) -> None:
+        def delete() -> None:
+            _manifests.delete(self._backdoor, at)
+            self._finish_deletion(at)
+
+        self._write_for_test(at, {}, delete)
 
     def _writing(self, at: Address) -> AbstractContextManager[None]:
         return (
@@ -347,5 +404,16 @@ class ApiServer(ABC):
         """A function that puts every object back as it is now, but for its resourceVersion."""
 
     @abstractmethod
-    def _await_crd(self, name: str) -> None:
+    def _contents_of(self, namespace: str) -> list[Address]:
+        """Return the address of every object in a namespace."""
+
+    # The fake does all of its work at once, so only the real server needs the methods below.
+
+    def _await_crd(self, name: str) -> None:  # noqa: B027
         """Return when a CRD that was just written is served."""
+
+    def _await_admission(self, resources: set[str]) -> None:  # noqa: B027
+        """Return when the policies and quotas among the `resources` just written are in force."""
+
+    def _finish_deletion(self, at: Address) -> None:  # noqa: B027
+        """Do or wait for what remains when a Namespace or a CRD has been deleted."""

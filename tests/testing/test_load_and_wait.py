@@ -1,4 +1,4 @@
-"""`load` and `wait_until_quiet`."""
+"""`load`, `delete` and `wait_until_quiet`."""
 
 import json
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import yaml
 
-from tests.support.objects import CONFIG_MAP, GIZMO, LEASE, SECRET, WIDGET, Thing, crd
+from tests.support.objects import CONFIG_MAP, CRDS, GIZMO, LEASE, SECRET, WIDGET, Thing, crd
 from tests.support.rest import Rest
 
 TWO_DOCUMENTS = """
@@ -64,6 +64,8 @@ def test_the_fake_needs_no_crd(fake):
         (WIDGET.manifest("web"), "no Widget in example.com/v1. Load its CRD"),
         (CONFIG_MAP.manifest("a", namespace="nowhere"), "namespace .* does not exist"),
         (CONFIG_MAP.manifest("a", labels={"a": "hunter2 !"}), "422. Check metadata.labels"),
+        (CONFIG_MAP.manifest("a") | {"dat": {"a": "hunter2"}}, "There is no field dat\\."),
+        (CONFIG_MAP.manifest("a", labels={"hunter2": 1}), "400. Check metadata.labels"),
         (SECRET.manifest("a") | {"data": {"a": "hunter2 !"}}, 'refused secrets "default/a"'),
     ],
 )
@@ -110,6 +112,118 @@ def test_a_bad_file_loads_nothing_and_is_not_quoted(fake, tmp_path, text, messag
 def test_bad_use(fake, call, error, message):
     with pytest.raises(error, match=message):
         call(fake)
+
+
+VALUES = """
+22:30 02:42:10:11:00:02 190:20:30.15 1e-4 1E3 1.0 1. .5 -.5 +1 0o644 0644 -0644 089 0x1F 0b11 1_000
+y Y n N yes No on OFF true yEs ~ null 2020-01-01 2020-01-01T00:00:00Z = << 1.2.3 1e 0x 0o9 _1 12e03
+9007199254740993 "0644" 'y' 1,000 12345e678 1e-300
+"""
+AS_PEOPLE_WRITE = """
+apiVersion: example.com/v1
+kind: Widget
+metadata:
+  name: web\t# A tab before a comment.
+spec:
+  free:
+    first: &same {a: 1}
+    second: &same {a: 2, b: 2}
+    merged: {<<: *same, b: 3}
+    keys: {on: 1, 80: 2, 1.5: 3}
+    tagged: [!!str 1, !!binary aGk=]
+    values:
+""" + "".join(f"    - {value}\n" for value in VALUES.split())
+WITH_TABS = json.dumps(WIDGET.manifest("web") | {"spec": {"free": {"rate": 1e-05}}}, indent="\t")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.yaml", AS_PEOPLE_WRITE.encode()),
+        ("windows.yaml", AS_PEOPLE_WRITE.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.json", WITH_TABS.encode()),
+        ("json.yaml", WITH_TABS.encode()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_it_stores_what_kubectl_stores(real, kubectl, tmp_path, name, content):
+    (path := tmp_path / name).write_bytes(content)
+    web = Thing(Rest(real.url), WIDGET, "default", "web")
+    real.load(crd(WIDGET))
+    assert kubectl("create", "-f", path).stderr == ""
+    expected = web.get()["spec"]
+    real.delete(path)
+    real.load(path)
+    assert json.dumps(web.get()["spec"], indent=0) == json.dumps(expected, indent=0)
+
+
+def test_a_misspelt_field_is_refused_in_an_object_that_exists_too(real):
+    real.load(crd(WIDGET), WIDGET.manifest("web"))
+    with pytest.raises(ValueError, match=r"There is no field spec\.replica\.") as caught:
+        real.load(WIDGET.manifest("web") | {"spec": {"replica": 'unknown field "hunter2"'}})
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_faults_name_meets_a_create_of_kubectls(real, kubectl):
+    real.fail_next(403, name="second")
+    assert [kubectl("create", "configmap", one).returncode for one in ("first", "second")] == [0, 1]
+
+
+def policy_manifests():
+    head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "deny"}}
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": ["secrets"]}
+    spec = {"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false"}]}
+    binding = {"policyName": "deny", "validationActions": ["Deny"]}
+    yield head | {"kind": "ValidatingAdmissionPolicy", "spec": spec}
+    yield head | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding}
+
+
+def test_a_policy_is_in_force_from_its_load_until_the_server_is_put_back(real):
+    def create():
+        return rest.send("POST", SECRET.collection("default"), SECRET.manifest("a")).code
+
+    def scenario():
+        codes.append(create())
+        real.load(*policy_manifests())
+        codes.append(create())
+
+    rest, codes = Rest(real.url), []
+    real.check_conflicts(scenario)
+    assert codes[:4] == [201, 422, 201, 422]
+    policies = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies"
+    assert (create(), rest.get(policies)["items"]) == (201, [])
+
+
+def test_a_scenario_may_just_fill_a_quota(real):
+    hard = {"hard": {"count/secrets": "5"}}
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "a"}, "spec": hard}
+    real.load(quota | {"status": hard | {"used": {"count/secrets": "0"}}})
+    secrets = [Thing(Rest(real.url), SECRET, "default", f"s{n}") for n in range(5)]
+    assert len(real.check_conflicts(lambda: [secret.create() for secret in secrets])) == 5
+
+
+def test_delete_meets_no_fault_and_does_not_wait_for_finalizers(server):
+    held, plain = CONFIG_MAP.manifest("held", finalizers=["a.io/b"]), CONFIG_MAP.manifest("plain")
+    server.load(held, plain)
+    server.fail_next(403)
+    server.delete(held, plain)
+    assert server.requests == []
+    [left] = Rest(server.url).get(CONFIG_MAP.collection("default"))["items"]
+    assert (left["metadata"]["name"], "deletionTimestamp" in left["metadata"]) == ("held", True)
+    with pytest.raises(ValueError, match='no configmaps "default/plain" to delete'):
+        server.delete(plain)
+    assert Rest(server.url).send("DELETE", CONFIG_MAP.collection("default") + "/held").code == 403
+
+
+def test_delete_takes_a_namespace_with_its_contents_and_a_crd(server):
+    shop = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "shop"}}
+    manifests = [crd(WIDGET), shop, WIDGET.manifest("web", namespace="shop")]
+    paths = [f"{CRDS}/widgets.example.com", "/api/v1/namespaces/shop"]
+    paths.append(CONFIG_MAP.collection("shop") + "/a")
+    for _ in range(2):
+        server.load(*manifests, CONFIG_MAP.manifest("a", namespace="shop"))
+        server.delete(*manifests)
+        assert list(filter(Rest(server.url).exists, paths)) == []
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from tests.support.objects import CONFIG_MAP, WIDGET, Thing, crd
 from tests.support.rest import Rest
 
 HEAD = """
-import time, kopf
+import time, kconflict, kopf
 from kubernetes import client
 
 def count():
@@ -37,13 +37,13 @@ def operator(real, tmp_path):
     return write
 
 
-def check(server, path):
+def check(server, path, **options):
     def scenario():
         with server.run_kopf(path):
             server.load(WIDGET.manifest("web"))
             server.wait_until_quiet()
 
-    return server.check_conflicts(scenario)
+    return server.check_conflicts(scenario, **options)
 
 
 def test_a_sound_operator_passes_though_it_waits_adopts_and_handles_updates(real, operator):
@@ -58,9 +58,13 @@ def test_a_sound_operator_passes_though_it_waits_adopts_and_handles_updates(real
                 count()
             except client.ApiException:
                 raise kopf.TemporaryError("conflict")
-            child = {"metadata": {"generateName": "child-"}}
+
+        @kopf.on.create("widgets")
+        def adopts(**_):
+            child = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "child"}}
             kopf.adopt(child)
-            return client.CoreV1Api().create_namespaced_config_map("default", child).metadata.name
+            made = kconflict.ObjectRef.of(child, client.ApiClient()).create_if_absent(child)
+            return made.object["metadata"]["uid"]
 
         @kopf.on.update("widgets")
         def updated(**_):
@@ -86,6 +90,85 @@ def test_a_handler_that_is_never_retried_is_found_and_one_that_is_retried_is_not
     """)
     with pytest.raises(AssertionError, match=r"(?s)1 of the 2 writes.*/data/count.*skip=1"):
         check(real, path)
+
+
+def test_a_list_in_a_handlers_patch_is_found_and_kopfs_own_patches_are_no_writes(real, operator):
+    path = operator("""
+        @kopf.on.startup()
+        def configure(settings, **_):
+            settings.persistence.finalizer = "a.io/cleanup"
+
+        @kopf.on.create("widgets")
+        def created(status, patch, **_):
+            patch.status["conditions"] = [*status.get("conditions", []), {"type": "Ready"}]
+
+        @kopf.on.delete("widgets")
+        def deleted(**_): ...
+    """)
+    with pytest.raises(AssertionError, match=r"(?s)1 of the 1 writes.*/status/conditions/0 was"):
+        check(real, path)
+
+
+def test_fixed_values_in_a_handlers_patch_pass_though_the_rival_sets_off_an_update(real, operator):
+    path = operator("""
+        @kopf.on.create("widgets")
+        def created(patch, **_):
+            patch.status["conditions"] = [{"type": "Ready"}]
+
+        @kopf.on.update("widgets")
+        def updated(**_):
+            return time.time()
+    """)
+    assert len(check(real, path, rival=lambda widget: widget["spec"].update(replicas=5))) == 1
+
+
+PLAIN_CREATE = """
+    @kopf.on.create("widgets")
+    def created(**_):
+        client.CoreV1Api().create_namespaced_config_map("default", {"metadata": {"name": "b"}})
+"""
+
+
+def test_a_plain_create_in_a_handler_is_found(real, operator):
+    with pytest.raises(AssertionError, match=r"(?s)answer was lost.*handler created has failed 20"):
+        check(real, operator(PLAIN_CREATE))
+
+
+@pytest.mark.parametrize("decorator", ["kopf.on.create('widgets')", "kopf.timer('widgets')"])
+def test_a_handler_that_keeps_failing_ends_the_wait(real, operator, decorator, caplog):
+    path = operator(f"@{decorator}\ndef broken(**_):\n    raise KeyError('hunter2')")
+    with real.run_kopf(path):
+        real.load(WIDGET.manifest("web"))
+        with pytest.raises(TimeoutError, match=f"broken has .* KeyError at {path}:12") as caught:
+            real.wait_until_quiet(timeout=200)
+    assert ("hunter2" in str(caught.value), caplog.text.count("failed with an")) == (False, 20)
+    real.wait_until_quiet(0.01)
+
+
+def test_a_handler_that_fails_for_good_is_raised(real, operator):
+    path = operator("""
+        @kopf.on.create("widgets")
+        def created(**_):
+            count()
+            raise kopf.PermanentError("as it is")
+    """)
+    with pytest.raises(kopf.PermanentError, match="as it is"):
+        check(real, path)
+
+
+def test_an_operator_that_writes_nothing_of_its_own_fails(real, operator):
+    with pytest.raises(AssertionError, match="No write was checked"):
+        check(real, operator("kopf.on.delete('widgets')(lambda **_: None)"))
+
+
+def test_an_operator_may_be_a_module(real, operator, tmp_path, monkeypatch):
+    operator("kopf.on.startup()(lambda **_: count())", "store/handlers.py")
+    operator("from store import handlers", "store/__init__.py")
+    monkeypatch.chdir(tmp_path)
+    for args in (("-m", "store"), ("--module=store.handlers", "-vn", "default")):
+        with real.run_kopf(*args):
+            pass
+    assert Thing(Rest(real.url), CONFIG_MAP, "default", "a").get()["data"] == {"count": "2"}
 
 
 def test_each_run_imports_its_handlers_anew_is_watching_and_leaves_nothing(real, operator):
@@ -126,7 +209,7 @@ def test_a_crd_and_a_namespace_may_come_inside_the_block(real, tmp_path):
 
 def test_arguments_can_narrow_the_namespaces(real, operator):
     path = operator("kopf.on.event('configmaps')(lambda **_: None)")
-    for args, collection in (((), "/api/v1"), (("-n", "default"), "/api/v1/namespaces/default")):
+    for args, collection in (((), "/api/v1"), (("-vn", "default"), "/api/v1/namespaces/default")):
         real.requests.clear()
         with real.run_kopf(path, *args):
             paths = {request.path for request in real.requests if "configmaps" in request.path}

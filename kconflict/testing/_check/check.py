@@ -1,249 +1,277 @@
-"""The order of the runs, and what is concluded from them."""
+"""One call of `check_conflicts`: the order of its runs, and what is concluded from them."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 from kconflict import _checks
-from kconflict._address import Address
-from kconflict._json.encode import Json
-from kconflict.testing._activity import Activity
-from kconflict.testing._check.compare import Comparison, Difference, Objects
-from kconflict.testing._check.findings import ConflictFinding
-from kconflict.testing._check.line_up import Version
-from kconflict.testing._check.noise import CRDS, RIVAL_LABEL
-from kconflict.testing._check.run import ScenarioRun, ScenarioWrite, WriteKey, WriteKeys
-from kconflict.testing._faults import Faults, check_rival
-from kconflict.testing._http import Backdoor
-from kconflict.testing._patches import merge
-from kconflict.testing._rival import Edit, Rival, RivalEdit
+from kconflict.testing._check import findings, scenario, trials
+from kconflict.testing._check.case import Case
+from kconflict.testing._check.compare import Field, Role, fields_that_differ, is_time_or_random
+from kconflict.testing._check.findings import Finding
+from kconflict.testing._check.intrusion import Intrusion
+from kconflict.testing._check.run import Run
+from kconflict.testing._check.runner import Runner, ServerParts
+from kconflict.testing._check.snapshot import ObjectName, ObjectReader
+from kconflict.testing._check.steps import Step, StepKey
+from kconflict.testing._check.trials import Race, Trial
+from kconflict.testing._faults import Aim, check_rival
+from kconflict.testing._rival import Edit
 
 _MOST_WRITES = 200
-_CRD_CLEANUP = "customresourcecleanup.apiextensions.k8s.io"
-_CRD_GOES_WITHIN = 10  # It never goes if one of its objects has a finalizer.
+# A finding has to come in this many runs with the rival, and in none of this many without. A field
+# that flips like a coin gets through the second test once in 128 checks.
+_RUNS_WITH_RIVAL = 3
+_RUNS_WITHOUT_RIVAL = 8
 _SLOW = 3  # Progress is shown after this many seconds, and no more often.
 
 
-class ServerParts(NamedTuple):
-    """These are the parts of a test server that a check works with."""
-
-    backdoor: Backdoor
-    rival: Rival
-    faults: Faults
-    activity: Activity
-    checkpoint: Callable[[], Callable[[], None]]  # Its result puts the server back as it is now.
-    show_progress: Callable[[str], None]
-
-
 class ConflictCheck:
-    """This is one call of `check_conflicts`."""
+    """Disturbs each write of a scenario in turn, and confirms what seems to go wrong."""
 
     def __init__(
         self,
         server: ServerParts,
-        scenario: Callable[[], object],
-        edit: Edit | None,
+        function: Callable[[], object],
+        users_rival: Edit | None,
         ignore: Iterable[str],
+        skip_resources: Iterable[str],
     ) -> None:
-        _checks.function("scenario", scenario)
-        check_rival(edit)
-        self._server = server
-        self._scenario = scenario
-        self._edit = edit
-        self._ignore = _checked_pointers(ignore)
-        self._resources: dict[str, Address] = {}  # Some run has written to each of these.
-        self._initial: Objects = {}  # They held these objects before any run.
-        self._restore = server.checkpoint()
-        self._planned = 0  # The first run made this many writes.
-        self._refusals: list[int] = []  # If none of them went through, they got these codes.
+        _checks.function("scenario", function)
+        check_rival(users_rival)
+        self._users_rival = users_rival
+        self._reader = ObjectReader(server.backdoor, _checked_pointers(ignore))
+        self._skipped = _checked_resources(skip_resources)
+        self._show_line = server.show_progress
         self._shown_at = time.monotonic()
-        self.run: ScenarioRun | None = None  # This one is under way.
-        self.checked: list[ScenarioWrite] = []
-        self.findings: list[ConflictFinding] = []
+        self._rival_first_runs: list[tuple[Intrusion, Run]] = []
+        self._findings: list[Finding] = []
+        self.runner = Runner(server, function, self._reader)
+        self.checked: dict[StepKey, Step] = {}  # Each write, as it went in its first trial.
 
-    def execute(self) -> None:
-        first = self._run_undisturbed()
-        self._show("running the scenario a second time")
-        second = self._run_undisturbed()
-        fixed = {write.target for write in first.writes} & {write.target for write in second.writes}
-        runs = list(self._run_for_each_write(first, second, fixed))
-        # A run that the rival never got into shows, as the second does, what varies by itself.
-        undisturbed = [second, *(run for run in runs if run.disturbed is None)]
-        for run in runs:
-            if write := run.disturbed:
-                self.checked.append(write)
-                found = [self._compare(first, other, run, write) for other in undisturbed]
-                differences = [one for one in found[0] if all(one in each for each in found)]
-                if run.error or differences:
-                    is_fixed = write.target in fixed and write.target == str(write.at)
-                    self.findings.append(ConflictFinding(write, run, differences, is_fixed))
+    def execute(self) -> str | None:
+        """Make all the runs. Return the message with which the test has to fail, if it has to."""
+        with scenario.interruptible():
+            writes = self._learn_writes()
+            suspects = list(self._try_each(writes))
+            # A clock cannot show the same time before and after those runs, and another between.
+            self._run_undisturbed_until(3)
+            for case in suspects:
+                self._investigate(case)
+            self_conflicts = self._find_self_conflicts()
+        left_out = [field for field in self._varying_fields() if field not in self_conflicts]
+        for line in findings.describe_left_out(left_out):
+            self._say(line)
+        failures = [findings.describe_self_conflict(self_conflicts)] if self_conflicts else []
+        if self._findings:
+            failures.append(findings.describe_all(self._findings, len(self.checked)))
+        return "\n\n".join(failures) or self._why_nothing_was_checked(writes)
 
-    def failure(self) -> str | None:
-        """The message for the test, unless all is well."""
-        if self.findings:
-            head = (
-                f"A conflict changes the outcome for {len(self.findings)} of the "
-                f"{len(self.checked)} writes that were checked."
-            )
-            described = (finding.describe(self._edit) for finding in self.findings)
-            return "\n\n".join([head, *(f"{n}. {text}" for n, text in enumerate(described, 1))])
-        if self._refusals:
-            return (
-                "No write was checked, as the server refused each one even without a rival, with "
-                f"{' or '.join(map(str, self._refusals))}. `requests` lists them."
-            )
-        if self.checked:
-            return None
-        if self._planned:
-            return (
-                "No write was checked, as none came again when the scenario was run again. It has "
-                "to do the same each time, so make its objects, caches and counters inside it."
-            )
-        return (
-            "No write was checked: the scenario changed or deleted no object that exists. Creates, "
-            "Events, Leases and `load` do not count. Check that the program talks to this server, "
-            "and that the scenario waits for its work, as with `wait_until_quiet()`."
-        )
-
-    def _run_for_each_write(
-        self, first: ScenarioRun, second: ScenarioRun, fixed: set[str]
-    ) -> Iterator[ScenarioRun]:
-        in_second = set(map(WriteKeys(fixed).next, second.writes))
-        keyed = zip(map(WriteKeys(fixed).next, first.writes), first.writes, strict=True)
-        planned = [(key, write) for key, write in keyed if write.found_its_object]
-        self._planned = len(planned)
-        if all(write.status >= 300 for _, write in planned):
-            self._refusals = sorted({write.status for _, write in planned})
-        for number, (key, write) in enumerate(planned, 1):
-            what = f"write {number} of {self._planned}, {write.request.method} {write.at}"
-            self._show(what)
-            # What only one undisturbed run writes counts as noise, so its loss would not show.
-            run = self._run_disturbed(key, WriteKeys(fixed)) if key in in_second else None
-            if run is None or run.disturbed is None:
-                self._server.show_progress(
-                    f"check_conflicts: {what}, did not come again: unchecked"
-                )
-            if run:
-                yield run
-
-    def _run_undisturbed(self) -> ScenarioRun:
-        run = self._run(lambda write: False)
-        if (count := sum(write.found_its_object for write in run.writes)) > _MOST_WRITES:
+    def _learn_writes(self) -> list[Step]:
+        self.runner.run_undisturbed()
+        writes = [
+            step
+            for step in self.runner.undisturbed[0].steps
+            if (step.is_create or step.changes_existing) and not self._is_skipped(step)
+        ]
+        if len(writes) > _MOST_WRITES:
             raise ValueError(
-                f"The scenario makes {count} writes, and each needs a run of its own. "
-                f"Split it into scenarios of at most {_MOST_WRITES} writes."
+                f"The scenario makes {len(writes)} writes, and each needs a run of its own. Split "
+                f"it into scenarios of at most {_MOST_WRITES} writes, or use skip_resources."
             )
-        return run
+        self._run_undisturbed_until(2)
+        return writes
 
-    def _run_disturbed(self, key: WriteKey, keys: WriteKeys) -> ScenarioRun:
-        return self._run(lambda write: keys.next(write) == key)
+    def _is_skipped(self, step: Step) -> bool:
+        return any(aim.matches(step.at) for aim in self._skipped)
 
-    def _run(self, is_wanted: Callable[[ScenarioWrite], bool]) -> ScenarioRun:
-        server = self._server
-        run = ScenarioRun(is_wanted, server.rival, self._edit or _label)
-        with server.faults.set_aside():
-            self.run = run
-            try:
-                run.execute(self._scenario)
-                server.activity.wait_until_idle()
-                self._let_deleted_crds_go(run)
-                server.faults.raise_rival_error()
-                if run.disturbed is None:
-                    if run.error:
-                        raise run.error
-                    server.faults.assert_all_spent()
-                self._resources = run.resources | self._resources
-                run.objects = {name: self._list(at) for name, at in self._resources.items()}
-            finally:
-                self.run = None
-                self._restore()
-        for name in self._resources.keys() - self._initial.keys():
-            self._initial[name] = self._list(self._resources[name])
-        return run
+    def _steps_before(self, write: Step) -> list[Step]:
+        steps = self.runner.undisturbed[0].steps
+        return steps[: steps.index(write)]
 
-    def _let_deleted_crds_go(self, run: ScenarioRun) -> None:
-        """A real server deletes their objects afterwards, and would delete restored ones too."""
-        deadline = time.monotonic() + _CRD_GOES_WITHIN
-        while (at := run.resources.get(CRDS)) and time.monotonic() < deadline:
-            if not any(_CRD_CLEANUP in c["metadata"].get("finalizers", ()) for c in self._list(at)):
+    def _has_fixed_name(self, write: Step) -> bool:
+        return write.target not in self.runner.made_up
+
+    def _try_each(self, writes: list[Step]) -> Iterator[Case]:
+        """Make one run for each trial of each write, and yield those that look wrong."""
+        # What only one undisturbed run writes varies by itself, so its loss would not show.
+        in_second_run = {step.key for step in self.runner.undisturbed[1].steps}
+        for number, write in enumerate(writes, 1):
+            what = f"write {number} of {len(writes)}, {write.method} {write.at}"
+            self._show_progress(what)
+            if write.key in in_second_run:
+                fitting = trials.trials_for(
+                    write,
+                    self._steps_before(write),
+                    self._users_rival,
+                    has_fixed_name=self._has_fixed_name(write),
+                )
+                yield from filter(None, map(self._try, fitting))
+            if write.key not in self.checked:
+                self._say(f"{what}, did not come again or could not be disturbed: unchecked")
+
+    def _try(self, trial: Trial) -> Case | None:
+        run = self.runner.run(trial.intrusion)
+        case = Case(trial, self._reader, self.runner.undisturbed, [run])
+        if run.rival_got_in:
+            self.checked.setdefault(trial.write.key, case.write)
+        elif run.error:
+            raise run.error
+        elif run.rival_was_refused and trial.race is Race.USERS_RIVAL:
+            self._say(f"the server refused your rival's edit of {trial.write.at}")
+        return case if case.is_suspect() else None
+
+    def _investigate(self, case: Case) -> None:
+        """Gather more runs for a suspect until it is cleared, or else record it as a finding."""
+        write = case.trial.write
+        if not case.is_suspect():
+            return
+        self._show_progress(f"taking a closer look at {write.method} {write.at}")
+        if order := self._order_to_come_first(case):
+            case.first = self._run_with_rival_first(order)
+            if case.first.error or not case.first.rival_got_in:
+                self._try_simpler(case.trial)
                 return
-            time.sleep(0.02)
+            if case.erases_label():
+                self._record(Finding.of_erased_label(case))
+        if case.touched and not case.has_raised:
+            for order in trials.rival_between(case.trial, self._steps_before(write), case.touched):
+                if case.is_suspect():
+                    run = self.runner.run(order, waits_for_retry=case.disturbed[0].was_retried)
+                    case.between += [run] if run.rival_got_in and not run.error else []
+        if self._is_confirmed(case):
+            self._record(Finding.of(case, has_fixed_name=self._has_fixed_name(write)))
 
-    def _list(self, at: Address) -> list[Json]:
-        code, answer = self._server.backdoor.ask("GET", at._replace(namespace=None).collection_path)
-        # Its CRD is not there, or it is a request such as a TokenReview, which is not stored.
-        if code not in (200, 404, 405):
-            raise RuntimeError(f"The server answered {code} to a list of {at.resource}.")
-        items: list[Json] = answer.get("items") or []
-        return items
+    def _order_to_come_first(self, case: Case) -> Intrusion | None:
+        run = case.disturbed[0]
+        if run.raced_create:
+            return trials.created_from_the_start(
+                case.trial, run.steps_before_rival, run.raced_create
+            )
+        if run.made_edits and run.made_edits.has_changed_anything:
+            order = trials.rival_first(case.trial, run.steps_before_rival, case.touched)
+            return order._replace(edits=run.made_edits.edits)
+        return None
 
-    def _compare(
-        self, first: ScenarioRun, second: ScenarioRun, run: ScenarioRun, write: ScenarioWrite
-    ) -> list[Difference]:
-        # A resource that a run has no list of was not written until a later run.
-        versions = {
-            Version.FIRST: self._initial | first.objects,
-            Version.SECOND: self._initial | second.objects,
-            Version.BEFORE_RIVAL: {},
-            Version.AFTER_RIVAL: {},
-            Version.INITIAL: _with_loads(self._initial, first.loads),
-            Version.DISTURBED: dict(run.objects),
+    def _run_with_rival_first(self, order: Intrusion) -> Run:
+        """Return such a run. One serves all the writes to an object that have the same rival."""
+        for earlier_order, run in self._rival_first_runs:
+            if earlier_order == order:
+                return run
+        self._rival_first_runs.append((order, run := self.runner.run(order)))
+        return run
+
+    def _try_simpler(self, trial: Trial) -> None:
+        """Go on with less of an edit that the program fails on even with no race."""
+        if not (simpler := trial.simpler()):
+            write = f"{trial.write.method} {trial.write.at}"
+            self._say(f"a rival of {write} is left out, as the program fails with no race too")
+        for case in filter(None, map(self._try, simpler)):
+            self._investigate(case)
+
+    def _is_confirmed(self, case: Case) -> bool:
+        """Tell whether a suspect comes again with its rival, and stays away without."""
+        while case.is_suspect():
+            if len(case.disturbed) < _RUNS_WITH_RIVAL:
+                # If no retry has come before, to wait for one would only take time.
+                waits = case.disturbed[0].was_retried
+                case.disturbed.append(self.runner.run(case.trial.intrusion, waits_for_retry=waits))
+            elif len(self.runner.undisturbed) < _RUNS_WITHOUT_RIVAL:
+                self._run_undisturbed_until(len(self.runner.undisturbed) + 1)
+            else:
+                return True
+        return False
+
+    def _record(self, finding: Finding) -> None:
+        related = [one for one in self._findings if one.has_same_cause(finding)]
+        for earlier in reversed(related):
+            self._findings.remove(earlier)
+            finding = earlier.joined_with(finding)
+        self._findings.append(finding)
+
+    def _find_self_conflicts(self) -> list[Field]:
+        """Return the fields that vary in an object on which the program conflicts with itself."""
+
+        def suspects() -> list[Field]:
+            contested = {
+                ObjectName.of(step.at)
+                for run in self.runner.undisturbed
+                for step in run.steps
+                if step.changes_existing and step.status == 409 and not self._is_skipped(step)
+            }
+            return [field for field in self._varying_fields() if field.object in contested]
+
+        if suspects():  # It takes more runs to tell a lost write from a clock.
+            self._run_undisturbed_until(_RUNS_WITHOUT_RIVAL)
+        return [field for field in suspects() if not is_time_or_random(field)]
+
+    def _varying_fields(self) -> list[Field]:
+        """Return the fields that differ between undisturbed runs, at their end or at a wait."""
+        runs = self.runner.undisturbed
+        counts = {len(run.snapshots) for run in runs}
+        found = {
+            (field.object, field.pointer): field
+            for moment in (range(min(counts)) if len(counts) == 1 else [-1])
+            for field in fields_that_differ(
+                {Role.UNDISTURBED: [run.snapshots[moment] for run in runs]}, self._reader.initial
+            )
         }
-        resource = write.at.resource
-        if edit := run.rival_edit:
-            left = [
-                item for item in run.objects.get(resource, ()) if not _only_waits_for(edit, item)
-            ]
-            versions[Version.DISTURBED][resource] = left
-            # An object that was deleted has taken the rival's edit with it, rightly.
-            if any(_uid(item) == _uid(edit.after) for item in left):
-                versions[Version.BEFORE_RIVAL] = {resource: [edit.before]}
-                versions[Version.AFTER_RIVAL] = {resource: [edit.after]}
-        was_replaced = write.request.method == "PUT" and write.status < 300
-        return list(
-            Comparison(versions, self._ignore, edit, was_replaced=was_replaced).differences()
-        )
+        return list(found.values())
 
-    def _show(self, what: str) -> None:
+    def _run_undisturbed_until(self, count: int) -> None:
+        while len(self.runner.undisturbed) < count:
+            self._show_progress(f"undisturbed run number {len(self.runner.undisturbed) + 1}")
+            self.runner.run_undisturbed()
+
+    def _why_nothing_was_checked(self, writes: list[Step]) -> str | None:
+        sent = [step for step in self.runner.undisturbed[0].steps if step.is_write]
+        if sent and all(step.status >= 300 for step in writes or sent):
+            codes = " or ".join(map(str, sorted({step.status for step in writes or sent})))
+            why = (
+                f", as the server refused each one even without a rival, with {codes}. "
+                "`requests` lists them."
+            )
+        elif self.checked:
+            return None
+        elif writes:
+            why = (
+                ", as none came again when the scenario was run again. It has to do the same each "
+                "time, so make its objects, caches and counters inside it."
+            )
+        else:
+            why = (
+                ": the program created, changed and deleted no object. Events, Leases, kopf's own "
+                "patches, `skip_resources` and the test's `load` and `delete` do not count. Check "
+                "that the program talks to this server, and that the scenario waits for its work, "
+                "as with `wait_until_quiet()`."
+            )
+        return " ".join([f"No write was checked{why}", *self.runner.dead_threads])
+
+    def _show_progress(self, what: str) -> None:
         if time.monotonic() - self._shown_at >= _SLOW:
             self._shown_at = time.monotonic()
-            self._server.show_progress(f"check_conflicts: {what}")
+            self._say(what)
+
+    def _say(self, line: str) -> None:
+        self._show_line(f"check_conflicts: {line}")
 
 
-def _label(item: Json) -> None:
-    item["metadata"].setdefault("labels", {})[RIVAL_LABEL] = "yes"
+def _strings(argument: str, given: Iterable[str], what: str) -> tuple[str, ...]:
+    if not isinstance(given, Iterable):
+        raise TypeError(f"{argument} takes a list of {what}, not {type(given).__name__}.")
+    strings = (given,) if isinstance(given, str) else tuple(given)
+    for string in strings:
+        _checks.text(f"Each entry of {argument}", string)
+    return strings
 
 
-def _uid(item: Json) -> object:
-    return item["metadata"]["uid"]
-
-
-def _only_waits_for(edit: RivalEdit, item: Json) -> bool:
-    """Whether an object would be gone, but for a finalizer that the rival added."""
-    before, after, left = (set(one["metadata"].get("finalizers", ())) for one in (*edit, item))
-    return "deletionTimestamp" in item["metadata"] and bool(left) and left <= after - before
-
-
-def _with_loads(objects: Objects, loads: list[tuple[Address, Json]]) -> Objects:
-    """The objects as they would be if the program had written nothing."""
-    by_name = {
-        (resource, item["metadata"].get("namespace"), item["metadata"]["name"]): item
-        for resource, items in objects.items()
-        for item in items
-    }
-    for at, manifest in loads:
-        key = (at.resource, at.namespace, at.name)
-        place = {"metadata": {"namespace": at.namespace, "name": at.name}}
-        by_name[key] = merge(merge(by_name.get(key), manifest), place)
-    return {name: [v for key, v in by_name.items() if key[0] == name] for name in objects}
+def _checked_resources(skip_resources: Iterable[str]) -> list[Aim]:
+    resources = _strings("skip_resources", skip_resources, "resources")
+    return [Aim(resource, None).checked("Each entry of skip_resources") for resource in resources]
 
 
 def _checked_pointers(ignore: Iterable[str]) -> tuple[str, ...]:
-    if not isinstance(ignore, Iterable):
-        raise TypeError(f"ignore takes a list of JSON pointers, not {type(ignore).__name__}.")
-    pointers = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    pointers = _strings("ignore", ignore, "JSON pointers")
     for pointer in pointers:
-        _checks.text("Each pointer in ignore", pointer)
         if not pointer.startswith("/") or pointer.endswith("/") or pointer == "/*":
             raise ValueError(
                 'ignore takes JSON pointers to fields, such as "/status/attempts" or '

@@ -1,187 +1,292 @@
-"""One run of a scenario: which writes it makes, and the rival getting in before one of them."""
+"""One run of a scenario: record its steps, let the rival in, and save the objects it leaves."""
 
-import asyncio
-import base64
-import dataclasses
 import threading
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from kconflict._address import Address
-from kconflict._clients.registry import is_pending
 from kconflict._json.encode import Json
 from kconflict.testing._activity import is_routine
-from kconflict.testing._check.compare import Objects
-from kconflict.testing._check.noise import without_times
-from kconflict.testing._http import HttpRequest
-from kconflict.testing._patches import merge
-from kconflict.testing._rival import Edit, Rival, RivalEdit
+from kconflict.testing._check import bookkeeping, intrusion
+from kconflict.testing._check.curtain import Curtain
+from kconflict.testing._check.edits import FINALIZER, edits_that_fit
+from kconflict.testing._check.intrusion import CreateToCopy, Intrusion, MadeEdits, Timing
+from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot, own_fields
+from kconflict.testing._check.steps import BY_THE_TEST, Step, StepKeys, changed_fields
+from kconflict.testing._http import Backdoor, HttpRequest, HttpResponse
+from kconflict.testing._rival import Edit, Rival
 
-_RETRY_WITHIN = 5  # A program has this many seconds to repeat the write that was refused.
-
-
-@dataclasses.dataclass(eq=False)
-class ScenarioWrite:
-    """This is a request that would change or delete one object."""
-
-    request: HttpRequest
-    at: Address
-    status: int = 0  # This is the code of its answer, once it has one.
-
-    @property
-    def found_its_object(self) -> bool:
-        """The answer tells, which saves a read before every write."""
-        return self.status not in (201, 404)
-
-    @property
-    def target(self) -> str:
-        """Which object it is for, in words that do not depend on the time."""
-        return without_times(str(self.at))
+_RETRY_WITHIN = 5  # The seconds that a program has to come back to a write that was upset.
 
 
-class WriteKey(NamedTuple):
-    """A key names a write in such a way that the same write can be found in another run."""
+class Run:
+    """The record of one run. The server's threads fill it in, as they pass on each request.
 
-    target: str
-    manner: tuple[str, ...]  # This is the method, the subresource and the type of the body.
-    earlier: int  # This many such writes came before it.
-
-
-class WriteKeys:
-    """This gives the writes of one run their keys, in turn.
-
-    An object that is not among `fixed_targets` has a new name in each run, so it is numbered.
-    """
-
-    def __init__(self, fixed_targets: set[str]) -> None:
-        self._fixed_targets = fixed_targets
-        self._numbered: dict[str, dict[str, int]] = {}  # The numbers go by resource and target.
-        self._seen: Counter[object] = Counter()
-
-    def next(self, write: ScenarioWrite) -> WriteKey:
-        target = write.target
-        if target not in self._fixed_targets:
-            numbers = self._numbered.setdefault(write.at.resource, {})
-            target = f"{write.at.resource} #{numbers.setdefault(target, len(numbers))}"
-        request = write.request
-        manner = (request.method, write.at.subresource, request.headers.get_content_type())
-        self._seen[target, manner] += 1
-        return WriteKey(target, manner, self._seen[target, manner] - 1)
-
-
-class ScenarioRun:
-    """This is the record of one run, which the server's threads fill in while it lasts.
-
-    The rival makes its `edit` before the first write for which `is_wanted` is true.
+    The first run of a check `is_studied`: it also notes what each write changes.
     """
 
     def __init__(
-        self, is_wanted: Callable[[ScenarioWrite], bool], rival: Rival, edit: Edit
+        self,
+        backdoor: Backdoor,
+        rival: Rival,
+        reader: ObjectReader,
+        keys: StepKeys,
+        order: Intrusion | None,
+        *,
+        is_studied: bool,
+        waits_for_retry: bool,
     ) -> None:
-        self._is_wanted = is_wanted
-        self._rival = rival
-        self._edit = edit
+        self._backdoor, self._rival, self._reader = backdoor, rival, reader
+        self._order = order
+        self._is_studied = is_studied
+        self._waits_for_retry = waits_for_retry
         self._lock = threading.Lock()
+        self._object_locks: dict[ObjectName, threading.Lock] = defaultdict(threading.Lock)
+        self._curtain = Curtain()
+        self._is_due = False  # A rival with the timing WITHIN has reached its step.
+        self._edits_to_make: tuple[Edit, ...] = order.edits if order else ()
+        self._answered_writes: list[tuple[str, Address, int]] = []  # kopf's own too.
+        self._retry_due: float | None = None
         self._retried = threading.Event()
-        self._retry_due: float | None = None  # This is set once the disturbed write is refused.
-        self.writes: list[ScenarioWrite] = []
-        self.disturbed: ScenarioWrite | None = None  # The rival got in before this write.
-        self.rival_edit: RivalEdit | None = None
-        self.loads: list[tuple[Address, Json]] = []  # The scenario loaded these manifests.
-        self.resources: dict[str, Address] = {}  # This has an address in each written resource.
-        self.error: BaseException | None = None  # The scenario raised this.
-        self.objects: Objects = {}  # The run left these.
 
-    def execute(self, scenario: Callable[[], object]) -> None:
-        try:
-            result: Any = scenario()
-            if is_pending(result):
-                _await(result)
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # pytest.fail() and sys.exit() raise no Exception.
-            self.error = error
+        self.keys = keys
+        self.steps: list[Step] = []
+        self.written: set[ObjectName] = set()
+        self.loaded: Snapshot = {}  # What the test's own `load` left.
+        self.snapshots: list[Snapshot] = []  # One for each `wait_until_quiet`, and one at the end.
+        self.error: BaseException | None = None  # What the scenario or a handler raised.
+        self.failed_handler: str | None = None
+        self.rival_error: BaseException | None = None
 
-    def before_write(self, request: HttpRequest, at: Address) -> None:
-        if is_routine(at.resource):
-            return
-        write = ScenarioWrite(request, at)
-        with self._lock:
-            self.writes.append(write)
-            if self.disturbed or not self._is_wanted(write) or not self._rival.finds(at):
-                return
-            self.disturbed = write
-        self.rival_edit = self._rival.write(at, self._edit)
+        self.rival_got_in = False
+        self.steps_before_rival: list[Step] = []
+        self.writes_before_rival: list[tuple[str, Address, int]] = []
+        self.snapshots_before_rival = 0
+        self.rival_was_refused = False
+        self.made_edits: MadeEdits | None = None
+        self.raced_create: CreateToCopy | None = None
 
-    def note_answer(self, request: HttpRequest, at: Address, status: int) -> None:
-        with self._lock:
-            if status < 300:
-                self._note_resource(at)
-            for write in reversed(self.writes):
-                if write.request is request:
-                    write.status = status
-                    break
-            if not self.disturbed or self.disturbed.at != at:
-                return
-            if status >= 300 and request is self.disturbed.request:
-                self._retry_due = time.monotonic() + _RETRY_WITHIN
-            elif status < 300 and self._retry_due:
-                self._retried.set()
+    def begin(self) -> None:
+        if self._order and self._order.step is None:
+            self._is_due = True
+            self._let_rival_in_early()
+
+    def take_snapshot(self) -> None:
+        self.snapshots.append(self._reader.snapshot(self.written.copy(), whole=not self._order))
+
+    @property
+    def was_retried(self) -> bool:
+        return self._retried.is_set()
 
     def wait_for_late_retry(self) -> bool:
-        """Whether one came. A program that backs off is quiet for a while, and yet not done."""
-        if self._retry_due is None or self._retried.is_set():
+        """Wait for the program to come back to the write that was upset, and tell whether it did.
+
+        A program that backs off is quiet for a while, and yet not done.
+        """
+        if self._retry_due is None or self.was_retried or not self._waits_for_retry:
             return False
         return self._retried.wait(self._retry_due - time.monotonic())
 
-    def note_load(self, at: Address, manifest: Json) -> None:
-        if at.resource == "secrets":
-            manifest = _as_stored(manifest)
+    def serve_read(self, request: HttpRequest, at: Address) -> HttpResponse:
+        if is_routine(at.resource):
+            return self._backdoor.send(request)
+        step = self._add_step(at._replace(name=at.name or request.selected_name), "GET")
+        with self._rival_around(step, request):
+            self._curtain.wait_until_open()
+            response = self._backdoor.send(request)
+        self._note_answer(step, response.code)
+        has_curtain = request.is_watch and self._order and self._order.timing is Timing.WITHIN
+        return self._curtain.in_front_of(response) if has_curtain else response
+
+    def serve_write(self, request: HttpRequest, at: Address) -> HttpResponse:
+        if is_routine(at.resource):
+            return self._backdoor.send(request)
+        if request.method == "DELETE" and not at.name:
+            return self._delete_collection(request, at)
+        at = at._replace(name=at.name or request.name_in_body)
+        if self._is_only_bookkeeping(request, at):
+            self.written.add(ObjectName.of(at))
+            response = self._backdoor.send(request)
+            self._release_finalizer()
+        else:
+            response = self._serve_own_write(request, at)
+        self._answered_writes.append((request.method, at, response.code))
+        return response
+
+    def _serve_own_write(self, request: HttpRequest, at: Address) -> HttpResponse:
+        content_type = request.headers.get_content_type() if request.method == "PATCH" else ""
+        step = self._add_step(at, request.method, at.subresource, content_type)
+        step.path, step.has_version = request.path, request.has_version
+        with self._rival_around(step, request):
+            with self._study(step) if self._is_studied and at.name else nullcontext():
+                response = self._backdoor.send(request).whole()
+                is_new = response.code == 201 and not at.subresource
+                self._note_written(step, response.code, response.metadata if is_new else {})
+            edits_before = self.made_edits
+        self._note_answer(step, response.code)
+        if self._is_at(step, Timing.IN_PLACE_OF_ANSWER) and step.is_create:
+            self._note_rival_got_in(step)
+            self._retry_due = time.monotonic() + _RETRY_WITHIN
+            return response._replace(is_lost=True)
+        if self._is_due and self.made_edits is not edits_before:  # Show the rival's edit at once.
+            path = step.at.path(at.subresource)
+            fresh = self._backdoor.send(HttpRequest("GET", path, request.headers)).whole()
+            return fresh._replace(code=response.code) if fresh.code == 200 else response
+        return response
+
+    def serve_test(self, at: Address, manifest: Json, write: Callable[[], Json | None]) -> None:
+        """Carry out a `load` or a `delete` of the test's own. `write` returns what it stored."""
+        if is_routine(at.resource):
+            write()
+            return
+        step = self._add_step(at, BY_THE_TEST)
+        self._reader.note_served(at)
+        earlier = self._reader.read(ObjectName.of(at)) if at.name else None
+        with self._rival_around(step, None):
+            stored = write()
+            self._note_written(step, 200, stored["metadata"] if stored and not earlier else {})
+        name = ObjectName.of(step.at)
+        step.fields = set(changed_fields({}, self._reader.comparable(name, manifest)))
+        self.loaded[name] = self._reader.saved(name, stored)
+
+    def _add_step(self, at: Address, *manner: str) -> Step:
         with self._lock:
-            self._note_resource(at)
-            self.loads.append((at, manifest))
-            if self.disturbed and self.rival_edit and self.disturbed.at.identity == at.identity:
-                # What the test itself overwrites is no longer the rival's to lose.
-                self.rival_edit = RivalEdit(*(merge(item, manifest) for item in self.rival_edit))
+            self.steps.append(step := Step(self.keys.next(at, *manner), at))
+        return step
 
-    def _note_resource(self, at: Address) -> None:
-        if not is_routine(at.resource):
-            self.resources.setdefault(at.resource, at)
+    def _note_written(self, step: Step, status: int, created: Json) -> None:
+        """Have the object of a write looked at. `created` is its metadata, if it is new."""
+        if created.get("uid") and created.get("name"):
+            step.created_uid, step.at = created["uid"], step.at._replace(name=created["name"])
+            self.keys.note_generated(ObjectName.of(step.at), step.target)
+        if step.at.name and status not in (404, 405):
+            self._reader.note_served(step.at)
+            self.written.add(ObjectName.of(step.at))
 
+    def _note_answer(self, step: Step, status: int) -> None:
+        step.status = status
+        if not (self._order and self.rival_got_in):
+            return
+        target = self._order.target
+        if self._retry_due is None:
+            if step.is_write and step.target == target and status >= 300:
+                self._retry_due = time.monotonic() + _RETRY_WITHIN
+        elif self._order.create or self._order.timing is Timing.IN_PLACE_OF_ANSWER:
+            if step.target.resource == target.resource:  # A look is enough to find it there.
+                self._retried.set()
+        elif step.is_write and step.target == target and status < 300:
+            self._retried.set()
 
-def _as_stored(secret: Json) -> Json:
-    """The server moves a Secret's `stringData` into its `data`."""
-    data = {
-        key: base64.b64encode(text.encode()).decode()
-        for key, text in (secret.get("stringData") or {}).items()
-        if isinstance(text, str)
-    }
-    return merge(secret, {"stringData": None, "data": data}) if data else secret
+    @contextmanager
+    def _study(self, step: Step) -> Iterator[None]:
+        """Note what the write in the block changes, and which edits of a rival would fit that."""
+        name, at = ObjectName.of(step.at), self._reader.in_usual_version(step.at)
+        with self._object_locks[name]:  # Or another thread's write would be taken for this one's.
+            before = self._rival.read(at)
+            yield
+            after = before and self._rival.read(at)
+        if before and after:
+            old, new = (
+                bookkeeping.without_kopfs_finalizer(self._reader.comparable(name, item))
+                for item in (before, after)
+            )
+            step.found = self._reader.saved(name, before)
+            step.fields = set(changed_fields(old, new))
+            if step.method != "DELETE":
+                step.fitting_edits = edits_that_fit(old, new, is_secret=name.resource == "secrets")
 
+    def _is_only_bookkeeping(self, request: HttpRequest, at: Address) -> bool:
+        if not bookkeeping.is_kopfs_patch(request) or (stored := self._rival.read(at)) is None:
+            return False
+        self._reader.note_served(at)
+        versions = (stored, bookkeeping.patched(request, at, stored))
+        return bookkeeping.has_same_work(*map(own_fields, versions))
 
-def _await(awaitable: Awaitable[object]) -> None:
-    """In a loop of its own, so that no task outlives the run."""
+    def _delete_collection(self, request: HttpRequest, at: Address) -> HttpResponse:
+        for item in self._backdoor.ask("GET", request.target)[1].get("items") or ():
+            self._reader.note_served(at)
+            metadata = item["metadata"]
+            self.written.add(ObjectName(at.resource, metadata.get("namespace"), metadata["name"]))
+        return self._backdoor.send(request)
 
-    async def wait() -> None:
-        await awaitable
+    def _is_at(self, step: Step, timing: Timing) -> bool:
+        return bool(self._order and (self._order.step, self._order.timing) == (step.key, timing))
 
-    def run() -> None:
-        # With a factory, the thread's current loop stays what it was.
-        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-            runner.run(wait())
+    @contextmanager
+    def _rival_around(self, step: Step, request: HttpRequest | None) -> Iterator[None]:
+        """Let the rival in before or after the block that carries out a step, if it is due."""
+        order = self._order
+        if self._is_at(step, Timing.BEFORE):
+            self._let_rival_in(step, request)
+        is_within = self._is_at(step, Timing.WITHIN) or (
+            self._is_due
+            and bool(self._edits_to_make)
+            and step.method != "GET"
+            and step.target == (order and order.target)
+        )
+        with self._curtain.closed() if is_within else nullcontext():
+            yield
+            if is_within:
+                self._is_due = True
+                self._let_rival_in_early()
+        if self._is_at(step, Timing.AFTER):
+            self._let_rival_in(step, request)
+        if step.method != "GET":
+            self._release_finalizer()
 
-    if _has_running_loop():  # An async test has one.
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(run).result()
-    else:
-        run()
+    def _let_rival_in(self, step: Step, request: HttpRequest | None) -> None:
+        assert self._order
+        if self._order.create and request:
+            self.raced_create = CreateToCopy(request, self._uids())
+            got_in = self._create(request, step.at)
+        else:
+            try:
+                got_in = self._edit(self._order.edits)
+            except BaseException as error:  # pytest.fail() raises no Exception.
+                self.rival_error, got_in = error, False
+        if got_in:
+            self._note_rival_got_in(step)
 
+    def _let_rival_in_early(self) -> None:
+        """Do as much of the rival's work as can be done by now."""
+        assert self._order
+        if isinstance(create := self._order.create, CreateToCopy):
+            at = self._reader.address_of(self._order.target)
+            self.rival_got_in = self._create(create.with_uids(self._uids()), at)
+        elif item := self._reader.read(self.keys.name_of(self._order.target)):
+            ready = tuple(edit for edit in self._edits_to_make if intrusion.has_effect(edit, item))
+            if ready and self._edit(ready) and self.made_edits:
+                self.rival_got_in = True
+                self._curtain.hide_versions_before(self.made_edits.after)
+                taken = self.made_edits.edits
+                self._edits_to_make = tuple(one for one in self._edits_to_make if one not in taken)
 
-def _has_running_loop() -> bool:
-    try:
-        return bool(asyncio.get_running_loop())
-    except RuntimeError:
-        return False
+    def _note_rival_got_in(self, step: Step) -> None:
+        self.steps_before_rival = self.steps[: self.steps.index(step)]
+        self.writes_before_rival = self._answered_writes.copy()
+        self.snapshots_before_rival = len(self.snapshots)
+        self.rival_got_in = True
+
+    def _edit(self, edits: tuple[Edit, ...]) -> bool:
+        assert self._order
+        name = self.keys.name_of(self._order.target)
+        self.written.add(name)
+        made = intrusion.make_edits(self._rival, self._reader.address_of(name), edits)
+        self.made_edits = made or self.made_edits
+        self.rival_was_refused = made is None
+        return made is not None
+
+    def _create(self, request: HttpRequest, at: Address) -> bool:
+        self.written.add(ObjectName.of(at))
+        return self._backdoor.send(request).whole().code == 201
+
+    def _uids(self) -> dict[ObjectName, str]:
+        return {step.target: step.created_uid for step in self.steps.copy() if step.created_uid}
+
+    def _release_finalizer(self) -> None:
+        made = self.made_edits
+        if self._order and made and FINALIZER in made.after["metadata"].get("finalizers", ()):
+            name = self.keys.name_of(self._order.target)
+            intrusion.release_finalizer(self._rival, self._reader.address_of(name))

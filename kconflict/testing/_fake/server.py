@@ -67,8 +67,9 @@ class FakeApiServer(ApiServer):
 
         return restore_in_turn
 
-    def _await_crd(self, name: str) -> None:
-        pass
+    def _contents_of(self, namespace: str) -> list[Address]:
+        with self._lock:
+            return self._store.contents_of(namespace)
 
 
 def _serve(store: FakeStore, request: HttpRequest) -> Json:
@@ -92,7 +93,7 @@ def _serve(store: FakeStore, request: HttpRequest) -> Json:
 
 def _serve_collection(store: FakeStore, request: HttpRequest, at: Address, body: Any) -> Json:
     if request.method == "GET":
-        return store.list(at, selector(request.query))
+        return store.collection(at, selector(request.query))
     if request.method == "POST":
         return store.create(at, body)
     raise _statuses.not_modelled(f"{request.method} on a collection")

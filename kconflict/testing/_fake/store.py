@@ -70,7 +70,7 @@ class FakeStore:
             raise _statuses.not_found(at)
         return self._objects[_key(at)]
 
-    def list(self, at: Address, matches: Callable[[Json], bool]) -> Json:
+    def collection(self, at: Address, matches: Callable[[Json], bool]) -> Json:
         items = [
             item
             for (group, plural, namespace, _), item in sorted(self._objects.items())
@@ -83,6 +83,13 @@ class FakeStore:
             "metadata": {"resourceVersion": str(self._version)},
             "items": list(filter(matches, items)),
         }
+
+    def contents_of(self, namespace: str) -> list[Address]:
+        return [
+            Address("", group, item["apiVersion"].rpartition("/")[2], plural, namespace, name)
+            for (group, plural, its_namespace, name), item in self._objects.items()
+            if its_namespace == namespace
+        ]
 
     def create(self, at: Address, body: Json) -> Json:
         new = _normalised(at, body)

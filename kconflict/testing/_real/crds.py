@@ -1,12 +1,14 @@
 """Wait for a real server to catch up with a CRD that was written or removed."""
 
-import time
 from collections.abc import Callable
 
+from kconflict._address import Address
+from kconflict.testing._activity import holds_within
 from kconflict.testing._http import Backdoor
 from kconflict.testing._manifests import discover
 
 _WITHIN = 60
+_GOES_WITHIN = 10
 _LONG_AGO = "2000-01-01T00:00:00Z"
 
 
@@ -27,12 +29,15 @@ def wait_until_gone(backdoor: Backdoor, name: str) -> None:
     _wait_for(is_gone, f'The CRD "{name}" was not removed')
 
 
+def wait_for_deletion(backdoor: Backdoor, at: Address) -> None:
+    """Wait for a deleted CRD to go. It stays for as long as one of its objects has a finalizer."""
+    if holds_within(_GOES_WITHIN, lambda: backdoor.ask("GET", at.path())[0] == 404):
+        wait_until_gone(backdoor, at.name)
+
+
 def _wait_for(condition: Callable[[], bool], failure: str) -> None:
-    deadline = time.monotonic() + _WITHIN
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"{failure} within {_WITHIN} s.")
-        time.sleep(0.01)
+    if not holds_within(_WITHIN, condition):
+        raise TimeoutError(f"{failure} within {_WITHIN} s.")
 
 
 def _is_served(backdoor: Backdoor, path: str) -> bool:

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Contents = dict[bytes, bytes]  # This is what etcd holds, by key.
 
@@ -30,13 +30,21 @@ _CRDS = b"/registry/apiextensions.k8s.io/customresourcedefinitions/"
 _LONGEST_SOCKET_PATH = 100
 
 
+class Undone(NamedTuple):
+    """What a restore has changed that the server takes a moment to notice."""
+
+    removed_crds: list[str]
+    written_crds: list[str]
+    resources: set[str]  # The plurals of the built-in resources, without their groups.
+
+
 def save(socket_file: Path) -> Contents:
     with closing(_connect(socket_file)) as etcd:
         return _read(etcd)
 
 
-def restore(socket_file: Path, saved: Contents) -> tuple[list[str], list[str]]:
-    """Undo every change since `saved`. Returns the CRDs that it removed, and that it wrote."""
+def restore(socket_file: Path, saved: Contents) -> Undone:
+    """Undo every change since `saved`."""
     with closing(_connect(socket_file)) as etcd:
         current = _read(etcd)
         added = current.keys() - saved.keys() - {_FIRST_SERVICE}
@@ -45,7 +53,8 @@ def restore(socket_file: Path, saved: Contents) -> tuple[list[str], list[str]]:
         changed = [key for key, value in saved.items() if current.get(key) != value]
         for key in changed:
             _call(etcd, "put", key=key, value=saved[key])
-    return _crd_names(added), _crd_names(changed)
+    resources = {key.split(b"/")[2].decode() for key in (*added, *changed)}
+    return Undone(_crd_names(added), _crd_names(changed), resources)
 
 
 def _crd_names(keys: Iterable[bytes]) -> list[str]:

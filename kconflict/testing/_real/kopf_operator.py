@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -29,14 +29,18 @@ from kopf._core.actions import execution
 from kopf._core.reactor import running
 
 from kconflict.testing._activity import Activity, is_routine
-from kconflict.testing._check.noise import RIVAL_LABEL
+from kconflict.testing._blame import describe_error
+from kconflict.testing._check.bookkeeping import KOPF_FINALIZERS
+from kconflict.testing._check.edits import MARK
 from kconflict.testing._client_config import replace
 
 _BACKOFF = 0.1
 # A handler that asks for its own delay may be polling. It is hurried only this many times, so that
 # the server can become quiet. A startup handler that fails this often has failed for good.
 _QUICK_RETRIES = 5
+_MOST_FAILURES = 20  # A handler that raises this often in a row is taken to be stuck.
 _PATIENCE = 60  # The operator has this many seconds to start, and to stop.
+_PATIENCE_IF_INTERRUPTED = 2
 _NEVER_IMPORTED_ANEW = {"__main__", "kconflict", "kopf", *sys.stdlib_module_names}
 
 
@@ -50,15 +54,23 @@ class KopfOperator:
         activity: Activity,
         watches: Counter[str],
     ) -> None:
-        self._file = Path(path).absolute()
-        if not self._file.is_file():
-            raise FileNotFoundError(
-                f"run_kopf takes the operator's file, and {self._file} is none."
-            )
-        if not all(isinstance(arg, str) for arg in args):
+        if not isinstance(path, str | os.PathLike) or not all(isinstance(a, str) for a in args):
             raise TypeError('run_kopf takes each argument as a string, as in "--namespace=a".')
-        names_a_scope = any(arg.startswith(("-A", "-n", "--all-n", "--namespace")) for arg in args)
-        self._command = ["run", *([] if names_a_scope else ["-A"]), *args, str(self._file)]
+        words = [os.fspath(path), *args]
+        # kopf's own parser knows its options. What it rejects is reported when the operator starts.
+        given = cli.run.make_context(
+            "run", list(words), resilient_parsing=True, auto_envvar_prefix="KOPF_RUN"
+        ).params
+        files = [Path(one).absolute() for one in given.get("paths") or ()]
+        if missing := next((file for file in files if not file.is_file()), None):
+            raise FileNotFoundError(
+                f'{missing} is no file. run_kopf takes a file, or "-m" and a module.'
+            )
+        self._modules: tuple[str, ...] = given.get("modules") or ()
+        self._folders = [file.parent for file in files]
+        self._name = ", ".join(map(str, [*files, *self._modules])) or words[0]
+        has_scope = given.get("namespaces") or os.environ.get("KOPF_RUN_NAMESPACE")
+        self._command = ["run", *([] if has_scope else ["-A"]), *words]
         self._activity = activity
         self._watches = watches  # The server counts in this how often each path has been watched.
         self._earlier_watches = watches.copy()
@@ -78,27 +90,29 @@ class KopfOperator:
         self._settings.process.ultimate_exiting_timeout = None
         self._hide_rivals_label()
         self._stop = threading.Event()
-        self._error: BaseException | None = None  # This ended the operator, or its start.
+        self._error: BaseException | None = None  # What ended the operator, or its start.
+        self._stuck: set[Hashable] = set()
+        self._cleanup = ExitStack()
 
     @contextmanager
     def running(self, url: str, token: str) -> Iterator[None]:
         # With a login in hand, kopf calls no login handler, which might name another cluster.
         vault = Vault({"kconflict": kopf.ConnectionInfo(server=url, token=token)})
         thread = threading.Thread(target=self._run, args=[vault], name="kopf", daemon=True)
-        with ExitStack() as undo:
+        with self._cleanup as undo:
             _keep_logging(undo)
-            _import_anew(undo, self._file.parent, self._registry)
+            _import_anew(undo, self._folders, self._modules, self._registry)
             undo.callback(kopf.set_default_registry, kopf.get_default_registry())
             self._wrap_handlers(undo)
             with ExitStack() as starting:
                 replace(starting, running, "run", functools.partial(self._serve, running.run))
                 thread.start()
-                undo.callback(self._end, thread)
+                undo.push(lambda kind, *_: self._end(thread, kind))
                 self._wait_until_ready(thread)
             yield
             ended_early = not thread.is_alive()
         if ended_early or self._error:
-            raise RuntimeError(f"The operator in {self._file} stopped by itself.") from self._error
+            raise RuntimeError(f"The operator in {self._name} stopped by itself.") from self._error
 
     def _run(self, vault: Vault) -> None:
         stop, registry, settings = self._stop, self._registry, self._settings
@@ -125,7 +139,7 @@ class KopfOperator:
             if self._error or not thread.is_alive() or time.monotonic() > deadline:
                 why = f": {type(self._error).__name__}." if self._error else ". See its log."
                 raise RuntimeError(
-                    f"The operator in {self._file} did not start{why}"
+                    f"The operator in {self._name} did not start{why}"
                 ) from self._error
             time.sleep(0.01)
 
@@ -145,12 +159,16 @@ class KopfOperator:
                 paths.append("/api/v1/namespaces")
         return all(self._watches[path] > self._earlier_watches[path] for path in paths)
 
-    def _end(self, thread: threading.Thread) -> None:
+    def _end(self, thread: threading.Thread, raised: type[BaseException] | None) -> None:
+        """Stop the operator. Ctrl-C or a test's timeout does not wait for a handler that hangs."""
         self._stop.set()
-        thread.join(_PATIENCE)
-        if thread.is_alive():
+        is_interrupted = raised is not None and not issubclass(raised, Exception)
+        thread.join(_PATIENCE_IF_INTERRUPTED if is_interrupted else _PATIENCE)
+        for handler in self._stuck.copy():
+            self._activity.set_stuck(handler, None)
+        if thread.is_alive() and not is_interrupted:
             raise RuntimeError(
-                f"The operator in {self._file} did not stop within {_PATIENCE} s. Look for a "
+                f"The operator in {self._name} did not stop within {_PATIENCE} s. Look for a "
                 "handler that hangs, or a daemon that takes no notice of `stopped`."
             )
 
@@ -161,9 +179,12 @@ class KopfOperator:
         async def execute_in_a_test(**call: Any) -> execution.Outcome:
             if call["settings"] is not self._settings:
                 return await execute(**call)  # It is another operator's.
-            with self._at_work(call["handler"], call["cause"]):
+            handler, cause, retries = call["handler"], call["cause"], call["state"].retries
+            with self._at_work(handler, cause):
                 outcome = await execute(**call)
-            return self._hurried(outcome, call["cause"], call["state"].retries)
+                if getattr(cause, "activity", None) == "startup":
+                    self._after_startup_handler(outcome, retries)
+                return self._hurried(outcome, handler, cause, retries)
 
         replace(undo, execution, "execute_handler_once", execute_in_a_test)
 
@@ -175,16 +196,36 @@ class KopfOperator:
                 return self._activity.during(f"the handler {handler.id}")
         return nullcontext()
 
-    def _hurried(self, outcome: execution.Outcome, cause: Any, retries: int) -> execution.Outcome:
-        if getattr(cause, "activity", None) == "startup":
-            self._hide_rivals_label()  # The handler may have set another storage.
-            if outcome.exception and (outcome.final or retries >= _QUICK_RETRIES):
-                self._error = outcome.exception
-        is_polling = (
-            isinstance(outcome.exception, kopf.TemporaryError) and retries >= _QUICK_RETRIES
-        )
-        if outcome.delay is None or is_polling:
+    def _after_startup_handler(self, outcome: execution.Outcome, retries: int) -> None:
+        self._hide_rivals_label()  # The handler may have set another storage.
+        if (finalizer := self._settings.persistence.finalizer) not in KOPF_FINALIZERS:
+            KOPF_FINALIZERS.add(finalizer)
+            self._cleanup.callback(KOPF_FINALIZERS.discard, finalizer)
+        if outcome.exception and (outcome.final or retries >= _QUICK_RETRIES):
+            self._error = outcome.exception
+
+    def _hurried(
+        self, outcome: execution.Outcome, handler: Any, cause: Any, retries: int
+    ) -> execution.Outcome:
+        """Cut the delay before a handler's next try, unless it is polling or stuck."""
+        error = outcome.exception
+        key = (self, handler.id, getattr(cause, "body", {}).get("metadata", {}).get("uid"))
+        self._activity.set_stuck(key, None)
+        if error and outcome.final:
+            self._activity.failed_handlers.setdefault(handler.id, error)
+        if error is None or outcome.delay is None:
             return outcome
+        if isinstance(error, kopf.TemporaryError):
+            if retries >= _QUICK_RETRIES:
+                return outcome
+        elif retries + 1 >= _MOST_FAILURES:
+            package = _top(getattr(handler.fn, "__module__", None) or "")
+            why = f"has failed {retries + 1} times in a row, with {describe_error(error, package)}"
+            self._stuck.add(key)
+            self._activity.set_stuck(key, f"The handler {handler.id} {why}.")
+            return outcome
+        else:  # A timer that fails writes nothing, but is not done either.
+            self._activity.note(f"the handler {handler.id}")
         return dataclasses.replace(outcome, delay=min(outcome.delay, _BACKOFF))
 
     def _hide_rivals_label(self) -> None:
@@ -194,7 +235,7 @@ class KopfOperator:
         would make up for a lost write by luck.
         """
         ignored = self._settings.persistence.diffbase_storage.ignored_fields
-        ignored.append(("metadata", "labels", RIVAL_LABEL))
+        ignored.append(("metadata", "labels", MARK))
 
 
 def _keep_logging(undo: ExitStack) -> None:
@@ -213,16 +254,19 @@ def _keep_logging(undo: ExitStack) -> None:
     replace(undo, asyncio_log, "propagate", asyncio_log.propagate)
 
 
-def _import_anew(undo: ExitStack, folder: Path, registry: kopf.OperatorRegistry) -> None:
+def _import_anew(
+    undo: ExitStack, folders: list[Path], modules: Iterable[str], registry: kopf.OperatorRegistry
+) -> None:
     """A module registers its handlers when it is imported, so each run must import it itself."""
-    earlier = _packages_with_handlers(kopf.get_default_registry())
+    named = set(map(_top, modules)) - _NEVER_IMPORTED_ANEW
+    earlier = named | _packages_with_handlers(kopf.get_default_registry())
     hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if _top(name) in earlier}
     present = set(sys.modules)
 
     def forget() -> None:
         packages = earlier | _packages_with_handlers(registry)
         for name in sys.modules.keys() - present:
-            if _top(name) in packages or _is_beside_the_operator(name, folder):
+            if _top(name) in packages or any(_is_in(name, folder) for folder in folders):
                 del sys.modules[name]
                 parent, _, last = name.rpartition(".")
                 if parent in present:  # `from parent import last` would find it there.
@@ -230,10 +274,11 @@ def _import_anew(undo: ExitStack, folder: Path, registry: kopf.OperatorRegistry)
         sys.modules.update(hidden)
 
     undo.callback(forget)
-    replace(undo, sys, "path", list(sys.path))
+    # A module is looked for in the current folder too, as with `python -m`.
+    replace(undo, sys, "path", [*sys.path, *([os.getcwd()] if named else [])])
 
 
-def _is_beside_the_operator(name: str, folder: Path) -> bool:
+def _is_in(name: str, folder: Path) -> bool:
     top = folder / _top(name)
     file = Path(getattr(sys.modules[name], "__file__", None) or "")
     is_there = file.is_relative_to(top) or file == top.with_suffix(".py")

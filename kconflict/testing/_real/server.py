@@ -17,7 +17,8 @@ from kconflict.testing import _rival
 from kconflict.testing._client_config import write_kubeconfig
 from kconflict.testing._fence import fenced
 from kconflict.testing._http import HttpRequest, HttpResponse, hang_up
-from kconflict.testing._real import access, crds, etcd
+from kconflict.testing._kinds import CRDS
+from kconflict.testing._real import access, admission, crds, etcd, namespaces
 from kconflict.testing._real.control_plane import ControlPlane
 from kconflict.testing._server import ApiServer
 from kconflict.testing._statuses import StatusError
@@ -90,7 +91,7 @@ class RealApiServer(ApiServer):
         except urllib3.exceptions.HTTPError as error:
             raise ConnectionAbortedError("kube-apiserver did not answer.") from error
         abort = None
-        if "watch" in request.query:
+        if request.is_watch:
             self._watches[request.path] += 1
             abort = functools.partial(_abort, answer)
         return HttpResponse(answer.status, _passed_on(answer.headers.items()), body, abort)
@@ -114,16 +115,29 @@ class RealApiServer(ApiServer):
         saved = etcd.save(self._etcd_socket)
 
         def restore() -> None:
-            removed, written = etcd.restore(self._etcd_socket, saved)
-            for name in removed:
+            undone = etcd.restore(self._etcd_socket, saved)
+            for name in undone.removed_crds:
                 crds.wait_until_gone(self._backdoor, name)
-            for name in written:
+            for name in undone.written_crds:
                 self._await_crd(name)
+            self._await_admission(undone.resources)
 
         return restore
 
     def _await_crd(self, name: str) -> None:
         crds.wait_until_served(self._backdoor, name)
+
+    def _await_admission(self, resources: set[str]) -> None:
+        admission.catch_up(self._backdoor, resources)
+
+    def _contents_of(self, namespace: str) -> list[Address]:
+        return list(namespaces.contents_of(self._backdoor, namespace))
+
+    def _finish_deletion(self, at: Address) -> None:
+        if at.resource == "namespaces":
+            namespaces.finalize(self._backdoor, at)
+        elif at.resource == CRDS:
+            crds.wait_for_deletion(self._backdoor, at)
 
 
 def _has_token(request: HttpRequest) -> bool:

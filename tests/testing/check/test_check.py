@@ -13,27 +13,8 @@ from kubernetes import client
 import kconflict
 from tests.support.objects import CONFIG_MAP, CRDS, SECRET, WIDGET, crd, increment
 from tests.support.private import conflict_check
-from tests.testing import programs
-from tests.testing.programs import MAP, MAPS, WEB, Api, add_one
-
-
-@pytest.fixture
-def api(server):
-    server.load(*programs.OBJECTS)
-    return Api(server.url)
-
-
-@pytest.fixture
-def fake_api(fake):
-    fake.load(*programs.OBJECTS)
-    return Api(fake.url)
-
-
-def failure(server, scenario, **options):
-    with pytest.raises(AssertionError) as caught:
-        server.check_conflicts(scenario, **options)
-    assert caught.value.__context__ is None
-    return str(caught.value)
+from tests.testing.check import programs
+from tests.testing.check.programs import MAP, MAPS, WEB, add_one, failure
 
 
 def named(cases):
@@ -52,17 +33,19 @@ def test_a_sound_program_passes(server, api, sound, rival, writes):
     assert len(server.check_conflicts(lambda: sound(api), rival=rival)) == writes
 
 
-def test_it_runs_twice_and_once_for_each_write_and_returns_those(server, api):
+def test_it_runs_three_times_and_once_for_each_rival_and_returns_each_write_once(server, api):
     def scenario():
-        runs.append(api.get(MAP)["data"]["count"])
         read = client.CoreV1Api().read_namespaced_config_map
-        kconflict.ObjectRef(read, "a", "default").update(increment)
+        runs.append(
+            kconflict.ObjectRef(read, "a", "default").update(increment).object.data["count"]
+        )
         api.merge(f"{WEB}/status", {"status": {"ready": True}})
+        api.put_data("child")
 
     runs = []
     checked = server.check_conflicts(scenario)
-    assert checked == [("PATCH", MAP, 409), ("PATCH", f"{WEB}/status", 200)]
-    assert runs == ["0"] * 4
+    assert checked == [("PATCH", MAP, 409), ("PATCH", f"{WEB}/status", 200), ("POST", MAPS, 201)]
+    assert runs == ["1"] * 6
 
 
 def test_one_error_lists_each_faulty_write_with_a_call_that_repeats_it(server, api):
@@ -89,7 +72,8 @@ def test_the_call_that_repeats_a_lost_update_has_the_rival(fake, fake_api):
 
 def test_the_call_that_repeats_a_failed_test_of_the_labels_has_the_rival(fake, fake_api):
     def scenario():
-        test = {"op": "test", "path": "/metadata/labels", "value": {"app": "web"}}
+        labels = fake_api.get(MAP)["metadata"]["labels"]
+        test = {"op": "test", "path": "/metadata/labels", "value": labels}
         return fake_api.send("PATCH", MAP, [test, add], programs.JSON_PATCH).code
 
     add = {"op": "add", "path": "/data/new", "value": "1"}
@@ -122,7 +106,7 @@ def test_the_server_is_put_back_exactly_also_after_an_error(server, api):
     fixed_port = {"type": "NodePort", "ports": [{"port": 80, "nodePort": 30080}]}
     api.delete(f"{MAPS}/b")
     before, fails = everything(), False
-    assert len(server.check_conflicts(scenario)) == 4
+    assert len(server.check_conflicts(scenario)) == 5
     fails = True
     with pytest.raises(KeyError, match="as it is"):
         server.check_conflicts(scenario)
@@ -202,7 +186,7 @@ def test_a_secret_that_keeps_its_loaded_string_data_is_found(server, api):
 def test_no_write_is_a_failure(server, api):
     def scenario():
         server.load(CONFIG_MAP.manifest("a"))
-        api.put_data("new")
+        server.delete(CONFIG_MAP.manifest("a"))
         api.send("DELETE", f"{MAP}?dryRun=All")
         lease = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
         api.create(lease, {"metadata": {"name": "a"}})
@@ -237,7 +221,7 @@ def test_too_many_writes_are_refused_after_one_run(fake, fake_api):
 
 
 def test_progress_is_shown_only_when_it_is_slow(fake, fake_api, capsys, monkeypatch):
-    for slow, lines in ((600, 0), (0, 4)):
+    for slow, lines in ((600, 0), (0, 5)):
         monkeypatch.setattr(conflict_check, "_SLOW", slow)
         fake.check_conflicts(lambda: programs.retries(fake_api))
         shown = capsys.readouterr().err

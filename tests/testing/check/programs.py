@@ -8,6 +8,8 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, SECRET, WIDGET, crd
 from tests.support.rest import JSON_PATCH, MERGE, Rest
 
@@ -26,10 +28,13 @@ OBJECTS = [
     | {"spec": {"free": {"items": ["one", "two"]}}, "status": {"observedGeneration": 0}},
 ]
 FAULTY, SOUND = [], []
-_runs = itertools.count()
 
 
 class Api(Rest):
+    def __init__(self, url):
+        super().__init__(url)
+        self.runs = itertools.count()
+
     def try_edit(self, path, change, subresource=""):
         item = self.get(path)
         change(item)
@@ -190,13 +195,41 @@ def patches_a_whole_list(api):
 
 @faulty("/spec/free/items/0 is extra", rival=add_item)
 def removes_by_an_old_index(api):
-    api.send("PATCH", WEB, [{"op": "remove", "path": "/spec/free/items/0"}], JSON_PATCH)
+    index = items(api.get(WEB)).index("one")
+    api.send("PATCH", WEB, [{"op": "remove", "path": f"/spec/free/items/{index}"}], JSON_PATCH)
 
 
 @faulty("/spec/template/spec/containers/1/image is changed", rival=add_sidecar)
 def patches_by_an_old_index(api):
-    image = {"op": "replace", "path": "/spec/template/spec/containers/0/image", "value": "new"}
-    api.send("PATCH", DEPLOY, [image], JSON_PATCH)
+    index = [one["name"] for one in containers(api.get(DEPLOY))].index("web")
+    path = f"/spec/template/spec/containers/{index}/image"
+    api.send("PATCH", DEPLOY, [{"op": "replace", "path": path, "value": "new"}], JSON_PATCH)
+
+
+@faulty(
+    "/data/quota is changed", "/data/image is", "/data/expiry is", "/data/minResourceVersion is"
+)
+def drops_values_that_look_like_times_and_versions(api):
+    api.put_data(
+        "child",
+        quota="1800000000",
+        image="web:20260101-1200",
+        expiry="2027-01-01T00:00:00Z",
+        minResourceVersion="1",
+    )
+    new = data(
+        quota="1820000000",
+        image="web:20260202-1300",
+        expiry="2028-01-01T00:00:00Z",
+        minResourceVersion="2",
+    )
+    api.try_edit(f"{MAPS}/child", new)
+
+
+@faulty("/data/state is changed")
+def drops_the_second_of_two_writes_which_is_random(api):
+    api.edit(MAP, data(state="pending"))
+    api.try_edit(MAP, data(state=uuid.uuid4().hex))
 
 
 @faulty("/data/count was written by the rival", rival=data(count="10"))
@@ -223,34 +256,26 @@ def removes_its_finalizer(api):
     api.edit(f"{MAPS}/b", lambda item: item["metadata"].pop("finalizers"))
 
 
-@sound(1)
-def writes_times_that_only_the_rivals_run_changes(api):
-    """As if both undisturbed runs fell into one second."""
-
-    def stamp(item):
-        at = start + datetime.timedelta(seconds=7 * ("labels" in item["metadata"]))
-        times = [at.isoformat(), f"since {at}.", at.ctime(), f"{at:%Y%m%d-%H%M%S}"]
-        later = start + (at - start) * 60
-        times += [f"{at:%Y_%m_%d_%H_%M_%S}", f"{later:%d.%m.%Y %H:%M}", f"{later:%m/%d/%y, %H:%M}"]
-        item["spec"]["free"].update(times=times, seconds=int(at.timestamp()))
-        item["spec"]["free"]["by_time"] = {f"{at.timestamp() * 1000:.0f}": json.dumps(times)}
-        made.update(name=f"backup-{at.timestamp():.0f}", at=at.isoformat().encode())
-
-    start, made = datetime.datetime.combine(datetime.date.today(), datetime.time()), {}
-    api.edit(WEB, stamp)
-    encoded = base64.b64encode(made["at"]).decode()
-    api.create(SECRETS, SECRET.manifest(made["name"]) | {"data": {"at": encoded}})
+@sound(2)
+def writes_times_of_a_slow_clock(api):
+    """The clock stands still during the first two runs, as if they fell into one second."""
+    at = datetime.datetime(2030, 1, 1) + datetime.timedelta(minutes=next(api.runs) // 2)
+    times = [at.isoformat(), f"since {at}.", at.ctime(), f"{at:%I:%M %p}", int(at.timestamp())]
+    by_time = {f"{at.timestamp() * 1000:.0f}": json.dumps(times)}
+    api.edit(WEB, lambda widget: widget["spec"]["free"].update(times=times, by_time=by_time))
+    encoded = base64.b64encode(at.isoformat().encode()).decode()
+    api.create(SECRETS, SECRET.manifest(f"backup-{at:%H%M}") | {"data": {"at": encoded}})
 
 
-@sound(4)
+@sound(7)
 def makes_up_names_keys_and_values(api):
     def note(widget):
         events = [{"name": uuid.uuid4().hex, "n": 1}, {"at": time.time_ns(), "run": run}, run]
         widget["status"].update({"children": names, uuid.uuid4().hex: events, "log": [0] * run})
 
-    run = next(_runs)
+    run = next(api.runs)
     names = [
-        api.create(MAPS, {"metadata": {"generateName": "x-"}})["metadata"]["name"] for _ in "ab"
+        api.create(MAPS, {"metadata": {"generateName": "x-"}})["metadata"]["name"] for _ in range(2)
     ]
     names.append(api.put_data(uuid.uuid4().hex)["metadata"]["name"])
     for index, name in enumerate(names):
@@ -258,7 +283,7 @@ def makes_up_names_keys_and_values(api):
     api.edit(WEB, note, "/status")
 
 
-@sound(1)
+@sound(2)
 def copies_labels(api):
     api.edit(MAP, add_one)
     labels = api.get(MAP)["metadata"].get("labels", {})
@@ -268,7 +293,7 @@ def copies_labels(api):
     api.create(WIDGETS, WIDGET.manifest("child", labels=labels) | {"spec": {"free": free}})
 
 
-@sound(1)
+@sound(3)
 def recreates_after_a_conflict(api):
     """The new object has another uid, and the new Service another address."""
     ports = {"type": "NodePort", "ports": [{"port": 80}]}
@@ -281,12 +306,12 @@ def recreates_after_a_conflict(api):
     api.create(MAPS, CONFIG_MAP.manifest("child", ownerReferences=[reference]))
 
 
-@sound(1)
+@sound(2)
 def notes_a_version_that_only_the_rival_moves(api):
     api.put_data("note", resourceVersion=api.merge(MAP, {})["metadata"]["resourceVersion"])
 
 
-@sound(1)
+@sound(2)
 def orders_a_list_by_what_ends_first(api):
     done = ["a", "b"] if api.try_edit(MAP, lambda item: None) == 200 else ["b", "a"]
     api.create(WIDGETS, WIDGET.manifest("done") | {"spec": {"free": {"done": done}}})
@@ -303,10 +328,10 @@ def records_an_event_for_a_conflict(api):
 @sound(2)
 def works_in_threads(api):
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda name: api.edit(f"{MAPS}/{name}", add_one), "ab"))
+        list(pool.map(lambda name: api.edit(f"{MAPS}/{name}", add_one), ["a", "b"]))
 
 
-@sound(2, rival=add_item)
+@sound(5, rival=add_item)
 def builds_on_the_rivals_element(api):
     def observe(widget):
         widget["status"].update(observedGeneration=widget["metadata"]["generation"])
@@ -333,3 +358,10 @@ def counts_on_from_the_rivals_count(api):
 def deletes_what_the_rival_holds(api):
     api.edit(MAP, add_one)
     api.delete(MAP)
+
+
+def failure(server, scenario, **options):
+    with pytest.raises(AssertionError) as caught:
+        server.check_conflicts(scenario, **options)
+    assert caught.value.__context__ is None
+    return str(caught.value)

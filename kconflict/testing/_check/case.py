@@ -1,0 +1,141 @@
+"""Gather the runs of one trial, and say how they differ from what they should have left."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kconflict._json.diff import ABSENT, Path
+from kconflict.testing._check.compare import Fate, Field, Role, fate_of, fields_that_differ
+from kconflict.testing._check.edits import ADD_LABEL
+from kconflict.testing._check.run import Run
+from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot
+from kconflict.testing._check.steps import Step, changed_fields
+from kconflict.testing._check.trials import Race, Trial
+
+_END = -1
+
+
+class Difference(NamedTuple):
+    """One way in which the disturbed runs ended differently."""
+
+    object: ObjectName
+    pointer: str
+    fate: Fate
+    wait: int | None  # The number of the last `wait_until_quiet` to show it, if the end does not.
+
+
+@dataclasses.dataclass(eq=False)
+class Case:
+    """A trial with its runs. More are added for as long as it looks like a finding."""
+
+    trial: Trial
+    reader: ObjectReader
+    undisturbed: list[Run]  # The check's own list, which goes on growing.
+    disturbed: list[Run]
+    first: Run | None = None  # The rival came first, or the object was there from the start.
+    between: list[Run] = dataclasses.field(default_factory=list)
+
+    @property
+    def write(self) -> Step:
+        """The trial's write as the first disturbed run made it, if it made it."""
+        steps = (step for step in self.disturbed[0].steps if step.key == self.trial.write.key)
+        return next(steps, self.trial.write)
+
+    @property
+    def touched(self) -> set[Path]:
+        """The fields that the rival changed."""
+        if (made := self.disturbed[0].made_edits) is None:
+            return set()
+        name = self.trial.write.target
+        before, after = (self.reader.comparable(name, one) for one in (made.before, made.after))
+        return set(changed_fields(before, after))
+
+    @property
+    def has_raised(self) -> bool:
+        return all(run.error for run in self.disturbed)
+
+    def is_suspect(self) -> bool:
+        if not all(run.rival_got_in for run in self.disturbed):
+            return False
+        # A program that reports the failure of its create, and stops, is sound.
+        if self.trial.race is Race.LOST_ANSWER and not all(
+            map(self._created_again, self.disturbed)
+        ):
+            return False
+        return self.has_raised or bool(self.differences())
+
+    def differences(self) -> list[Difference]:
+        found: dict[object, Difference] = {}
+        for moment, field in self._fields():
+            if fate := fate_of(field, len(self.disturbed)):
+                wait = None if moment == _END else moment + 1
+                difference = Difference(field.object, field.pointer, fate, wait)
+                found.setdefault((field.object, field.pointer, fate), difference)
+        return sorted(found.values(), key=lambda one: str(one.object))
+
+    def erases_label(self) -> bool:
+        """Tell whether the program removed the rival's label, and did so with no race too."""
+        return self.first is not None and any(
+            field.pointer == ADD_LABEL.pointer
+            and ABSENT not in field.of(Role.RIVAL_LAST)
+            and field.of(Role.RIVAL_FIRST, Role.DISTURBED)[:2] == [ABSENT, ABSENT]
+            and self._has_edited_object(self.first, moment)
+            for moment, field in self._fields()
+        )
+
+    def _created_again(self, run: Run) -> bool:
+        """Tell whether a run has sent a create like the trial's more often than the first run."""
+
+        def creates(of: Run) -> Counter[ObjectName]:
+            write = self.trial.write
+            return Counter(
+                step.target
+                for step in of.steps
+                if step.key.manner == write.key.manner and step.at.resource == write.at.resource
+            )
+
+        return bool(creates(run) - creates(self.undisturbed[0]))
+
+    def _fields(self) -> Iterator[tuple[int, Field]]:
+        """Yield the fields that differ at the end, and then at each wait since the rival came."""
+        runs = [*self.undisturbed, *self.disturbed, *self.between, *filter(None, [self.first])]
+        counts = {len(run.snapshots) for run in runs}
+        # Waits can be paired up only if each run has as many.
+        waits = counts.pop() - 1 if len(counts) == 1 else 0
+        since = max(run.snapshots_before_rival for run in self.disturbed)
+        for moment in (_END, *reversed(range(since, waits))):
+            for field in fields_that_differ(self._snapshots(moment), self.reader.initial):
+                yield moment, field
+
+    def _snapshots(self, moment: int) -> dict[Role, Sequence[Snapshot]]:
+        undisturbed, first = self.undisturbed, [self.first] if self.first else []
+        if self.trial.race is Race.CREATED_FIRST:
+            # Whatever is different when the object is there from the start may be so here too.
+            undisturbed, first = undisturbed + first, []
+        write = self.trial.write
+        found = {ObjectName.of(write.at): write.found} if write.found else {}
+        return {
+            Role.UNDISTURBED: [run.snapshots[moment] for run in undisturbed],
+            Role.RIVAL_LAST: [self._with_rival_last(run, moment) for run in undisturbed],
+            Role.RIVAL_FIRST: [run.snapshots[moment] for run in first],
+            Role.RIVAL_BETWEEN: [run.snapshots[moment] for run in self.between],
+            Role.DISTURBED: [run.snapshots[moment] for run in self.disturbed],
+            Role.UNWRITTEN: [self.undisturbed[0].loaded | found],
+        }
+
+    def _with_rival_last(self, run: Run, moment: int) -> Snapshot:
+        snapshot, made = run.snapshots[moment], self.disturbed[0].made_edits
+        name = run.keys.name_of(self.trial.write.target)
+        saved = snapshot.get(name, self.reader.initial.get(name))
+        # An object that was deleted has taken the rival's edit with it, rightly.
+        is_edited = self.touched and self._has_edited_object(self.disturbed[0], moment)
+        if not (made and is_edited and saved and saved.whole):
+            return snapshot
+        return snapshot | {name: self.reader.saved(name, made.made_on(saved.whole))}
+
+    def _has_edited_object(self, run: Run, moment: int) -> bool:
+        saved = run.snapshots[moment].get(run.keys.name_of(self.trial.write.target))
+        return bool(
+            saved and run.made_edits and saved.uid == run.made_edits.after["metadata"]["uid"]
+        )

@@ -1,0 +1,118 @@
+"""Call the user's scenario, and tell its own failure from an order to stop the test."""
+
+import asyncio
+import signal
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+from kconflict._clients.registry import is_pending
+from kconflict.testing._blame import describe_error
+
+_TIME_TO_CANCEL = 3
+
+
+def call(scenario: Callable[[], object]) -> BaseException | None:
+    """Run the scenario and return what it raised. Ctrl-C and a test's timeout are raised on."""
+    try:
+        result: Any = scenario()
+        if is_pending(result):
+            _await(result)
+    except BaseException as error:  # pytest.fail() and sys.exit() raise no Exception.
+        if interruption := _interruption_in(error):
+            raise interruption from None
+        return error
+    return None
+
+
+def _interruption_in(error: BaseException | None) -> BaseException | None:
+    """Find an exception that a signal has caused, in `error` or behind it.
+
+    pytest-timeout raises the same class as `pytest.fail`, so only its origin tells them apart.
+    """
+    handlers = {getattr(signal.getsignal(one), "__code__", None) for one in signal.valid_signals()}
+    while error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if isinstance(error, KeyboardInterrupt) or any(f.f_code in handlers for f, _ in frames):
+            return error
+        for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+            if found := _interruption_in(member):
+                return found
+        error = error.__context__
+    return None
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Let Ctrl-C raise at once. In an async test it would only cancel the task that we block."""
+    earlier = signal.getsignal(signal.SIGINT)
+    if not (_has_running_loop() and threading.current_thread() is threading.main_thread()):
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+
+
+@contextmanager
+def noting_dead_threads(dead: list[str]) -> Iterator[None]:
+    """Add a sentence to `dead` for each thread that ends with an exception during the block."""
+
+    def note(crash: threading.ExceptHookArgs) -> None:
+        if crash.thread and crash.exc_value and crash.exc_type is not SystemExit:
+            dead.append(
+                f"The thread {crash.thread.name} died of {describe_error(crash.exc_value)}."
+            )
+        earlier(crash)
+
+    earlier, threading.excepthook = threading.excepthook, note
+    try:
+        yield
+    finally:
+        threading.excepthook = earlier
+
+
+def _await(awaitable: Awaitable[object]) -> None:
+    """Run an async scenario in a loop of its own, so that no task outlives the run."""
+    started: Future[asyncio.Task[Any]] = Future()
+    ended: Future[None] = Future()
+
+    async def wait() -> None:
+        started.set_result(asyncio.current_task())  # type: ignore[arg-type]
+        await awaitable
+
+    def run() -> None:
+        # With a factory, the thread's current loop stays what it was.
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            runner.run(wait())
+
+    def run_and_report() -> None:
+        try:
+            ended.set_result(run())  # type: ignore[func-returns-value]
+        except BaseException as error:
+            ended.set_exception(error)
+
+    if not _has_running_loop():
+        return run()
+    # An async test has a loop running in this thread already.
+    thread = threading.Thread(target=run_and_report, name="scenario", daemon=True)
+    thread.start()
+    try:
+        return ended.result()
+    finally:
+        if not ended.done():
+            task = started.result()
+            task.get_loop().call_soon_threadsafe(task.cancel)
+            thread.join(_TIME_TO_CANCEL)
+
+
+def _has_running_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False

@@ -1,0 +1,174 @@
+"""A pass means something, a finding is true, and a check can be stopped."""
+
+import itertools
+import logging
+import random
+import signal
+import threading
+
+import pytest
+
+import kconflict
+from tests.support.objects import CONFIG_MAP
+from tests.support.process import python
+from tests.testing.check import programs
+from tests.testing.check.programs import MAP, add_one, data, failure
+from tests.testing.test_plugin import run_pytest
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_thread_that_died_is_named(fake):
+    def scenario():
+        worker = threading.Thread(target=lambda: {}[programs.SECRET_VALUE], name="worker")
+        worker.start()
+        worker.join()
+
+    message = failure(fake, scenario)
+    assert message.startswith("No write was checked")
+    assert f"The thread worker died of KeyError at {__file__}:" in message
+    assert programs.SECRET_VALUE not in message
+
+
+def test_a_loss_that_a_later_step_covers_is_found_at_the_wait_between(fake, fake_api):
+    def scenario():
+        fake_api.edit(f"{programs.MAPS}/b", add_one)
+        fake.wait_until_quiet(0.01)
+        if fake_api.try_edit(MAP, data(mode="first")) == 409:
+            fake_api.merge(MAP, {})  # Or the wait would give the retry 5 s to come.
+        fake.wait_until_quiet(0.01)
+        fake_api.delete(MAP)
+
+    assert "/data/mode is missing at wait_until_quiet number 2" in failure(fake, scenario)
+
+
+def conflicts_with_itself(api, retry, extra):
+    """Two workers read the same version, as threads would."""
+    stale = api.get(MAP)
+    api.edit(MAP, add_one)
+    add_one(stale)
+    if api.send("PUT", MAP, stale).code == 409 and retry:
+        api.edit(MAP, add_one)
+    api.edit(MAP, data(**extra))
+
+
+def test_a_program_that_loses_writes_to_itself_fails(fake, fake_api):
+    def scenario():
+        conflicts_with_itself(fake_api, next(fake_api.runs) % 3 != 1, {})
+
+    message = failure(fake, scenario)
+    assert "conflicts with itself" in message
+    assert 'configmaps "default/a": /data/count varies' in message
+
+
+def test_a_program_that_retries_its_own_conflicts_may_write_the_time(fake, fake_api):
+    def scenario():
+        conflicts_with_itself(fake_api, True, {"at": f"12:00:{next(fake_api.runs) // 2:02}"})
+
+    assert len(fake.check_conflicts(scenario)) == 4
+
+
+def test_a_field_that_flips_like_a_coin_is_named_and_not_blamed(fake, fake_api, capsys):
+    def scenario():
+        for _ in range(4):
+            fake_api.edit(MAP, add_one)
+        fake_api.merge(f"{programs.WEB}/status", {"status": {"phase": coin.choice(["A", "B"])}})
+
+    coin = random.Random(0)
+    for _ in range(20):
+        assert len(fake.check_conflicts(scenario)) == 5
+    assert 'itself: widgets.example.com "default/web": /status/phase' in capsys.readouterr().err
+
+
+def test_a_difference_that_does_not_come_again_is_no_finding(fake, fake_api):
+    def scenario():
+        fake_api.edit(MAP, data(mode="odd" if next(runs) == 2 else "usual"))
+
+    runs = itertools.count()
+    assert len(fake.check_conflicts(scenario)) == 1
+
+
+def test_the_reruns_are_no_fight(real, caplog):
+    def scenario():
+        ref = kconflict.ObjectRef.of(manifest, api, namespace="default")
+        for key in ("count", "a", "b"):
+            ref.update(data(**{key: "1"}))
+
+    real.load(manifest := CONFIG_MAP.manifest("a"))
+    api = real.api_client()
+    assert len(real.check_conflicts(scenario)) == 3
+    assert [one.message for one in caplog.records if one.levelno >= logging.WARNING] == []
+
+
+def test_objects_that_nothing_touches_are_never_read(fake, fake_api, monkeypatch):
+    def send(request, send=fake._backdoor.send):
+        paths.add(request.path)
+        return send(request)
+
+    paths = set()
+    monkeypatch.setattr(fake, "_backdoor", fake._backdoor._replace(send=send))
+    fake.check_conflicts(lambda: programs.retries(fake_api))
+    assert paths == {MAP}
+
+
+TIMEOUT = """
+import itertools, os, signal, time, pytest
+from kubernetes import client
+
+runs = itertools.count(1)
+
+@pytest.mark.timeout(200)
+def test_it(fake_api_server):
+    def scenario():
+        client.CoreV1Api().create_namespaced_config_map("default", {"metadata": {"name": "a"}})
+        client.CoreV1Api().delete_namespaced_config_map("a", "default")
+        if next(runs) == 3:  # The first disturbed run that gets this far.
+            os.kill(os.getpid(), signal.SIGALRM)
+            time.sleep(200)
+
+    fake_api_server.check_conflicts(scenario)
+
+def test_afterwards():
+    assert next(runs) == 4
+"""
+
+
+def test_a_tests_timeout_ends_the_check(tmp_path):
+    run = run_pytest(tmp_path, TIMEOUT)
+    assert (bool(run.saying("1 failed, 1 passed")), run.saying("changes the outcome")) == (True, [])
+    assert run.saying("Failed: Timeout")
+
+
+CTRL_C = """
+import asyncio, time, kconflict
+
+async def waits():
+    try:
+        print("running")
+        await asyncio.sleep(300)
+    finally:
+        print("cleaned up")
+
+def blocks():
+    try:
+        print("running")
+        time.sleep(300)
+    finally:
+        print("cleaned up")
+
+async def test():
+    with kconflict.testing.FakeApiServer() as server:
+        server.check_conflicts(SCENARIO)
+
+asyncio.run(test())
+"""
+
+
+@pytest.mark.parametrize("scenario", ["waits", "blocks"])
+def test_ctrl_c_ends_the_check_in_an_async_test(scenario):
+    # A job that a shell has put in the background starts with Ctrl-C ignored.
+    usual = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    with python(usual + CTRL_C.replace("SCENARIO", scenario)) as run:
+        run.wait_for("running")
+        run.popen.send_signal(signal.SIGINT)
+        run.popen.wait()
+    assert (run.lines[:2], run.lines[-1]) == (["running", "cleaned up"], "KeyboardInterrupt")
