@@ -58,9 +58,13 @@ def hard_combine_targets(kubeconfig):
     what = "`combine`, behind 50 impatient callers: seconds that a patient one waits"
     yield at_most(what, combined, 1, f"{apart:.2f} without")
     apart, combined = pressure.apart_and_combined(pressure.blocking_edits, kubeconfig)
-    yield at_least("`combine`, 100 edits that block for 50 ms: commits", combined, apart)
+    yield at_least(
+        "`combine`, 100 edits that block for 50 ms: commits", combined, apart, f"{apart} without"
+    )
     apart, combined = pressure.apart_and_combined(pressure.large_object, kubeconfig)
-    yield at_least("`combine`, 1,000 callers on 900 kB: commits", combined[0], apart[0])
+    yield at_least(
+        "`combine`, 1,000 callers on 900 kB: commits", combined[0], apart[0], f"{apart[0]} without"
+    )
     yield at_most("The same: peak MB", combined[1] / 1e6, 100, f"{apart[1] / 1e6:.0f} without")
 
 
@@ -133,14 +137,10 @@ def main():
         f"writers and kube-apiserver {server}. Python {platform.python_version()}, "
         f"{libraries}. {args.rounds} rounds of {args.seconds:g} s."
     )
-    tables = [
-        report.contention_table(results),
-        report.busy_table(busy),
-        report.table(["Measure", "Result", "Target", "Met"], targets),
-    ]
-    text = "\n\n".join(["", setting, *tables, ""])[1:]
-    print(text)
+    parts = [setting, report.contention_table(results), report.busy_table(busy)]
+    print(*parts, report.targets_table(targets), sep="\n\n")
     if args.write:
+        text = "\n" + "\n\n".join([*parts, report.figures_table(targets), ""])
         PAGE.write_text(GENERATED.sub(lambda _: text, PAGE.read_text()))
         report.chart(results, PAGE.with_suffix(".svg"))
 

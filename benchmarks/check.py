@@ -1,4 +1,4 @@
-"""How long `check_conflicts` takes. Running this module prints these targets alone."""
+"""What `check_conflicts` costs. Running this module prints these targets alone."""
 
 import subprocess
 import sys
@@ -7,22 +7,39 @@ import time
 from kubernetes import client
 
 import kconflict
-from benchmarks.report import at_most, table
+from benchmarks.report import at_most, targets_table
 from kconflict.testing import FakeApiServer, RealApiServer
 from tests.support.objects import CONFIG_MAP, increment
 from tests.support.process import ROOT
 
 
-def ten_writes(server_class):
+def time_of_check(server_class, writes=10, untouched=0, size=0):
     with server_class() as server:
-        server.load(CONFIG_MAP.manifest("counter"))
+        server.load(CONFIG_MAP.manifest("counter") | {"data": {"count": "0", "text": "x" * size}})
+        for number in range(untouched):
+            server.load(CONFIG_MAP.manifest(f"untouched-{number}"))
         read = client.CoreV1Api(server.api_client()).read_namespaced_config_map
         counter = kconflict.ObjectRef(read, "counter", "default")
         counter.get()  # The client imports its models on first use.
+
+        def scenario():
+            for _ in range(writes):
+                counter.update(increment)
+
         began = time.monotonic()
-        checked = server.check_conflicts(lambda: [counter.update(increment) for _ in range(10)])
-        assert len(checked) == 10
+        assert len(server.check_conflicts(scenario)) == writes
         return time.monotonic() - began
+
+
+def peak_megabytes():
+    """Return the peak size of a new process that checks 20 writes of a large object."""
+    code = (
+        "import resource; from benchmarks.check import FakeApiServer, time_of_check; "
+        "time_of_check(FakeApiServer, writes=20, size=1_000_000); "
+        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    )
+    kilobytes = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)
+    return int(kilobytes) / 1000
 
 
 def kopf_example():
@@ -37,10 +54,14 @@ def kopf_example():
 
 def targets():
     what = "Seconds for `check_conflicts` on"
-    yield at_most(f"{what} a function of 10 writes, fake server", ten_writes(FakeApiServer), 1)
-    yield at_most(f"{what} a function of 10 writes, real server", ten_writes(RealApiServer), 3)
+    for server_class, kind, limit in ((FakeApiServer, "fake", 1), (RealApiServer, "real", 3)):
+        alone = time_of_check(server_class)
+        yield at_most(f"{what} a function of 10 writes, {kind} server", alone, limit)
+        crowded = time_of_check(server_class, untouched=1000)
+        yield at_most("The same beside 1,000 untouched objects, as a multiple", crowded / alone, 3)
+    yield at_most("Peak MB of a process that checks 20 writes of 1 MB", peak_megabytes(), 200)
     yield at_most(f"{what} the kopf example, with pytest's start", kopf_example(), 60)
 
 
 if __name__ == "__main__":
-    print(table(["Measure", "Result", "Target", "Met"], targets()))
+    print(targets_table(targets()))

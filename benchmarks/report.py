@@ -1,8 +1,5 @@
 """The results as Markdown tables and one chart."""
 
-import matplotlib
-from matplotlib.figure import Figure
-
 from benchmarks import peers
 
 COLOURS = ("#1f6feb", "#0b3477", "#8c8c8c", "#e69f00", "#009e73")
@@ -69,6 +66,14 @@ def busy_table(results):
     return table(header, rows)
 
 
+def targets_table(targets):
+    return table(["Measure", "Result", "Target", "Met"], targets)
+
+
+def figures_table(targets):
+    return table(["Measure", "Result"], [target[:2] for target in targets])
+
+
 def at_most(what, value, limit, detail=""):
     return _target(what, value, f"at most {limit:.3g}", value <= limit, detail)
 
@@ -88,6 +93,10 @@ def versus(seconds):
 
 
 def chart(results, path):
+    # Imported here, so that it does not count towards the memory that is measured.
+    import matplotlib
+    from matplotlib.figure import Figure
+
     panels = {
         "Writes given up (%)": lambda totals: 100 * give_up_share(totals),
         "Requests per commit": lambda totals: totals.cost,
