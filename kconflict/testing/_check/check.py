@@ -64,7 +64,12 @@ class ConflictCheck:
         failures = [findings.describe_self_conflict(self_conflicts)] if self_conflicts else []
         if self._findings:
             failures.append(findings.describe_all(self._findings, len(self.checked)))
-        return "\n\n".join(failures) or self._why_nothing_was_checked(writes)
+        if not failures and (why := self._why_nothing_was_checked(writes)):
+            failures.append(f"No write was checked{why}")
+        # A thread that dies in only some of the runs may be another test's.
+        if all(run.dead_threads for run in self.runner.undisturbed):
+            failures.append(findings.describe_dead_threads(self.runner.undisturbed[0].dead_threads))
+        return "\n\n".join(failures) or None
 
     def _learn_writes(self) -> list[Step]:
         self.runner.run_undisturbed()
@@ -223,6 +228,7 @@ class ConflictCheck:
             self.runner.run_undisturbed()
 
     def _why_nothing_was_checked(self, writes: list[Step]) -> str | None:
+        """Return the end of a sentence that says why no write was checked, unless one was."""
         sent = [step for step in self.runner.undisturbed[0].steps if step.is_write]
         if sent and all(step.status >= 300 for step in writes or sent):
             codes = " or ".join(map(str, sorted({step.status for step in writes or sent})))
@@ -244,7 +250,7 @@ class ConflictCheck:
                 "that the program talks to this server, and that the scenario waits for its work, "
                 "as with `wait_until_quiet()`."
             )
-        return " ".join([f"No write was checked{why}", *self.runner.dead_threads])
+        return why
 
     def _show_progress(self, what: str) -> None:
         if time.monotonic() - self._shown_at >= _SLOW:

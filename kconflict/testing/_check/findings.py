@@ -155,6 +155,11 @@ def describe_self_conflict(fields: list[Field]) -> str:
     return "\n    ".join(lines)
 
 
+def describe_dead_threads(sentences: list[str]) -> str:
+    head = "The program loses a thread even with no rival, so the rest of its work is not checked."
+    return "\n    ".join([head, *_at_most(sentences, "threads died")])
+
+
 def describe_left_out(fields: list[Field]) -> Iterator[str]:
     """Yield a line for each object that has fields which vary by themselves."""
     for name in dict.fromkeys(field.object for field in fields):

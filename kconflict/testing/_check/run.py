@@ -58,6 +58,7 @@ class Run:
         self.snapshots: list[Snapshot] = []  # One for each `wait_until_quiet`, and one at the end.
         self.error: BaseException | None = None  # What the scenario or a handler raised.
         self.failed_handler: str | None = None
+        self.dead_threads: list[str] = []  # A sentence about each.
         self.rival_error: BaseException | None = None
 
         self.rival_got_in = False

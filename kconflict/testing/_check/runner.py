@@ -44,14 +44,12 @@ class Runner:
         self._known: list[ObjectName] = []  # The objects of the first run.
         self.made_up: set[ObjectName] = set()  # Those that had another name in a later one.
         self.undisturbed: list[Run] = []
-        self.dead_threads: list[str] = []  # A sentence on each that died in the first run.
         self.current: Run | None = None
 
     def run_undisturbed(self) -> None:
         """Add an undisturbed run. If the program fails without a rival, raise its exception."""
         is_first = not self.undisturbed
-        with scenario.noting_dead_threads(self.dead_threads if is_first else []):
-            run = self.run(None)
+        run = self.run(None)
         if run.error:
             if run.failed_handler:
                 run.error.add_note(f"The handler {run.failed_handler} failed with no rival about.")
@@ -73,7 +71,7 @@ class Runner:
             waits_for_retry=waits_for_retry,
         )
         server.activity.failed_handlers.clear()
-        with server.faults.set_aside(), fenced():
+        with server.faults.set_aside(), fenced(), scenario.noting_dead_threads(run.dead_threads):
             self.current = run
             try:
                 run.begin()

@@ -17,14 +17,17 @@ from tests.testing.test_plugin import run_pytest
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_a_thread_that_died_is_named(fake):
+@pytest.mark.parametrize("has_written", [False, True])
+def test_a_thread_that_died_fails_the_check_and_is_named(fake, fake_api, has_written):
     def scenario():
+        if has_written:
+            fake_api.edit(MAP, add_one)
         worker = threading.Thread(target=lambda: {}[programs.SECRET_VALUE], name="worker")
         worker.start()
         worker.join()
 
     message = failure(fake, scenario)
-    assert message.startswith("No write was checked")
+    assert message.startswith("No write was checked") is not has_written
     assert f"The thread worker died of KeyError at {__file__}:" in message
     assert programs.SECRET_VALUE not in message
 
