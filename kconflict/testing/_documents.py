@@ -15,7 +15,9 @@ import yaml
 from yaml.composer import Composer
 from yaml.constructor import SafeConstructor
 from yaml.cyaml import CParser
+from yaml.parser import ParserError
 from yaml.resolver import BaseResolver
+from yaml.scanner import ScannerError
 
 _TAG = "tag:yaml.org,2002:"
 _TRUE = "y|Y|yes|Yes|YES|true|True|TRUE|on|On|ON"
@@ -33,14 +35,17 @@ def documents_in(file: Path) -> list[object]:
     is_json = file.suffix == ".json"
     try:
         if is_json:
-            return [json.loads(file.read_bytes())]
+            return [json.loads(file.read_bytes(), parse_float=_number)]
         documents = yaml.load_all(file.read_bytes(), _Loader)
         # By way of JSON, which makes a text of each key, and a copy of each alias.
         return [json.loads(json.dumps(one)) for one in documents if one is not None]
     except (ValueError, yaml.YAMLError) as error:
         mark = getattr(error, "problem_mark", None)
         line = mark.line + 1 if mark else getattr(error, "lineno", None)
-    where = f" See line {line}." if line else ""
+        # These three describe a fault in fixed words. The others can quote a value.
+        is_safe = isinstance(error, ScannerError | ParserError | json.JSONDecodeError)
+        why = (getattr(error, "problem", None) or getattr(error, "msg", "")) if is_safe else ""
+    where = f" See line {line}{why and ': '}{why}." if line else ""
     raise ValueError(f"{file} is not valid {'JSON' if is_json else 'YAML'}.{where}")
 
 
@@ -64,10 +69,11 @@ def _whole_number(loader: _Loader, node: Any) -> int:
     return int(digits, 8 if re.fullmatch("[-+]?0[0-7]+", digits) else 0)
 
 
-def _number(loader: _Loader, node: Any) -> float | str:
-    number = float(node.value.replace("_", ""))
+def _number(text: str) -> float | str:
+    """Return a number as kubectl sends it, which is without a point if it is whole."""
+    number = float(text.replace("_", ""))
     if math.isinf(number):  # Such as a short commit hash with one `e` in it.
-        return str(node.value)
+        return text
     return int(number) if number.is_integer() and abs(number) < 2**63 else number
 
 
@@ -75,7 +81,7 @@ for _name, _pattern in _UNQUOTED.items():
     _Loader.add_implicit_resolver(_TAG + _name, re.compile(rf"({_pattern})\Z"), None)
 _Loader.add_constructor(_TAG + "bool", lambda _, node: bool(re.fullmatch(_TRUE, node.value)))
 _Loader.add_constructor(_TAG + "int", _whole_number)
-_Loader.add_constructor(_TAG + "float", _number)
+_Loader.add_constructor(_TAG + "float", lambda _, node: _number(node.value))
 _Loader.add_constructor(_TAG + "binary", lambda _, node: base64.b64decode(node.value).decode())
 for _name in ("timestamp", "merge"):
     _Loader.add_constructor(_TAG + _name, SafeConstructor.construct_yaml_str)

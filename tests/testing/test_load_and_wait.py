@@ -83,7 +83,8 @@ def test_a_crd_that_cannot_be_served_is_refused(real):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a: 1\nb: hunter2: [", "not valid YAML. See line 2"),
+        ("a: 1\nb: hunter2: [", "not valid YAML. See line 2: mapping values are not allowed"),
+        ("a: *hunter2", "not valid YAML. See line 1"),
         ("- hunter2", "apiVersion and a kind"),
         ("{apiVersion: v1, kind: Secret}", "metadata.name"),
         ("# Nothing.", "holds no manifest"),
@@ -133,7 +134,9 @@ spec:
     tagged: [!!str 1, !!binary aGk=]
     values:
 """ + "".join(f"    - {value}\n" for value in VALUES.split())
-WITH_TABS = json.dumps(WIDGET.manifest("web") | {"spec": {"free": {"rate": 1e-05}}}, indent="\t")
+WITH_TABS = json.dumps(
+    WIDGET.manifest("web") | {"spec": {"free": {"rate": 1e-05, "n": 2.0}}}, indent="\t"
+)
 
 
 @pytest.mark.parametrize(
