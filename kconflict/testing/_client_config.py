@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 _OFFICIAL_CLIENTS = ("kubernetes", "kubernetes.aio", "kubernetes_asyncio")
 _IN_A_POD = ("KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT")
-# These are removed, as some releases of the official client take no notice of NO_PROXY.
+# Proxy variables are removed, as some releases of the official client ignore NO_PROXY.
 _PROXIES = ("ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY")
 
 
 def write_kubeconfig(path: str | Path, server: str, token: str, ca: Path | None = None) -> str:
-    """Returns the path as a string, as the official client takes no `Path`."""
+    """Write a kubeconfig, and return its path as a string: the official client takes no `Path`."""
     cluster = {"server": server, **({"certificate-authority": str(ca)} if ca else {})}
     context = {"cluster": "local", "user": "local", "namespace": "default"}
     kubeconfig = {
@@ -35,7 +35,7 @@ def write_kubeconfig(path: str | Path, server: str, token: str, ca: Path | None 
 
 @contextmanager
 def as_default_cluster(url: str, token: str, kubeconfig: str) -> Iterator[None]:
-    """Within the block, a client that is not told where to go reaches this server alone."""
+    """Make a server the default cluster of every client, for the length of a block."""
     # Some clients read KUBECONFIG when they are imported. So all are imported before it changes,
     # or one that the test imports would keep this server for good.
     official = [
@@ -53,7 +53,7 @@ def as_default_cluster(url: str, token: str, kubeconfig: str) -> Iterator[None]:
             _hide_service_account(undo, lightkube.KubeConfig, lightkube.ConfigError)
         if pykube:
             _hide_service_account(undo, pykube.KubeConfig, FileNotFoundError)
-        if kr8s:  # It would hand out a client that it made earlier, for whatever cluster.
+        if kr8s:  # kr8s would hand out a client that it made earlier, for whatever cluster.
             replace(undo, kr8s.Api, "_instances", {})
         yield
 

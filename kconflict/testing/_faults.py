@@ -16,11 +16,11 @@ from kconflict.testing._rival import Edit, Rival
 
 
 class Aim(NamedTuple):
-    """An aim says which writes a fault is for. A part that is None stands for any."""
+    """Says which writes a fault is for. A part that is None matches any write."""
 
-    resource: str | None  # This is a plural, perhaps with its group and a subresource.
+    resource: str | None  # A plural, perhaps with its group and a subresource.
     name: str | None
-    skip: int = 0  # This many writes that match are let pass first.
+    skip: int = 0  # How many matching writes are let pass first.
 
     def checked(self, argument: str = "resource") -> Self:
         if self.resource is not None:
@@ -46,21 +46,21 @@ class Aim(NamedTuple):
         )
 
     def as_keywords(self) -> list[str]:
-        """The aim as a test would write it."""
+        """Return the aim as the keywords that a test would write."""
         given = {key: value for key, value in self._asdict().items() if value}
         return [f'{k}="{v}"' if isinstance(v, str) else f"{k}={v}" for k, v in given.items()]
 
 
 @dataclasses.dataclass(eq=False)
 class _Order:
-    """An order is one call of `conflict_next`, `fail_next` or `lose_next_response`."""
+    """One call of `conflict_next`, `fail_next` or `lose_next_response`."""
 
-    call: str  # This is the name of that method.
+    call: str  # The name of that method.
     aim: Aim
-    times: int = 1  # This many writes have yet to get the fault.
-    status: int = 0  # A failure is answered with this code.
-    edit: Edit | None = None  # The rival of a conflict makes this edit.
-    matched: int = 0  # This many writes have matched the aim so far.
+    times: int = 1  # How many writes have yet to get the fault.
+    status: int = 0  # The code of a failure.
+    edit: Edit | None = None  # The edit of a conflict's rival.
+    matched: int = 0  # How many writes have matched the aim so far.
 
     def __str__(self) -> str:
         first = [str(self.status)] if self.status else []
@@ -69,7 +69,7 @@ class _Order:
 
 
 class Faults:
-    """This stands between the clients and the server, and gives each write its faults."""
+    """Stands between the clients and the server, and gives each write its faults."""
 
     def __init__(self, rival: Rival) -> None:
         self._rival = rival
@@ -114,7 +114,7 @@ class Faults:
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
-        """The block starts with no orders, and those that it leaves are dropped."""
+        """Put the present orders aside for a block. Orders that the block leaves are dropped."""
         with self._lock:
             earlier, self._orders = self._orders, []
         try:
@@ -147,7 +147,7 @@ class Faults:
             self._rival.write(at, order.edit)
 
     def _take(self, call: str, at: Address) -> _Order | None:
-        """The oldest order that is due. Each order that matches counts the write."""
+        """Take the oldest order that is due. The write counts for every order that it matches."""
         with self._lock:
             matching = [one for one in self._orders if one.call == call and one.aim.matches(at)]
             for one in matching:

@@ -18,13 +18,13 @@ from kconflict.testing import _protobuf
 
 
 class HttpRequest(NamedTuple):
-    """This is a request whose body has been read in full."""
+    """A request whose body has been read in full."""
 
     method: str
-    target: str  # This is the path with its query.
+    target: str  # The path with its query.
     headers: Message
     body: bytes = b""
-    ends: tuple[tuple[str, int], ...] = ()  # These are the client's address and ours.
+    ends: tuple[tuple[str, int], ...] = ()  # The client's address and ours.
     is_over_tls: bool = False
 
     @property
@@ -65,12 +65,12 @@ class HttpRequest(NamedTuple):
 
 
 class HttpResponse(NamedTuple):
-    """This is an answer, whose body is either whole or still arriving in chunks."""
+    """An answer, whose body is either whole or still arriving in chunks."""
 
     code: int
     headers: Sequence[tuple[str, str]]
     body: bytes | Iterator[bytes]
-    abort: Callable[[], None] | None = None  # This ends a body that waits for more, as a watch.
+    abort: Callable[[], None] | None = None  # Ends the body of a watch.
     is_lost: bool = False  # The client is hung up on, and never gets it.
 
     @classmethod
@@ -104,13 +104,13 @@ Send = Callable[[HttpRequest], HttpResponse]
 
 
 class Backdoor(NamedTuple):
-    """This makes the test tools' own requests, which meet no fault and leave no record."""
+    """Makes the test tools' own requests, which meet no fault and leave no record."""
 
     send: Send
-    agent: str  # The server names the field manager after this.
+    agent: str  # The User-Agent, after which the server names the field manager.
 
     def ask(self, method: str, path: str, body: object = None) -> tuple[int, dict[str, Any]]:
-        """The code and the JSON of the answer. A patch is a merge patch."""
+        """Send a request, and return the code and the JSON of its answer. PATCH merges."""
         headers = Message()
         headers["Content-Type"] = f"application/{'merge-patch+' if method == 'PATCH' else ''}json"
         headers["User-Agent"] = self.agent
@@ -136,7 +136,7 @@ def blamed_fields(status: dict[str, Any]) -> str:
 
 
 class _ConnectionHandler(BaseHTTPRequestHandler):
-    """This reads the requests of one connection, and writes the answers that `respond` gives."""
+    """Reads the requests of one connection, and writes the answers that `respond` gives."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -202,7 +202,7 @@ class _ConnectionHandler(BaseHTTPRequestHandler):
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
-    """This serves on a free loopback port from the moment it is made, until `stop`."""
+    """Serves on a free loopback port from the moment it is made, until `stop`."""
 
     daemon_threads = True
     request_queue_size = 256

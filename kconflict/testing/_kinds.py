@@ -8,7 +8,7 @@ CRDS = "customresourcedefinitions.apiextensions.k8s.io"
 
 
 class ServedKind(NamedTuple):
-    """This is what discovery says about one kind of object."""
+    """What discovery says about one kind of object."""
 
     plural: str
     kind: str
@@ -55,7 +55,7 @@ BY_PLURAL = {resource.plural: resource for row in BY_API_VERSION.values() for re
 
 
 def address_in(path: str) -> Address | None:
-    """What a path names, with the kind if it is built in: typed clients leave that out."""
+    """Return what a path names. A built-in kind is filled in, as typed clients send none."""
     at = Address.parse(path)
     return at and with_kind(at)
 

@@ -22,7 +22,7 @@ _SERVER_SET = ("creationTimestamp", "generation", "managedFields", "resourceVers
 
 
 def read(sources: Iterable[Manifest], call: str) -> list[Json]:
-    """Every object in the sources, with those that others depend on first."""
+    """Return every object in the sources, with those that others depend on first."""
     objects = [item for source in sources for item in _objects_in(source, call)]
     if not objects:
         raise ValueError(f"{call} needs a manifest: a dict, a YAML file or a folder of them.")
@@ -71,7 +71,7 @@ def _checked(document: Any, source: str) -> Iterator[Json]:
 
 
 def locate(backdoor: Backdoor, item: Json, *, serves_any_kind: bool) -> Address:
-    """Where a manifest belongs. Its name is empty if the server is to generate one."""
+    """Return a manifest's address, whose name is empty if the server is to generate one."""
     kind, api_version, metadata = item["kind"], item["apiVersion"], item["metadata"]
     served = [one for one in discover(backdoor, api_version) if one["kind"] == kind]
     if not served and not serves_any_kind:
@@ -85,13 +85,13 @@ def locate(backdoor: Backdoor, item: Json, *, serves_any_kind: bool) -> Address:
 
 
 def discover(backdoor: Backdoor, api_version: str) -> list[Json]:
-    """The resources of an API version, without their subresources."""
+    """Return the resources of an API version, without their subresources."""
     listed = backdoor.ask("GET", api_path(api_version))[1].get("resources", ())
     return [one for one in listed if "/" not in one["name"]]
 
 
 def put(backdoor: Backdoor, at: Address, item: Json) -> Json:
-    """Merge a manifest into its object, or create that. Returns the object."""
+    """Merge a manifest into its object or create the object, and return it as stored."""
     item = copy.deepcopy(item)
     if at.namespace is None:
         item["metadata"].pop("namespace", None)

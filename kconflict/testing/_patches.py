@@ -11,7 +11,7 @@ from kconflict.testing import _statuses
 
 ITSELF = ""  # The merge key of a list of strings.
 
-# The ends of paths such as "Pod.spec.containers.env". Every other list is replaced.
+# The merge key of each list, by the end of a path such as "Pod.spec.containers.env".
 _MERGE_KEYS = {
     r"metadata\.finalizers|podCIDRs": ITSELF,
     r"ownerReferences|reservedFor": "uid",
@@ -58,7 +58,7 @@ def merge_key(path: str) -> str | None:
 
 
 def merge(current: Any, patch: Any, path: str | None = None) -> Any:
-    """With a `path`, which starts as the kind, the merge is strategic."""
+    """Apply a merge patch. Given a `path`, which starts as the kind, the merge is strategic."""
     if isinstance(patch, list) and path and current and (key := merge_key(path)) is not None:
         return _merge_lists(current, patch, path, key)
     if not isinstance(patch, dict):
@@ -75,7 +75,7 @@ def merge(current: Any, patch: Any, path: str | None = None) -> Any:
 
 
 def _merge_lists(current: list[Any], patch: list[Any], path: str, key: str) -> list[Any]:
-    """An element that the patch leaves out stays, ahead of those that it was ahead of."""
+    """Merge two lists by a key. An element that the patch leaves out keeps its place."""
     old, new = _by_key(current, key), _by_key(patch, key)
     place = {name: index for index, name in enumerate(old)}
     kept = [name for name in old if name not in new]
@@ -128,5 +128,5 @@ def _apply(document: Json, operation: Json) -> None:
 
 
 def _tested(parent: Any, key: Any) -> Any:
-    """To the real server, a key that a map lacks holds null."""
+    """Return the value that a `test` compares. To the real server, a missing key is null."""
     return parent.get(key) if isinstance(parent, dict) else parent[key]

@@ -26,7 +26,7 @@ class _LostRace(Exception):
 
 
 class Rival:
-    """The rival reads and writes objects behind the faults, so its writes meet none.
+    """Reads and writes objects behind the faults, so that its own writes meet none.
 
     `touch` moves the version of an object as it was read, and changes nothing else.
     """
@@ -55,7 +55,7 @@ class Rival:
         return answer
 
     def _change(self, at: Address, write: Callable[[Json], T]) -> T | None:
-        """Read the object and write it, until no other writer is in between. None if it is gone."""
+        """Read the object and call `write`, again after a conflict. Return None if it is gone."""
         for _ in range(_ATTEMPTS):
             item = self.read(at)
             try:
@@ -92,6 +92,6 @@ def edited(old: Json, edit: Edit) -> Json:
     new = copy.deepcopy(old)
     returned = edit(new)
     refuse_pending(returned, "rival returned an awaitable. Make it a plain def.")
-    # `lambda o: o | {...}` means its result, and `lambda o: o.pop(...)` does not.
+    # The result of `lambda o: o | {...}` is the edit, and that of `lambda o: o.pop(...)` is not.
     is_whole = isinstance(returned, dict) and returned.get("kind") == old["kind"]
     return returned if isinstance(returned, dict) and is_whole else new

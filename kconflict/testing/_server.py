@@ -44,9 +44,9 @@ class RecordedRequest(NamedTuple):
 
 
 class ApiServer(ABC):
-    """This records requests and injects faults, in front of whatever `_send` reaches."""
+    """Records requests and injects faults, in front of whatever `_send` reaches."""
 
-    _serves_any_kind = False  # If this is true, an object of a custom kind needs no CRD.
+    _serves_any_kind = False  # If true, an object of a custom kind needs no CRD.
 
     def __init__(self) -> None:
         self.requests: list[RecordedRequest] = []
@@ -55,9 +55,9 @@ class ApiServer(ABC):
         self._rival = Rival(self._send, self._touch)
         self._faults = Faults(self._rival)
         self._activity = Activity()
-        self._check: ConflictCheck | None = None  # This one is under way.
+        self._check: ConflictCheck | None = None  # The one that is under way.
         self._show_progress: Callable[[str], None] = lambda line: print(line, file=sys.stderr)
-        self._token = "unused"  # The kubeconfig has this token, which only a real server reads.
+        self._token = "unused"  # For the kubeconfig. Only a real server reads it.
         # The kubeconfig goes below this folder. None is the system's temporary folder.
         self._folder: Path | None = None
         self._http: HttpServer | None = None
@@ -329,7 +329,7 @@ class ApiServer(ABC):
         self._show_progress = show_progress
         with self._as_default_cluster(), self._faults.set_aside():
             yield
-        self._faults.raise_rival_error()  # It may be why the test failed.
+        self._faults.raise_rival_error()  # A rival's exception may be why the test failed.
 
     def _verify_faults(self) -> None:
         """Raise if a rival has raised or a fault is unspent. The pytest plugin calls this."""
@@ -401,7 +401,7 @@ class ApiServer(ABC):
 
     @abstractmethod
     def _checkpoint(self) -> Callable[[], None]:
-        """A function that puts every object back as it is now, but for its resourceVersion."""
+        """Return a function that puts every object back as it is now, but for its version."""
 
     @abstractmethod
     def _contents_of(self, namespace: str) -> list[Address]:

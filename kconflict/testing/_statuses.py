@@ -19,7 +19,7 @@ _GENERAL = {
 
 
 class StatusError(Exception):
-    """This is a refusal, which the client gets as a Status."""
+    """A refusal, which the client gets as a Status."""
 
     def __init__(self, code: int, reason: str, message: str, details: Json | None = None) -> None:
         super().__init__(message)
@@ -130,7 +130,7 @@ def unsupported_patch_type() -> StatusError:
 
 
 def ordered_failure(code: int, request: HttpRequest, at: Address) -> StatusError:
-    """The Status for `fail_next`: what the real server most often means by each code."""
+    """Return the Status for `fail_next`: what the real server most often means by the code."""
     is_create = request.method == "POST" and not at.name
     named = at._replace(name=request.name_in_body) if is_create else at
     match code:

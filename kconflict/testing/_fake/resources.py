@@ -16,7 +16,7 @@ _VERBS = ["create", "delete", "get", "list", "patch", "update"]
 
 
 def subresources(objects: Objects, at: Address) -> Json | None:
-    """As a CRD spells them. None for a custom resource whose CRD was not created."""
+    """Return a resource's subresources as a CRD spells them, or None if its CRD is missing."""
     if at.kind:
         status: Json = {"status": {}} if BY_PLURAL[at.plural].has_status else {}
         return status | ({"scale": _SCALE} if at.kind in _SCALABLE else {})
@@ -27,7 +27,7 @@ def subresources(objects: Objects, at: Address) -> Json | None:
 
 
 def has_status(objects: Objects, at: Address) -> bool:
-    """A custom resource has the subresource, unless a created CRD says otherwise."""
+    """Tell whether a resource has `/status`. A custom one without a CRD is taken to have it."""
     declared = subresources(objects, at)
     return declared is None or "status" in declared
 

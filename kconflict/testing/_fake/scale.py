@@ -16,7 +16,7 @@ _OPERATORS = {
 
 
 def view(at: Address, item: Json, paths: Json, *, strict: bool = True) -> Json:
-    """`paths` is the CRD's `subresources.scale`. A write may be the first to set the replicas."""
+    """Return an object's Scale, by the CRD's `paths`. If `strict`, it needs its replicas set."""
     wanted = _dig(item, paths["specReplicasPath"])
     if wanted is None and at.kind:
         wanted = 1  # The server's default.
@@ -37,7 +37,7 @@ def view(at: Address, item: Json, paths: Json, *, strict: bool = True) -> Json:
 
 
 def as_merge_patch(scale: Json, paths: Json) -> Json:
-    """The change to the object that writing this Scale asks for."""
+    """Return the change to the object that writing this Scale asks for."""
     patch: Any = _dig(scale, ".spec.replicas") or 0
     for key in reversed(paths["specReplicasPath"].split(".")[1:]):
         patch = {key: patch}

@@ -19,7 +19,7 @@ _SERVER_OWNED = (
     "deletionTimestamp",
     "deletionGracePeriodSeconds",
 )
-# Typed clients refuse a status that lacks these, and a Status in place of these objects.
+# Typed clients refuse a status that lacks these counts.
 _REQUIRED_COUNTS = {
     "daemonsets": "currentNumberScheduled desiredNumberScheduled numberMisscheduled numberReady",
     "horizontalpodautoscalers": "currentReplicas desiredReplicas",
@@ -28,6 +28,7 @@ _REQUIRED_COUNTS = {
     "replicationcontrollers": "replicas",
     "statefulsets": "availableReplicas replicas",
 }
+# A delete of one of these is answered with the object, and not with a Status.
 _RETURNED_ON_DELETE = (
     "csidrivers",
     "csinodes",
@@ -44,14 +45,14 @@ _RETURNED_ON_DELETE = (
 
 
 class FakeStore:
-    """This holds the fake's objects, and applies the server's rules to each write.
+    """Holds the fake's objects, and applies the server's rules to each write.
 
     It is not thread-safe. A stored object is replaced, never edited, so it can be handed out.
     """
 
     def __init__(self) -> None:
         self._objects: resources.Objects = {}
-        self._version = 0  # This is the resourceVersion of the latest write to any object.
+        self._version = 0  # The resourceVersion of the latest write to any object.
 
     def __contains__(self, at: Address) -> bool:
         return _key(at) in self._objects
@@ -173,12 +174,12 @@ class FakeStore:
         }
 
     def touch(self, at: Address) -> None:
-        """A rival's write, which changes nothing but the version."""
+        """Give an object a new version, and change nothing else."""
         if at in self:
             self._save(at, self.get(at))
 
     def checkpoint(self) -> Callable[[], None]:
-        """A function that puts every object back as it is now."""
+        """Return a function that puts every object back as it is now."""
         saved = dict(self._objects)
 
         def restore() -> None:
@@ -203,7 +204,7 @@ def _key(at: Address) -> tuple[str, str, str, str]:
 
 
 def _normalised(at: Address, body: Json, kind: str | None = None) -> Json:
-    """A copy that is complete, and without the empty values that the server would drop."""
+    """Return a complete copy of a body, without the empty values that the server would drop."""
     metadata = {key: value for key, value in (body.get("metadata") or {}).items() if value}
     if at.name and metadata.get("name") != at.name:
         raise _statuses.bad_request(

@@ -24,7 +24,8 @@ def is_trusted(request: HttpRequest) -> bool:
 
 
 def _is_from_a_web_page(request: HttpRequest) -> bool:
-    """A browser runs as our user, for any site. One that rebinds its name shows in Host."""
+    """Tell whether a browser sent a request. It runs as our user, but for any web site."""
+    # A site that has pointed its own name at loopback shows in Host.
     host = urlsplit(f"//{request.headers.get('Host', '')}").hostname
     is_marked = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
     return is_marked or host not in ("127.0.0.1", "localhost")

@@ -25,7 +25,7 @@ _ETCD = f"unix://{_ETCD_SOCKET}"
 
 
 class ControlPlane:
-    """This runs kube-apiserver and etcd in a private folder, for the length of a `with` block.
+    """Runs kube-apiserver and etcd in a private folder, for the length of a `with` block.
 
     `token` and `kubeconfig` are an admin's. Those of `nobody` are a user's with no rights.
     """
@@ -112,10 +112,10 @@ class ControlPlane:
             "--authorization-mode=RBAC",
             "--service-cluster-ip-range=10.0.0.0/16",
             "--service-account-issuer=https://localhost",
-            # The key that it makes for its certificate, which saves us a library to make one.
+            # The server's own TLS key signs tokens too, which saves a library to make one.
             "--service-account-key-file=apiserver.key",
             "--service-account-signing-key-file=apiserver.key",
-            # No controller makes the ServiceAccount that this would ask of every Pod.
+            # No controller makes the ServiceAccount that this plugin asks of every Pod.
             "--disable-admission-plugins=ServiceAccount",
         )
         deadline = time.monotonic() + _READY_WITHIN
@@ -139,7 +139,7 @@ class ControlPlane:
         return RuntimeError(f"{self._programs[name]} {what}. Its log ends:\n{log[-2000:]}")
 
     def _start(self, name: str, *flags: str) -> None:
-        # etcd takes further flags from these.
+        # etcd would take further flags from its own environment variables.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("ETCD_")}
         if name == "etcd":  # Its JSON gateway would reach its own socket through a proxy.
             environment = {k: v for k, v in environment.items() if not k.upper().endswith("_PROXY")}
@@ -167,7 +167,7 @@ class ControlPlane:
 
 
 def reserve_port() -> int:
-    """A port that the system hands to no one else for a minute, and that a server can bind.
+    """Return a port that a server can bind, and that no one else is given for a minute.
 
     Closing the accepted end first leaves the port in TIME_WAIT, which SO_REUSEADDR overrides.
     """

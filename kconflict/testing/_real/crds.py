@@ -13,7 +13,7 @@ _LONG_AGO = "2000-01-01T00:00:00Z"
 
 
 def wait_until_served(backdoor: Backdoor, name: str) -> None:
-    """Until each of its versions is in the server's discovery, where clients and kopf look."""
+    """Wait until each version of a CRD is in discovery, where clients and kopf look for it."""
     path = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}"
     _wait_for(lambda: _is_served(backdoor, path), f'The CRD "{name}" was not served')
 

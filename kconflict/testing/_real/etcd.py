@@ -16,14 +16,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-Contents = dict[bytes, bytes]  # This is what etcd holds, by key.
+Contents = dict[bytes, bytes]  # What etcd holds, by key.
 
 # kube-apiserver keeps these up by itself, and makes some of them only after it is ready.
 _SERVERS_OWN = re.compile(
     rb"/registry/(leases/kube-system/apiserver-.*|configmaps/kube-system/kube-apiserver-.*"
     rb"|ipaddresses/10\.0\.0\.1|servicecidrs/kubernetes)"
 )
-# This is made late too, but a program may annotate it, so it is only spared from removal.
+# This Service is made late too. A program may annotate it, so it is restored but never removed.
 _FIRST_SERVICE = b"/registry/services/specs/default/kubernetes"
 _MADE_FOR_A_GROUP = b"kube-aggregator.kubernetes.io/automanaged"
 _CRDS = b"/registry/apiextensions.k8s.io/customresourcedefinitions/"
@@ -87,7 +87,7 @@ def _call(etcd: http.client.HTTPConnection, method: str, **fields: bytes) -> Any
 
 def _connect(socket_file: Path) -> http.client.HTTPConnection:
     etcd = http.client.HTTPConnection("localhost")
-    etcd.auto_open = False  # It must never fall back to a port of that host.
+    etcd.auto_open = False  # Never fall back to a port of localhost.
     etcd.sock = socket.socket(socket.AF_UNIX)
     if len(bytes(socket_file)) <= _LONGEST_SOCKET_PATH:
         etcd.sock.connect(str(socket_file))

@@ -12,14 +12,14 @@ import time
 
 def main(parent: int, folder: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Whatever ends the test may send us one too.
-    # Not a pipe, which a forked child of the test would keep open.
+    # The parent is polled, as a forked child of the test would keep a pipe open.
     while os.getppid() == parent:
         time.sleep(0.1)
     group = os.getpid()
     if os.fork():
         os.wait()
         return
-    os.setsid()  # Out of the group, so as to survive it.
+    os.setsid()  # Leave the process group, so as to survive its end.
     os.killpg(group, signal.SIGKILL)
     time.sleep(0.1)  # A dying server may still be making a file.
     shutil.rmtree(folder, ignore_errors=True)

@@ -39,13 +39,13 @@ _BACKOFF = 0.1
 # the server can become quiet. A startup handler that fails this often has failed for good.
 _QUICK_RETRIES = 5
 _MOST_FAILURES = 20  # A handler that raises this often in a row is taken to be stuck.
-_PATIENCE = 60  # The operator has this many seconds to start, and to stop.
+_PATIENCE = 60  # The seconds that the operator has to start, and to stop.
 _PATIENCE_IF_INTERRUPTED = 2
 _NEVER_IMPORTED_ANEW = {"__main__", "kconflict", "kopf", *sys.stdlib_module_names}
 
 
 class KopfOperator:
-    """This is one run of `kopf run`, which leaves the process as it found it."""
+    """One run of `kopf run`, which leaves the process as it found it."""
 
     def __init__(
         self,
@@ -72,12 +72,12 @@ class KopfOperator:
         has_scope = given.get("namespaces") or os.environ.get("KOPF_RUN_NAMESPACE")
         self._command = ["run", *([] if has_scope else ["-A"]), *words]
         self._activity = activity
-        self._watches = watches  # The server counts in this how often each path has been watched.
+        self._watches = watches  # The server's count of how often each path has been watched.
         self._earlier_watches = watches.copy()
         self._registry = kopf.OperatorRegistry()
-        self._insights = Insights()  # kopf notes in this what it is going to watch.
+        self._insights = Insights()  # kopf's notes on what it is going to watch.
         self._settings = kopf.OperatorSettings()
-        # These delays follow a failure of kopf's own patch. Their section has been renamed.
+        # Shorten the delays after a failure of kopf's own patch. kopf has renamed their section.
         section = "queueing" if hasattr(self._settings, "queueing") else "batching"
         getattr(self._settings, section).error_delays = [_BACKOFF] * _QUICK_RETRIES + [
             1,
@@ -128,7 +128,7 @@ class KopfOperator:
             self._error = self._error or error
 
     def _serve(self, run: Any, **options: Any) -> None:
-        """This stands in for `kopf.run`, which the command calls once the operator is imported."""
+        """Stand in for `kopf.run`, which the command calls once the operator is imported."""
         if not _modules_with_handlers(self._registry):
             raise RuntimeError("It registers no handler.")
         run(insights=self._insights, **options)
@@ -144,7 +144,7 @@ class KopfOperator:
             time.sleep(0.01)
 
     def _is_watching(self) -> bool:
-        """Until then, kopf would take a new object for one to resume, or see it late."""
+        """Tell whether all of kopf's watches are open. Before that, it sees new objects late."""
         insights = self._insights
         if not (insights.ready_resources.is_set() and insights.ready_namespaces.is_set()):
             return False
@@ -173,7 +173,7 @@ class KopfOperator:
             )
 
     def _wrap_handlers(self, undo: ExitStack) -> None:
-        """At the one function that runs a handler and decides when it runs again."""
+        """Wrap the one function of kopf's that runs a handler and decides when it runs again."""
         execute = execution.execute_handler_once
 
         async def execute_in_a_test(**call: Any) -> execution.Outcome:
@@ -229,7 +229,7 @@ class KopfOperator:
         return dataclasses.replace(outcome, delay=min(outcome.delay, _BACKOFF))
 
     def _hide_rivals_label(self) -> None:
-        """The label is there to move the version, as a write to the status would.
+        """Keep the rival's label out of kopf's diffs, as it is only there to move the version.
 
         If it set off `on.update` handlers, their results would look like differences, or they
         would make up for a lost write by luck.
@@ -239,7 +239,7 @@ class KopfOperator:
 
 
 def _keep_logging(undo: ExitStack) -> None:
-    """`kopf run` adds a handler to the root logger, sets its level, and silences asyncio."""
+    """Have `undo` put back the loggers that `kopf run` configures: the root and asyncio's."""
     root, asyncio_log = logging.getLogger(), logging.getLogger("asyncio")
     earlier = list(root.handlers)
 
@@ -257,7 +257,7 @@ def _keep_logging(undo: ExitStack) -> None:
 def _import_anew(
     undo: ExitStack, folders: list[Path], modules: Iterable[str], registry: kopf.OperatorRegistry
 ) -> None:
-    """A module registers its handlers when it is imported, so each run must import it itself."""
+    """Have each run import the operator's modules itself, as that registers their handlers."""
     named = set(map(_top, modules)) - _NEVER_IMPORTED_ANEW
     earlier = named | _packages_with_handlers(kopf.get_default_registry())
     hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if _top(name) in earlier}

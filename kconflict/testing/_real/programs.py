@@ -54,7 +54,7 @@ def _install_once(prefix: Path) -> None:
     with open(f"{prefix}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if (prefix / ".complete").exists():
-            return  # By the process that held the lock.
+            return  # Another process installed it while it held the lock.
         shutil.rmtree(prefix, ignore_errors=True)
         # In a thread, as an async test has an event loop running in this one.
         with ThreadPoolExecutor(1) as pool:

@@ -23,7 +23,7 @@ from kconflict.testing._real.control_plane import ControlPlane
 from kconflict.testing._server import ApiServer
 from kconflict.testing._statuses import StatusError
 
-# Each side of the proxy sets its own.
+# Each side of the proxy sets these headers itself.
 _NOT_PASSED_ON = ("connection", "content-length", "date", "host", "transfer-encoding")
 _TOUCHER = f"{_rival.NAME}-touch"
 _UNTRUSTED = "Unauthorized. Use server.kubeconfig or server.api_client(), which have the token."
@@ -42,7 +42,7 @@ class RealApiServer(ApiServer):
 
     @contextmanager
     def _run_kopf(self, path: str | os.PathLike[str], args: tuple[str, ...]) -> Iterator[None]:
-        from kconflict.testing._real.kopf_operator import KopfOperator  # This imports kopf.
+        from kconflict.testing._real.kopf_operator import KopfOperator  # It imports kopf.
 
         operator = KopfOperator(path, args, self._activity, self._watches)
         with fenced(), self._as_default_cluster(), operator.running(self.url, self._token):
@@ -52,7 +52,7 @@ class RealApiServer(ApiServer):
         plane = cleanup.enter_context(ControlPlane())
         self._token, self._folder = plane.token, plane.folder
         self._etcd_socket = plane.etcd_socket
-        self._watches: Counter[str] = Counter()  # This counts the watches so far, by path.
+        self._watches: Counter[str] = Counter()  # How often each path has been watched.
         # A smaller pool would log a warning under a test's load.
         self._pool = urllib3.HTTPSConnectionPool(
             "127.0.0.1", plane.port, ca_certs=str(plane.ca), maxsize=1000, retries=False
@@ -156,7 +156,7 @@ def _abort(answer: "urllib3.BaseHTTPResponse") -> None:
 
 
 def _chunks(answer: "urllib3.BaseHTTPResponse") -> Iterator[bytes]:
-    """As they arrive, for a watch."""
+    """Yield the chunks of an answer as they arrive, as a watch needs."""
     try:
         yield from answer.stream(None, decode_content=False)
     except urllib3.exceptions.HTTPError as error:
