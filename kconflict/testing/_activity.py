@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -36,8 +37,11 @@ def holds_within(seconds: float, condition: Callable[[], bool]) -> bool:
     return True
 
 
-class NotQuiet(TimeoutError):
-    """The error of `wait_until_quiet`. Its message quotes no object, so a finding may show it."""
+def is_from_a_wait(error: BaseException) -> bool:
+    """Tell whether `wait_until_quiet` raised an error, whose message then quotes no object."""
+    return any(
+        frame.filename == __file__ for frame in traceback.extract_tb(error.__traceback__)[-1:]
+    )
 
 
 class Activity:
@@ -107,13 +111,13 @@ class Activity:
                     )
                 else:
                     raise _not_quiet(timeout, {*self._under_way, *recent})
-            raise NotQuiet(f"The server will not become quiet. {min(self._stuck.values())}")
+            raise TimeoutError(f"The server will not become quiet. {min(self._stuck.values())}")
 
 
 def _not_quiet(timeout: float, busy: Iterable[str]) -> TimeoutError:
     names = sorted(busy)
     more = f" and {len(names) - 10} more" if len(names) > 10 else ""
-    return NotQuiet(
+    return TimeoutError(
         f"The server was not quiet within {timeout:g} s, because of {', '.join(names[:10])}"
         f"{more}. Look for a handler that keeps failing, or a write that sets itself off again."
     )

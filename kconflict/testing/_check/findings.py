@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kconflict.testing._activity import NotQuiet
+from kconflict.testing._activity import is_from_a_wait
 from kconflict.testing._blame import describe_error
 from kconflict.testing._check.case import Case, Difference
 from kconflict.testing._check.compare import Fate, Field
@@ -195,7 +195,7 @@ def _describe_error(run: Run) -> str:
         return (
             f"The handler {run.failed_handler} failed for good, with {describe_error(run.error)}."
         )
-    if isinstance(run.error, NotQuiet):
+    if is_from_a_wait(run.error):
         return f"wait_until_quiet raised TimeoutError: {run.error}"
     return f"The scenario raised {describe_error(run.error)}."
 
