@@ -1,6 +1,5 @@
 """Backoff, giving up, and the decorator."""
 
-import asyncio
 import functools
 import inspect
 import logging
@@ -10,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar, cast, overload
+from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import tenacity
 
@@ -18,6 +17,7 @@ from kconflict import _checks, _telemetry
 from kconflict._address import Address
 from kconflict._clients.registry import refuse_pending
 from kconflict._clients.resends import ResendWatch
+from kconflict._concurrency import run_sync, sleep
 from kconflict._errors import OutcomeUnknown, RetriesExhausted
 from kconflict._follow_up.table import FollowedAttempts
 from kconflict._own_log import log
@@ -80,65 +80,60 @@ class RetryNeeded(NamedTuple):
 
 
 class Retries:
-    """This counts the attempts of one call, and tells tenacity when to wait and when to stop."""
+    """Runs the attempts of one call, waits between them, and gives up at the call's limits."""
 
     def __init__(self, deadline: Deadline, span: _telemetry.Span, subject: Address | str) -> None:
         self.attempts = 0
         self.rivals: set[str] = set()  # The field managers that were seen writing.
-        # The attempts that followed a race which was lost to a writer of the status alone.
+        # The numbers of the attempts that followed a race lost to a writer of the status alone.
         self._after_a_status_writer: set[int] = set()
         self._deadline = deadline
         self._span = span
         self._subject = subject
         self._attempt_started = deadline.started
-        self._again: RetryNeeded | None = None  # Why the last attempt asked for another, if it did.
+        self._again = RetryNeeded(None)  # Why the last attempt asked for another.
 
-    def run(self, attempt: Callable[[], R | RetryNeeded]) -> R:
-        """Call `attempt` until it needs no retry. Raises `RetriesExhausted` at the limits.
+    async def run(self, attempt: Callable[[], Awaitable[R | RetryNeeded]], *, is_async: bool) -> R:
+        """Call `attempt` until it needs no retry. Raise `RetriesExhausted` at the limits.
 
-        Most calls end with their first attempt, so tenacity is set up only after that has failed.
+        Unless `is_async`, this never suspends, so that `run_sync` can run it.
         """
-        try:
-            first = attempt()
-        except Exception as error:
-            if not is_conflict(error):
-                raise
-            first = RetryNeeded(error)
-        if not isinstance(first, RetryNeeded):
-            return first
-        made = [first]
-        retrying = tenacity.Retrying(sleep=time.sleep, **self._rules())
-        return cast(R, retrying(lambda: made.pop() if made else attempt()))
-
-    async def run_async(self, attempt: Callable[[], Awaitable[R | RetryNeeded]]) -> R:
-        try:
-            first = await attempt()
-        except Exception as error:
-            if not is_conflict(error):
-                raise
-            first = RetryNeeded(error)
-        if not isinstance(first, RetryNeeded):
-            return first
-        made = [first]
-
-        async def next_attempt() -> R | RetryNeeded:
-            return made.pop() if made else await attempt()
-
-        retrying = tenacity.AsyncRetrying(sleep=asyncio.sleep, **self._rules())
-        return cast(R, await retrying(next_attempt))
+        async for step in tenacity.AsyncRetrying(
+            retry=tenacity.retry_always,  # Only an attempt that needs a retry is reported to it.
+            stop=self._is_at_limit,
+            wait=self._backoff,
+            before_sleep=self._log_conflict,
+            sleep=functools.partial(sleep, is_async=is_async),
+            retry_error_callback=lambda _: None,  # End the loop, in place of a RetryError.
+        ):
+            try:
+                result = await attempt()
+            except Exception as error:
+                if not is_conflict(error):
+                    raise
+                result = RetryNeeded(error)
+            if not isinstance(result, RetryNeeded):
+                return result
+            self._again = result
+            if not result.reason:
+                self._span.conflicted(self._conflicting()[0])
+            step.retry_state.set_result(None)
+        raise self.exhausted(
+            self._again.reason or self._kept_conflicting()
+        ) from self._again.conflict
 
     def begin_attempt(self) -> None:
         self.attempts += 1
         self._attempt_started = time.monotonic()
 
     def note_status_writer(self) -> None:
-        """A read has shown that the last attempt lost to a rival who only wrote the status."""
+        """Record that the last attempt lost to a rival who wrote only the status."""
         if self.attempts > 1:
             self._after_a_status_writer.add(self.attempts)
 
     @property
     def waiting_for(self) -> str:
-        return self._again.reason if self._again else ""
+        return self._again.reason
 
     def exhausted(self, reason: str) -> RetriesExhausted:
         spent = time.monotonic() - self._deadline.started
@@ -149,49 +144,28 @@ class Retries:
             rivals=tuple(sorted(self.rivals)),
         )
 
-    def _rules(self) -> dict[str, Any]:
-        return {
-            # Every exception goes on to `stop`, as tenacity retries its own TryAgain unasked.
-            "retry": lambda state: (
-                state.outcome.failed or type(state.outcome.result()) is RetryNeeded
-            ),
-            "after": self._note_failure,
-            "wait": self._backoff,
-            "stop": self._must_stop,
-            "before_sleep": self._log_conflict,
-            "retry_error_callback": self._give_up,
-        }
-
-    def _note_failure(self, state: Any) -> None:
-        if not state.outcome.failed:
-            self._again = state.outcome.result()
-        else:
-            error = state.outcome.exception()
-            self._again = RetryNeeded(error) if is_conflict(error) else None
-        if self._again and not self._again.reason:
-            self._span.conflicted(self._conflicting()[0])
+    def _is_at_limit(self, state: tenacity.RetryCallState) -> bool:
+        limit = min([self._deadline.policy.attempts or math.inf, *_test_limits[-1:]])
+        return state.attempt_number >= limit or self._deadline.remaining <= 0
 
     def _backoff(self, state: tenacity.RetryCallState) -> float:
-        if _test_limits or self._again is None or self._again.at_once:
+        """Return the seconds to wait before the next attempt."""
+        if _test_limits or self._again.at_once:
             return 0
         to_status_writers = len(self._after_a_status_writer)
         if self.attempts in self._after_a_status_writer:
             # A controller that reports a status never backs off, so waiting for it gains little.
             unit, doublings = _SHORTEST_CEILING, to_status_writers / 10
         else:
-            # A rival's attempt takes about as long as ours, so that is the scale to spread out on.
-            # The first retry is quick. One that fails too has met a crowd, and keeps away.
+            # A rival's attempt takes about as long as ours, so scale the wait by that. Retry
+            # quickly at first. A second loss suggests a crowd of writers, so then grow steeply.
             unit = max(_SHORTEST_CEILING, 2 * (time.monotonic() - self._attempt_started))
             doublings = 3 * (state.attempt_number - 1 - to_status_writers)
         ceiling = _doubled(unit, doublings, self._deadline.policy.max_wait)
         return max(0, min(random.uniform(ceiling / 2, ceiling), self._deadline.remaining))
 
-    def _must_stop(self, state: tenacity.RetryCallState) -> bool:
-        limit = min([self._deadline.policy.attempts or math.inf, *_test_limits[-1:]])
-        return self._again is None or state.attempt_number >= limit or self._deadline.remaining <= 0
-
     def _log_conflict(self, state: tenacity.RetryCallState) -> None:
-        if self._again and not self._again.reason:
+        if not self._again.reason:
             resource, name = self._conflicting()
             log(
                 logging.DEBUG,
@@ -201,17 +175,15 @@ class Retries:
                 attempt=self.attempts,
             )
 
-    def _give_up(self, state: Any) -> NoReturn:
-        if self._again is None:
-            raise state.outcome.exception()
+    def _kept_conflicting(self) -> str:
         resource, name = self._conflicting()
         named = f'{resource} "{name}"' if name else "the object"
         by = f" (changed by {', '.join(sorted(self.rivals))})" if self.rivals else ""
-        reason = self._again.reason or f"{named} kept conflicting{by}"
-        raise self.exhausted(reason) from self._again.conflict
+        return f"{named} kept conflicting{by}"
 
     def _conflicting(self) -> tuple[str | None, str | None]:
-        conflict = classify(self._again and self._again.conflict)
+        """Return the resource and the name of the object in the last conflict, where known."""
+        conflict = classify(self._again.conflict)
         # A failed `test` or a webhook's denial names no object.
         named = conflict if conflict and conflict.name else self._subject
         return (None, None) if isinstance(named, str) else (named.resource, named.name)
@@ -273,62 +245,50 @@ def retry_on_conflict(
     return decorate if function is ... else decorate(function)
 
 
-class _NoRetryAfterResend(ResendWatch):
-    """Turns a conflict into `OutcomeUnknown` if the write may have conflicted with itself."""
-
-    def __init__(self, name: str, *, is_async: bool) -> None:
-        super().__init__(is_async=is_async)
-        self._name = name
-
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        super().__exit__(_type, error, _traceback)
-        if error is not None and self.may_have_caused(error) and is_conflict(error):
-            raise OutcomeUnknown(
-                f"A write of {self._name}() got no usable answer, so the client sent it again, "
-                "and that conflicted. The first one may or may not have been applied. Read the "
-                "object before you write it again."
-            ) from error
-
-
 def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[..., Any]:
     _checks.function("@retry_on_conflict", function)
-    # Never repr(): that of a partial shows its arguments, which may be whole objects.
+    # Avoid repr(): for a partial it shows the arguments, which may be whole objects.
     name = getattr(function, "__qualname__", type(function).__qualname__)
+    module = getattr(function, "__module__", None) or type(function).__module__
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     returned_awaitable = (
         f"{name}() returned an awaitable, whose conflicts @retry_on_conflict cannot see. "
         "Make it an `async def` and await the call inside it."
     )
 
-    module = getattr(function, "__module__", None) or type(function).__module__
-
-    def new_span() -> _telemetry.Span:
-        return _telemetry.Span("retry", {"code.function.name": f"{module}.{name}"})
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        def attempt() -> Any:
-            retries.begin_attempt()
-            with followed, _NoRetryAfterResend(name, is_async=False):
+    async def call_once(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with ResendWatch(is_async=is_async) as resends:
+            try:
+                if is_async:
+                    return await function(*args, **kwargs)
                 result = function(*args, **kwargs)
-                refuse_pending(result, returned_awaitable)
-            return result
+            except Exception as error:
+                if resends.may_have_caused(error) and is_conflict(error):
+                    raise _conflicted_with_itself(name) from error
+                raise
+        refuse_pending(result, returned_awaitable)
+        return result
 
-        followed = FollowedAttempts(policy.max_wait)
-        with new_span() as span:
-            retries = Retries(Deadline(policy), span, f"{name}()")
-            return retries.run(attempt)
-
-    @functools.wraps(function)
-    async def call_async(*args: Any, **kwargs: Any) -> Any:
+    async def call_with_retries(*args: Any, **kwargs: Any) -> Any:
         async def attempt() -> Any:
             retries.begin_attempt()
-            with followed, _NoRetryAfterResend(name, is_async=True):
-                return await function(*args, **kwargs)
+            with followed:
+                return await call_once(args, kwargs)
 
         followed = FollowedAttempts(policy.max_wait)
-        with new_span() as span:
+        with _telemetry.Span("retry", {"code.function.name": f"{module}.{name}"}) as span:
             retries = Retries(Deadline(policy), span, f"{name}()")
-            return await retries.run_async(attempt)
+            return await retries.run(attempt, is_async=is_async)
 
-    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    return call_async if is_async else call
+    def call_sync(*args: Any, **kwargs: Any) -> Any:
+        return run_sync(call_with_retries(*args, **kwargs))
+
+    return functools.wraps(function)(call_with_retries if is_async else call_sync)
+
+
+def _conflicted_with_itself(name: str) -> OutcomeUnknown:
+    return OutcomeUnknown(
+        f"A write of {name}() got no usable answer, so the client sent it again, and that "
+        "conflicted. The first one may or may not have been applied. Read the object before you "
+        "write it again."
+    )

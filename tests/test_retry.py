@@ -198,3 +198,8 @@ def test_fast_retries_holds_in_other_threads_and_ends_with_its_block(clock):
         error = pool.submit(retry_on_conflict(function)).exception()
     assert (error.attempts, sum(clock.sleeps)) == (3, 0)
     assert retry_on_conflict(script(*[conflict()] * 5, "done"))() == "done"
+
+
+def test_stop_iteration_passes_through_a_def():
+    with pytest.raises(StopIteration):
+        retry_on_conflict(script(conflict(), StopIteration()))()

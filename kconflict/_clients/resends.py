@@ -39,7 +39,7 @@ class ResendWatch:
         self._token = _attempt.set(self)
         return self
 
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         with suppress(ValueError):  # An abandoned coroutine is closed in another context.
             _attempt.reset(self._token)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kconflict import _checks, _telemetry
 from kconflict._address import Address
 from kconflict._clients.base import BoundClient
-from kconflict._concurrency import BoundedMap, run_sync
+from kconflict._concurrency import BoundedMap
 from kconflict._errors import ObjectReplaced
 from kconflict._follow_up.table import TABLE
 from kconflict._json.diff import Change, Path
@@ -251,9 +251,7 @@ class Call:
             return result
 
         try:
-            if self.client.adapter.is_async:
-                return await self.retries.run_async(attempt)
-            return self.retries.run(lambda: run_sync(attempt()))
+            return await self.retries.run(attempt, is_async=self.client.adapter.is_async)
         except Gone as gone:
             error = gone.error
         finally:
