@@ -158,6 +158,42 @@ class Seam(NamedTuple):
     wrap: Callable[[Method, Look], Method]  # Gives a stand-in, which calls it and then looks.
 
 
+# Describes a request, given the arguments of the seam's method and its response or exception.
+Describe = Callable[[tuple[Any, ...], dict[str, Any], Any], SeenRequest]
+
+
+def watching(describe: Describe, *, is_async: bool) -> Callable[[Method, Look], Method]:
+    """Return a `Seam.wrap` that calls the method, and then shows the request to the follow-up."""
+
+    def wrap(method: Method, look: Look) -> Method:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            try:
+                response = method(*args, **kwargs)
+            except Exception as error:
+                look(functools.partial(describe, args, kwargs, error))
+                raise
+            look(functools.partial(describe, args, kwargs, response))
+            return response
+
+        async def watched_async(*args: Any, **kwargs: Any) -> Any:
+            try:
+                response = await method(*args, **kwargs)
+            except Exception as error:
+                look(functools.partial(describe, args, kwargs, error))
+                raise
+            look(functools.partial(describe, args, kwargs, response))
+            return response
+
+        return watched_async if is_async else watched
+
+    return wrap
+
+
+def describe_response(args: object, kwargs: object, response: Any) -> SeenRequest:
+    """The `Describe` of a method that returns a response of httpx or of requests."""
+    return seen_in(response)
+
+
 class Loan:
     """A loan lasts while `mutate` has an object, so that a client can catch lost edits."""
 

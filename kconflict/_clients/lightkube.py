@@ -14,39 +14,21 @@ from kconflict._clients.base import (
     Decode,
     ErrorAnswer,
     Loan,
-    Look,
     Method,
     Reply,
     Request,
     Seam,
+    describe_response,
     httpx_response,
     known,
     lineage,
     reply_of,
     seconds_in,
-    seen_in,
+    watching,
 )
 from kconflict._clients.lightkube_generic import GenericLoan
 
 _DEFAULT_TIMEOUT = 10  # The client keeps no trace of whether the user has asked for it.
-
-
-def _watched(send: Method, look: Look) -> Method:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        response = send(*args, **kwargs)
-        look(lambda: seen_in(response))
-        return response
-
-    return watched
-
-
-def _watched_async(send: Method, look: Look) -> Method:
-    async def watched(*args: Any, **kwargs: Any) -> Any:
-        response = await send(*args, **kwargs)
-        look(lambda: seen_in(response))
-        return response
-
-    return watched
 
 
 class Lightkube(ClientLibrary):
@@ -56,9 +38,14 @@ class Lightkube(ClientLibrary):
     http_libraries = ("httpx", "httpx2")
     client_name = "a lightkube client"
     read_examples = ('lightkube_client.get, Deployment, "web", namespace="default"',)
-    seams = (
-        Seam("lightkube.core.generic_client", "GenericSyncClient", "send", _watched),
-        Seam("lightkube.core.generic_client", "GenericAsyncClient", "send", _watched_async),
+    seams = tuple(
+        Seam(
+            "lightkube.core.generic_client",
+            name,
+            "send",
+            watching(describe_response, is_async=name == "GenericAsyncClient"),
+        )
+        for name in ("GenericSyncClient", "GenericAsyncClient")
     )
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:

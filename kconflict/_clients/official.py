@@ -24,8 +24,6 @@ from kconflict._clients.base import (
     ClientLibrary,
     Decode,
     ErrorAnswer,
-    Look,
-    Method,
     Reply,
     Request,
     Seam,
@@ -35,6 +33,7 @@ from kconflict._clients.base import (
     lineage,
     seconds_in,
     stand_in,
+    watching,
 )
 from kconflict._concurrency import BoundedMap
 
@@ -51,32 +50,6 @@ _NO_CLIENT = SimpleNamespace(
 # The address and the model of each read call. A reconcile makes the same ref again and again, and
 # the client's checks are slow.
 _known_calls = BoundedMap[Hashable, tuple[Address, str | None]](1000)
-
-
-def _watched(request: Method, look: Look) -> Method:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        try:
-            response = request(*args, **kwargs)
-        except Exception as error:
-            look(functools.partial(_seen, args, kwargs, error))
-            raise
-        look(functools.partial(_seen, args, kwargs, response))
-        return response
-
-    return watched
-
-
-def _watched_async(request: Method, look: Look) -> Method:
-    async def watched(*args: Any, **kwargs: Any) -> Any:
-        try:
-            response = await request(*args, **kwargs)
-        except Exception as error:
-            look(functools.partial(_seen, args, kwargs, error))
-            raise
-        look(functools.partial(_seen, args, kwargs, response))
-        return response
-
-    return watched
 
 
 def _seen(args: tuple[Any, ...], kwargs: dict[str, Any], answer: Any) -> SeenRequest:
@@ -100,10 +73,14 @@ class Official(ClientLibrary):
         'custom.get_namespaced_custom_object, "example.com", "v1", "default", "widgets", "web"',
         'dynamic_resource.get, name="web", namespace="default"',
     )
-    seams = (
-        Seam("kubernetes.client.rest", "RESTClientObject", "request", _watched),
-        Seam("kubernetes.aio.client.rest", "RESTClientObject", "request", _watched_async),
-        Seam("kubernetes_asyncio.client.rest", "RESTClientObject", "request", _watched_async),
+    seams = tuple(
+        Seam(
+            f"{package}.client.rest",
+            "RESTClientObject",
+            "request",
+            watching(_seen, is_async=package != "kubernetes"),
+        )
+        for package in ("kubernetes", "kubernetes.aio", "kubernetes_asyncio")
     )
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:

@@ -11,26 +11,16 @@ from kconflict._clients.base import (
     Decode,
     ErrorAnswer,
     Loan,
-    Look,
-    Method,
     Reply,
     Request,
     Seam,
+    describe_response,
     reply_of,
     seconds_in,
-    seen_in,
     stand_in,
+    watching,
 )
 from kconflict._clients.loans import WrapperLoan
-
-
-def _watched(send: Method, look: Look) -> Method:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        response = send(*args, **kwargs)
-        look(lambda: seen_in(response))
-        return response
-
-    return watched
 
 
 class Pykube(ClientLibrary):
@@ -39,7 +29,14 @@ class Pykube(ClientLibrary):
     packages = ("pykube",)
     http_libraries = ("requests",)
     client_name = "the HTTPClient of pykube"
-    seams = (Seam("pykube.http", "KubernetesHTTPAdapter", "send", _watched),)
+    seams = (
+        Seam(
+            "pykube.http",
+            "KubernetesHTTPAdapter",
+            "send",
+            watching(describe_response, is_async=False),
+        ),
+    )
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
         if self.is_a(error, "HTTPError"):
