@@ -277,8 +277,8 @@ class Batch:
         scope = frozenset().union(*scopes) if len(scopes) == len(self._slots) else None
         sender, address = self.sender, self.sender.call.address
         patch, done = sender.guarded(self._stored, change, scope), None
-        if any(slot.editor.sets_a_condition for slot in self._slots):
-            patch = patch._replace(sets_a_condition=True)
+        excuses = (slot.editor.method.excuse for slot in self._slots)
+        patch = patch._replace(excuse=next(filter(None, excuses), None))
         try:
             path = address.path(sender.subresource)
             done = await sender.call.requester.write_once(address, "PATCH", path, patch.body)

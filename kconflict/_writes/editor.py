@@ -2,16 +2,17 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from kconflict._clients.registry import answer_of
+from kconflict._address import Address
 from kconflict._json.diff import ABSENT, Change, Path, pointer_to, same, value_at, walk
 from kconflict._json.encode import Json
 from kconflict._retry import RetryNeeded
 from kconflict._transport import discovery
 from kconflict._transport.answers import Meaning, is_denial
 from kconflict._transport.requester import Exchange
-from kconflict._writes import conditions, fights, ignored, seen
+from kconflict._writes import fights, ignored, seen
 from kconflict._writes.call import AttemptResult, Call, Finished, Operation, ServerObject, StartOver
 from kconflict._writes.result import Outcome, WriteResult
 from kconflict._writes.scope import Scope, guarded_values, parse_scope, refuse_outside_scope
@@ -23,15 +24,26 @@ _SAME_DENIALS = 3
 _VERSION = ("metadata", "resourceVersion")
 
 
-class EditMethod(NamedTuple):
-    """This is how one of a ref's editing methods differs from the others."""
+# Takes out of a change what the server is known to drop. Gets the address, the change and the
+# object as written. Returns the rest of the change, and the paths that need no warning.
+Excuse = Callable[[Address, Change, Json], tuple[Change, list[str]]]
+
+
+@dataclass
+class EditMethod:
+    """What sets one of a ref's editing methods apart. Each call makes its own."""
 
     name: str
     edit: Edit
-    subresource: str | None = ""  # What it writes. None: whatever the ref reads.
+    subresource: str | None = ""  # What it writes. None stands for whatever the ref reads.
     gone_is_fine: bool = False
-    # It then also writes a status that has no subresource, and the server may drop its generation.
-    sets_a_condition: bool = False
+    excuse: Excuse | None = None
+
+    def begin(self, editor: "Editor") -> None:
+        """Adjust `editor` once the object's address is known."""
+
+    async def attempt(self, editor: "Editor") -> AttemptResult:
+        return await editor.edit_once()
 
 
 class GuardedPatch(NamedTuple):
@@ -41,7 +53,7 @@ class GuardedPatch(NamedTuple):
     change: Change
     guards: dict[Path, Any]
     by_version: bool  # Whether the guard is the resourceVersion, and not a scope.
-    sets_a_condition: bool = False
+    excuse: Excuse | None = None
 
     @classmethod
     def of(cls, stored: ServerObject, change: Change, scope: Scope | None) -> Self:
@@ -77,28 +89,23 @@ class Editor(Operation):
     def __init__(self, method: EditMethod, scope: object = None, seen: object = None) -> None:
         self.name, self.gone_is_fine = method.name, method.gone_is_fine
         self.scope = None if scope is None else parse_scope(scope)
-        self.sets_a_condition = method.sets_a_condition
-        self._edit, self._wanted_subresource = method.edit, method.subresource
+        self.method = method
         self._can_test_scope = True  # Until the server has failed a test of values that it holds.
         # It can stand in for the first read only.
         self._seen = seen.object if isinstance(seen, WriteResult) else seen
         self._denied: list[list[Json] | None] = []  # For each refusal, what a webhook denied.
-        self._has_changes = False  # Whether the edit had something to write, when it last ran.
-        self._switched_in = 0  # The last attempt to change `_has_inline_status`. Each may, once.
+        self.had_changes = False  # Whether the edit had something to write, when it last ran.
 
     async def begin(self, call: Call) -> None:
-        wanted = self._wanted_subresource
+        wanted = self.method.subresource
         self.subresource = call.address.subresource if wanted is None else wanted
         await super().begin(call)
-        if self.sets_a_condition and discovery.is_known_to_lack_status(call.address):
-            self._write_status_inline(True)
+        self.method.begin(self)
         if self._seen is not None:
             call.uid = await seen.checked_uid(self._seen, call.address, call.uid, call.requester)
 
     async def attempt(self) -> AttemptResult:
-        if self.sets_a_condition and self._switched_in != self.call.retries.attempts:
-            return await self._edit_wherever_the_status_is()
-        return await self.edit_once()
+        return await self.method.attempt(self)
 
     async def edit_once(self) -> AttemptResult:
         if known := self.take_seen():
@@ -121,8 +128,8 @@ class Editor(Operation):
     async def plan(self, stored: ServerObject) -> Change:
         """Run the edit, and refuse what the server would ignore."""
         address = self.call.address
-        change = Change.between(stored.json, await self._edit(self.call, stored))
-        self._has_changes = bool(change.operations)
+        change = Change.between(stored.json, await self.method.edit(self.call, stored))
+        self.had_changes = bool(change.operations)
         if self.scope is not None:
             refuse_outside_scope(self.scope, change, address)
         sections = ignored.sections(change.operations)
@@ -144,7 +151,7 @@ class Editor(Operation):
 
     def guarded(self, stored: ServerObject, change: Change, scope: Scope | None) -> GuardedPatch:
         patch = GuardedPatch.of(stored, change, scope if self._can_test_scope else None)
-        return patch._replace(sets_a_condition=True) if self.sets_a_condition else patch
+        return patch._replace(excuse=self.method.excuse)
 
     async def conclude(self, patch: GuardedPatch, done: Exchange) -> AttemptResult:
         """What the answer to a patch comes to. Raises if it is a refusal that no rival caused."""
@@ -192,8 +199,8 @@ class Editor(Operation):
     def _finished(self, patch: GuardedPatch, done: Exchange) -> Finished:
         call, change, written = self.call, patch.change, self.call.object_in(done)
         excused: list[str] = []
-        if patch.sets_a_condition:
-            change, excused = conditions.learn(call.address, change, written.json)
+        if patch.excuse:
+            change, excused = patch.excuse(call.address, change, written.json)
         ignored.warn_of_dropped_change(done, change, call.address, excused)
         is_dry_run = call.client.adapter.dry_run
         has_moved = written.version != patch.stored.version
@@ -219,33 +226,10 @@ class Editor(Operation):
             raise failure
         return await self.edit(current)
 
-    async def _edit_wherever_the_status_is(self) -> AttemptResult:
-        """A CRD can gain or lose /status, so a write that misses starts over the other way."""
-        call, was_inline = self.call, self._has_inline_status
-        try:
-            result = await self.edit_once()
-        except Exception as error:
-            answer = answer_of(error.__cause__ or error)
-            may_lack_it = not was_inline and answer is not None and answer.code in (403, 404)
-            if not may_lack_it or not await discovery.lacks_status(call.requester, call.address):
-                raise
-        else:
-            is_unchanged = isinstance(result, Finished) and result.outcome is Outcome.UNCHANGED
-            is_ignored = was_inline and is_unchanged and self._has_changes
-            if not is_ignored or await discovery.lacks_status(call.requester, call.address):
-                return result
-        self._write_status_inline(not was_inline)
-        conditions.forget(call.address)  # It was not the generation that the server dropped.
-        self._switched_in = call.retries.attempts
-        return StartOver()
-
-    def _write_status_inline(self, inline: bool) -> None:
-        self.subresource = "" if inline else "status"
-
     @property
     def _has_inline_status(self) -> bool:
-        """Whether the status is written with the rest of the object."""
-        return self.sets_a_condition and not self.subresource
+        """Whether a method that is meant for the status writes it with the rest of the object."""
+        return self.method.subresource == "status" and not self.subresource
 
     async def _serves_status(self) -> bool:
         """False also where RBAC hides the answer. The result then shows what was ignored."""

@@ -17,7 +17,7 @@ from kconflict._writes.call import Call
 from kconflict._writes.combine import CombiningEditor
 from kconflict._writes.editor import EditMethod, Editor
 from kconflict._writes.mutate import update_method, update_status_method
-from kconflict._writes.operations import edits
+from kconflict._writes.operations import conditions, finalizers
 from kconflict._writes.operations.apply import Apply
 from kconflict._writes.operations.create import CreateIfAbsent, CreateOrUpdate
 from kconflict._writes.operations.delete import Delete
@@ -247,7 +247,7 @@ class ObjectRef(Generic[T]):
         has a newer `observed_generation`.
         """
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        method = edits.set_condition(type, status, reason, message, observed_generation)
+        method = conditions.set_condition(type, status, reason, message, observed_generation)
         return run_sync(call.write(_editor_for(method, scope, seen, combine)))
 
     def add_finalizer(
@@ -264,7 +264,7 @@ class ObjectRef(Generic[T]):
     ) -> WriteResult[T]:
         """Add the finalizer if it is missing. Once deletion has begun, that is the client's 422."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        method = edits.set_finalizer(finalizer, present=True)
+        method = finalizers.set_finalizer(finalizer, present=True)
         return run_sync(call.write(_editor_for(method, scope, seen, combine)))
 
     def remove_finalizer(
@@ -281,7 +281,7 @@ class ObjectRef(Generic[T]):
     ) -> WriteResult[T | None]:
         """Remove the finalizer if it is there. A missing or re-created object gives `gone`."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        method = edits.set_finalizer(finalizer, present=False)
+        method = finalizers.set_finalizer(finalizer, present=False)
         return run_sync(call.write(_editor_for(method, scope, seen, combine)))
 
     def apply(
@@ -477,7 +477,7 @@ class AsyncObjectRef(Generic[T]):
     ) -> WriteResult[T]:
         """`ObjectRef.set_condition`, awaited."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        method = edits.set_condition(type, status, reason, message, observed_generation)
+        method = conditions.set_condition(type, status, reason, message, observed_generation)
         return await call.write(_editor_for(method, scope, seen, combine))
 
     async def add_finalizer(
@@ -494,7 +494,7 @@ class AsyncObjectRef(Generic[T]):
     ) -> WriteResult[T]:
         """`ObjectRef.add_finalizer`, awaited."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        method = edits.set_finalizer(finalizer, present=True)
+        method = finalizers.set_finalizer(finalizer, present=True)
         return await call.write(_editor_for(method, scope, seen, combine))
 
     async def remove_finalizer(
@@ -511,7 +511,7 @@ class AsyncObjectRef(Generic[T]):
     ) -> WriteResult[T | None]:
         """`ObjectRef.remove_finalizer`, awaited."""
         call = Call(self._client, timeout, attempts, max_wait, uid)
-        method = edits.set_finalizer(finalizer, present=False)
+        method = finalizers.set_finalizer(finalizer, present=False)
         return await call.write(_editor_for(method, scope, seen, combine))
 
     async def apply(

@@ -7,10 +7,16 @@ import datetime
 import math
 import time
 
+from kconflict import _checks
 from kconflict._address import Address
+from kconflict._clients.registry import answer_of
 from kconflict._concurrency import BoundedMap
 from kconflict._json.diff import Change
 from kconflict._json.encode import Json
+from kconflict._transport import discovery
+from kconflict._writes.call import AttemptResult, Call, Finished, ServerObject, StartOver
+from kconflict._writes.editor import EditMethod, Editor
+from kconflict._writes.result import Outcome
 
 _GENERATION = "observedGeneration"
 _TRUSTED_FOR = 600  # Seconds. An upgrade can bring the field.
@@ -19,7 +25,60 @@ _TRUSTED_FOR = 600  # Seconds. An upgrade can bring the field.
 _dropped_at = BoundedMap[tuple[str, str, str], float](1000)
 
 
-def with_condition(condition: Json, item: Json, address: Address) -> Json:
+def set_condition(
+    type_: str, status: bool | None, reason: str, message: str, generation: int | None
+) -> EditMethod:
+    _checks.text("The condition's type", type_)
+    if status is not None and not isinstance(status, bool):
+        raise TypeError(f"status must be True, False or None, not {type(status).__name__}.")
+    if not isinstance(reason, str) or not isinstance(message, str):
+        raise TypeError("reason and message must be strings.")
+    if generation is not None:
+        _checks.count("observed_generation", generation, least=0)
+    word = "Unknown" if status is None else str(status)
+    condition: Json = {"type": type_, "status": word, "reason": reason, "message": message}
+    if generation is not None:
+        condition["observedGeneration"] = generation
+
+    async def edit(call: Call, stored: ServerObject) -> Json:
+        return _with_condition(condition, stored.json, call.address)
+
+    return _SetCondition("set_condition", edit, "status", excuse=_learn)
+
+
+class _SetCondition(EditMethod):
+    """Sends the condition to /status, or with the rest of the object if its CRD has no /status."""
+
+    _switched_in = 0  # The last attempt that changed the route. Each may do so once.
+
+    def begin(self, editor: Editor) -> None:
+        if discovery.is_known_to_lack_status(editor.call.address):
+            editor.subresource = ""
+
+    async def attempt(self, editor: Editor) -> AttemptResult:
+        """Write once. A CRD can gain or lose /status, so after a miss start over the other way."""
+        call, is_inline = editor.call, not editor.subresource
+        if self._switched_in == call.retries.attempts:
+            return await editor.edit_once()
+        try:
+            result = await editor.edit_once()
+        except Exception as error:
+            answer = answer_of(error.__cause__ or error)
+            may_lack_it = not is_inline and answer is not None and answer.code in (403, 404)
+            if not may_lack_it or not await discovery.lacks_status(call.requester, call.address):
+                raise
+        else:
+            is_unchanged = isinstance(result, Finished) and result.outcome is Outcome.UNCHANGED
+            is_ignored = is_inline and is_unchanged and editor.had_changes
+            if not is_ignored or await discovery.lacks_status(call.requester, call.address):
+                return result
+        editor.subresource = "status" if is_inline else ""
+        _forget(call.address)  # The server dropped the whole status, not just the generation.
+        self._switched_in = call.retries.attempts
+        return StartOver()
+
+
+def _with_condition(condition: Json, item: Json, address: Address) -> Json:
     """As apimachinery's SetStatusCondition, except that news of an older generation is ignored."""
     conditions = list(_conditions_in(item))
     types = [one.get("type") for one in conditions]
@@ -40,7 +99,7 @@ def with_condition(condition: Json, item: Json, address: Address) -> Json:
     return _with_conditions(item, conditions)
 
 
-def learn(address: Address, change: Change, written: Json) -> tuple[Change, list[str]]:
+def _learn(address: Address, change: Change, written: Json) -> tuple[Change, list[str]]:
     """Note if the server has dropped a generation. Returns `change` without it, and its paths.
 
     The first time that a custom resource drops it, it is left in, as its CRD can be mended.
@@ -57,13 +116,13 @@ def learn(address: Address, change: Change, written: Json) -> tuple[Change, list
                 if is_news and not address.is_built_in:
                     return change, []
         elif one.get(_GENERATION) and kept.get(one.get("type")):
-            forget(address)
+            _forget(address)
     if not paths:
         return change, []
     return Change.between(change.before, _with_conditions(change.after, conditions)), paths
 
 
-def forget(address: Address) -> None:
+def _forget(address: Address) -> None:
     _dropped_at.pop(_key(address), None)
 
 
