@@ -113,5 +113,5 @@ def api_path(api_version: str) -> str:
 
 def usual_plural(kind: str) -> str:
     """Right for every built-in kind. A CRD may choose another."""
-    stem = re.sub(r"(?<![aeiou])y$", "ie", re.sub(r"(ss|x|ch)$", r"\1e", kind.lower()))
+    stem = re.sub(r"(?<![aeiou])y$", "ie", re.sub(r"(ss|x|ch|sh)$", r"\1e", kind.lower()))
     return f"{stem.removesuffix('s')}s"

@@ -1,6 +1,5 @@
 """The edits that the user makes: run `mutate`, and work out what it wants."""
 
-import base64
 import functools
 from collections.abc import Callable
 from datetime import datetime
@@ -12,13 +11,12 @@ from kconflict._clients.registry import as_mapping, is_pending, library_of, refu
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json, to_json
 from kconflict._json.rebase import rebase
+from kconflict._json.server_fields import SERVER_SET, with_string_data_as_data
 from kconflict._writes.call import Call, ServerObject
 from kconflict._writes.editor import Edit, EditMethod
 from kconflict._writes.parts import Parts
 
 Callback = Callable[[Any], Any]
-
-SERVER_OWNED = ("resourceVersion", "generation", "creationTimestamp", "deletionTimestamp")
 
 # Built in, but with free-form JSON inside, where a null is a value.
 _FREE_FORM = ("controllerrevisions", "customresourcedefinitions")
@@ -85,7 +83,7 @@ def _with_identity_of(old: Json, new: Json, address: Address) -> Json:
             f"mutate changed {' and '.join(changed)} of {address}. An object cannot be renamed or "
             "moved: create a new one and delete this one. Nothing was written."
         )
-    for key in SERVER_OWNED:
+    for key in SERVER_SET:
         if not now.get(key) or _is_same_time(now[key], was.get(key)):
             now.pop(key, None)
             now.update({key: was[key]} if key in was else {})
@@ -108,7 +106,7 @@ def _is_same_time(one: Any, other: Any) -> bool:
 def as_meant(old: Json, new: Json, address: Address) -> Json:
     """`new`, put so that the server takes it as the user means it."""
     is_secret = address.resource == "secrets"
-    return without_none(old, _string_data_as_data(new) if is_secret else new, address)
+    return without_none(old, with_string_data_as_data(new) if is_secret else new, address)
 
 
 def without_none(old: Json, new: Json, address: Address) -> Json:
@@ -130,17 +128,3 @@ def _without_new_nulls(old: Any, new: Any) -> Any:
         for key, item in new.items()
         if item is not None or old.get(key, ...) is None
     }
-
-
-def _string_data_as_data(secret: Json) -> Json:
-    """As the server would. Done here, it shows whether anything changes."""
-    plain, data = secret.get("stringData"), secret.get("data") or {}
-    if not (plain and isinstance(plain, dict) and isinstance(data, dict)):
-        return secret
-    if not all(isinstance(text, str | None) for text in plain.values()):
-        return secret  # The server says what is wrong with it.
-    encoded = {
-        key: text and base64.b64encode(text.encode()).decode() for key, text in plain.items()
-    }
-    rest = {key: value for key, value in secret.items() if key != "stringData"}
-    return rest | {"data": data | encoded}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from kconflict._address import Address
+from kconflict._address import Address, usual_plural
 from kconflict._clients.from_object import names_in
 from kconflict._clients.registry import as_mapping, fields_of
 from kconflict._errors import BadEdit
@@ -46,9 +46,7 @@ async def checked_uid(
 async def _is_kind_of(kind: str, address: Address, requester: Requester) -> bool:
     if address.kind or address.subresource == "scale":
         return kind == (address.kind or "Scale")
-    # The usual plurals need no request.
-    word = kind.lower()
-    is_usual = address.plural in (f"{word}s", f"{word}es", f"{word[:-1]}ies")
+    is_usual = address.plural == usual_plural(kind)  # Then no request is needed.
     return is_usual or await discovery.kind_of(requester, address) in (kind, None)
 
 

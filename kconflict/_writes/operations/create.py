@@ -10,6 +10,7 @@ from kconflict._clients.registry import as_mapping, library_of
 from kconflict._concurrency import sleep
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json, go_json, to_json
+from kconflict._json.server_fields import without_server_fields
 from kconflict._retry import RetryNeeded
 from kconflict._transport import discovery
 from kconflict._transport.answers import Meaning
@@ -17,7 +18,7 @@ from kconflict._transport.requester import Exchange
 from kconflict._writes import ignored
 from kconflict._writes.call import AttemptResult, Call, Finished, Gone, Operation, ServerObject
 from kconflict._writes.editor import EditMethod, Editor
-from kconflict._writes.mutate import SERVER_OWNED, Callback, as_meant, mutating, without_none
+from kconflict._writes.mutate import Callback, as_meant, mutating, without_none
 from kconflict._writes.result import Outcome
 
 
@@ -185,7 +186,5 @@ def _manifest_for(address: Address, name: str, manifest: object) -> Json:
         del metadata["namespace"]
     if body["kind"] is None:
         del body["kind"]
-    # They are there if it was once read from a server, which refuses them from us.
-    for key in ("uid", "managedFields", "deletionGracePeriodSeconds", *SERVER_OWNED):
-        metadata.pop(key, None)
+    body["metadata"] = without_server_fields(metadata)
     return without_none({}, body, address)
