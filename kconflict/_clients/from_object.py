@@ -8,7 +8,7 @@ from kconflict._address import Address
 from kconflict._clients.base import Adapter, BoundClient
 from kconflict._clients.registry import LIBRARIES, as_mapping, library_of
 
-_API_VERSION = re.compile(r"(?:[\w.-]+/)?\w+")
+_API_VERSION = re.compile(r"(?:\w[\w.-]*/)?\w[\w-]*")
 _CLIENTS = (
     f"Pass one of these: {', '.join(one.client_name for one in LIBRARIES if one.client_name)}. "
     "In tests, use a real client on kconflict.testing.FakeApiServer instead of a mock."

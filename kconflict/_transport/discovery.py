@@ -18,10 +18,7 @@ async def with_plural(requester: Requester, address: Address) -> Address:
     kind, api_version = address.kind, address.api_version
     found = await _find(requester, address, lambda r: r["kind"] == kind and "/" not in r["name"])
     if found is None:
-        raise BadEdit(
-            f"The server has no kind {kind} in {api_version}. Check the spelling of both, and "
-            "that its CRD is installed."
-        )
+        raise BadEdit(f"The server has no kind {kind} in {api_version}. {_advice(address)}")
     if found["namespaced"] and not address.namespace:
         raise BadEdit(
             f'{kind} is namespaced, but "{address.name}" has no metadata.namespace. Set it, or '
@@ -29,6 +26,19 @@ async def with_plural(requester: Requester, address: Address) -> Address:
         )
     namespace = address.namespace if found["namespaced"] else None
     return address._replace(plural=found["name"], namespace=namespace).checked()
+
+
+def _advice(address: Address) -> str:
+    """Say what to do about a kind that the server does not list."""
+    if not address.is_built_in:
+        return "Check the spelling of both, and that its CRD is installed."
+    if address.kind == "Scale":
+        return (
+            "A Scale is a subresource, and does not say of which kind. Make the ref from the call "
+            'that reads it, as in ObjectRef(apps.read_namespaced_deployment_scale, "web", '
+            '"default").'
+        )
+    return "Check the spelling of both, and that this release of Kubernetes stores such objects."
 
 
 async def kind_of(requester: Requester, address: Address) -> str | None:

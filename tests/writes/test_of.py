@@ -202,3 +202,29 @@ def test_namespace_may_repeat_the_objects_but_not_contradict_it(counter, api):
         ObjectRef.of(counter.get(), api, namespace="other")
     with pytest.raises(ValueError, match="namespace must not be empty"):
         ObjectRef.of(counter.get(), api, namespace="")
+
+
+def test_api_version_with_a_hyphen(rest, api, namespace):
+    kind = Kind(f"g{uuid.uuid4().hex[:8]}.example.com", "Gadget", "gadgets")
+    crd = objects.crd(kind)
+    crd["spec"]["versions"][0]["name"] = "v1-x"
+    objects.install_crd(rest, crd)
+    manifest = kind.manifest("a", namespace=namespace) | {"apiVersion": f"{kind.group}/v1-x"}
+    ref = ObjectRef.of(manifest, api)
+    ref.create_if_absent({"spec": {"replicas": 1}})
+    assert ref.update(scale_up).object["spec"] == {"replicas": 2}
+
+
+def test_scale_is_sent_to_the_call_that_reads_it(thing, rest, api):
+    web = thing(DEPLOYMENT).create()
+    typed = k8s.AppsV1Api(api).read_namespaced_deployment_scale(web.name, web.namespace)
+    for scale in (typed, rest.get(f"{web.path}/scale")):
+        with pytest.raises(ValueError, match=r"subresource.*read_namespaced_deployment_scale"):
+            ObjectRef.of(scale, api).get()
+
+
+def test_no_crd_is_blamed_in_a_built_in_group(api):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "a"}}
+    with pytest.raises(ValueError, match="no kind Eviction") as raised:
+        ObjectRef.of(eviction, api).get()
+    assert "CRD" not in str(raised.value)
