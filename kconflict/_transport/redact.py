@@ -21,9 +21,14 @@ from kconflict._json.encode import Json
 _REMOVED = "(removed by kconflict)"
 _SHORT = 80
 _TEXT = r'"(?:[^"\\]|\\.)*+"?'  # One that was cut off runs to the end.
-# What begins a quote. Between single quotes is mostly a pattern, whose brackets open nothing.
+# A pattern that a schema or a CEL rule cites. The server does not escape the quotes in it.
+_PATTERN = (
+    r"(?<=\ in\ body\ should\ match\ )'[^\n]*?'(?=\]?\Z|,\ \S+:\ )|(?<=matches\()'[^\n]*?'(?=\))"
+)
+# The start of a quote. Single quotes mostly enclose a pattern, whose brackets open nothing.
 _QUOTE = re.compile(
     rf"""(?P<text>{_TEXT})
+    | (?P<pattern>{_PATTERN})
     | (?<!\w)'(?!\{{)[^'"\n]{{0,200}}+'(?![,:]\ ?')
     | (?P<diff>\n(?:@@|---)\ .*)
     | (?P<data>\{{|\bmap\[|(?<![\w\]])\[(?=\s*+(?:["'{{\[]|-?\d|map\[)))
@@ -37,6 +42,16 @@ _CLOSES = re.compile(r"[}\]]")
 _FLAT_LIST = re.compile(rf"[{{\[](?:(?![\"']: ?)[^{{}}\[\]\n]){{1,{_SHORT}}}[}}\]]")
 _ANNOUNCES_A_VALUE = re.compile(r"(?:value:|got) \S*\Z|\w\Z")  # Or a Go type comes before it.
 _LISTS_A_FIELD = re.compile(r"(?:- |  )\.|conflicts with ")
+# How the messages begin that the server words itself.
+_SERVERS_MESSAGE = re.compile(
+    r'[\w.-]* ?"[^"]*" is (?:invalid|forbidden): |\w+ in version "[^"]*" cannot be handled '
+    r"|Apply failed with |failed to create typed "
+)
+# The server's words that introduce those of a webhook or a policy.
+_DENIAL = re.compile(r'(?:admission webhook |[\w.]+ "[^"]*" is \w+: ).*? denied (?:the )?request')
+_MAY_BE_A_WORD = 7  # Characters. A longer value is not in the server's words by chance.
+# Where the server prints a value: between quotes, or after a word that announces it.
+_PRINTED = re.compile(rf"(?<!\w)'[^'\s]*'|{_TEXT}|(?:[vV]alue: ?|got |number )[^\s\"']+")
 
 
 def redacted(reply: Reply, status: Json, address: Address | None, documents: list[Any]) -> Reply:
@@ -46,7 +61,7 @@ def redacted(reply: Reply, status: Json, address: Address | None, documents: lis
         reply = reply._replace(headers=headers)
     if not isinstance(message := status.get("message"), str):
         return reply
-    redact, answer = _Redactor(address, documents), ErrorAnswer(reply.status, status)
+    redact, answer = _Redactor(address, documents, message), ErrorAnswer(reply.status, status)
     # The message repeats its causes. Taken one by one, a quote in one cannot swallow the next.
     pieces, causes = [], []
     for cause in answer.causes:
@@ -71,7 +86,10 @@ class _Redactor:
     Most quotes show by their punctuation. For those that do not, it knows the object's values.
     """
 
-    def __init__(self, address: Address | None, documents: list[Any]) -> None:
+    def __init__(self, address: Address | None, documents: list[Any], message: str) -> None:
+        denial = _DENIAL.match(message)
+        self._is_by_the_server = bool(_SERVERS_MESSAGE.match(message)) and not denial
+        self._introduction = denial[0] if denial else ""
         self._names = {address.name, address.namespace, address.kind} if address else set()
         sections = [section for document in documents for section in _sections(document)]
         self._values = set(_scalars([value for _, value in sections])) - self._names
@@ -91,18 +109,34 @@ class _Redactor:
         first, *later = "".join(self._outside_quotes(text)).split("\n")
         later = [_REMOVED if self._is_data(line) else line for line in later]
         text = "\n".join([first, *(line for line, _ in itertools.groupby(later))])
-        for value in self._secrets:
-            for form in {value, json.dumps(value, ensure_ascii=False)[1:-1]}:
-                if form in text:
-                    text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", _REMOVED, text)
-        return text
+        return self._without_secrets(text) if self._secrets else text
+
+    def _without_secrets(self, text: str) -> str:
+        """Remove a Secret's values. A short one, such as `a`, may also be a word of the server's.
+
+        In the server's own words, that is removed only where the server prints a value. To remove
+        the others would garble the message, and give the value away to anyone who knows it.
+        """
+
+        def where_printed(printed: re.Match[str]) -> str:
+            is_pattern = printed[0].startswith("'") and printed[0][1:-1] not in self._secrets
+            return printed[0] if is_pattern else _without(self._secrets, printed[0])
+
+        text = _without([one for one in self._secrets if len(one) > _MAY_BE_A_WORD], text)
+        own = len(text) if self._is_by_the_server else 0
+        if self._introduction:  # A policy's cause repeats its second half, so that comes apart.
+            starts = (self._introduction, *self._introduction.partition(": ")[::2])
+            own = next((len(start) for start in starts if text.startswith(start)), 0)
+        return _PRINTED.sub(where_printed, text[:own]) + _without(self._secrets, text[own:])
 
     def _outside_quotes(self, text: str) -> Iterator[str]:
         position = 0
         while quote := _QUOTE.search(text, position):
             yield text[position : quote.start()]
             position = quote.end()
-            if quote["data"] or quote["first_word"] in self._values:
+            if quote["pattern"]:
+                yield quote[0] if self._is_a_pattern(quote[0]) else _REMOVED
+            elif quote["data"] or quote["first_word"] in self._values:
                 position = self._end_of_data(text, quote.start())
                 is_rule = self._is_a_rule(text, quote.start(), position)
                 yield text[quote.start() : position] if is_rule else _REMOVED
@@ -114,6 +148,12 @@ class _Redactor:
             else:
                 yield quote[0] if not quote["text"] or self._is_scalar(quote[0]) else _REMOVED
         yield text[position:]
+
+    def _is_a_pattern(self, quoted: str) -> bool:
+        """Return False if a webhook may have put something of the object in a pattern's place."""
+        return self._is_by_the_server or not any(
+            len(value) > 3 and value in quoted for value in self._values
+        )
 
     def _is_scalar(self, quoted: str) -> bool:
         is_short = len(quoted) <= _SHORT + 2 and quoted[1:].endswith('"')
@@ -145,6 +185,15 @@ class _Redactor:
         parts = (part.strip() for value in self._values for part in value.splitlines())
         # YAML folds a long text into several lines.
         return any(end == part or (len(end) > 20 and end in part) for part in parts for end in ends)
+
+
+def _without(values: list[str], text: str) -> str:
+    """Remove each of `values` where it stands as a word in `text`, bare or escaped as in JSON."""
+    forms = (form for one in values for form in (json.dumps(one, ensure_ascii=False)[1:-1], one))
+    if not (found := "|".join(re.escape(form) for form in forms if form in text)):
+        return text
+    # Match an earlier removal as a whole, so that a value such as "by" is not cut out of it.
+    return re.sub(rf"{re.escape(_REMOVED)}|(?<![^\W_])(?:{found})(?![^\W_])", _REMOVED, text)
 
 
 def _end_of_brackets(text: str, start: int) -> int:

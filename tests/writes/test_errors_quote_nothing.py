@@ -18,6 +18,7 @@ from tests.support.relay import Canned
 from tests.support.webhook import webhook
 
 PLANTED = "hunter2"
+REMOVED = "(removed by kconflict)"
 ENCODED = base64.b64encode(PLANTED.encode()).decode()
 LINES = f"first}} line]\n{PLANTED}\nlast"
 JOB, CLAIM = (
@@ -206,3 +207,69 @@ def test_short_value_of_a_secret_leaves_the_fields_path_whole(thing, dict_ref):
     assert "data[tls.key]: Required" in refusal(
         lambda: dict_ref(thing(SECRET)).create_if_absent(body)
     )
+
+
+@pytest.mark.parametrize("value", ["a", "0", "9", "is", "by", "valid", "must"])
+def test_short_value_of_a_secret_leaves_the_servers_words_whole(thing, dict_ref, value):
+    def messages(secret):
+        ref = dict_ref(secret)
+        edits = [setting("metadata.labels", {"x": "not!ok"}), setting("data.x", "!")]
+        return [refusal(lambda edit=edit: ref.update(edit)) for edit in edits]
+
+    expected = messages(thing(SECRET).create({"stringData": {"key": PLANTED}}))
+    assert "a valid label must" in expected[0]
+    secret = thing(SECRET)
+    secret.merge({"stringData": {"key": value}})
+    assert messages(secret) == expected
+
+
+@pytest.mark.parametrize("value", ["a!", "-7", "!"])
+def test_short_value_of_a_secret_is_removed_where_the_server_prints_it(thing, dict_ref, value):
+    ref = dict_ref(thing(SECRET).create({"stringData": {"key": value}}))
+    message = refusal(lambda: ref.update(setting("metadata.labels", {"x": value})))
+    assert 'Invalid value: "(removed by kconflict)": a valid label' in message
+
+
+@pytest.mark.parametrize("value", ["a", "the", "1234"])
+def test_short_value_of_a_secret_is_removed_from_a_webhooks_words(
+    thing, plane, rest, dict_ref, value
+):
+    secret = thing(SECRET).create({"stringData": {"key": value}})
+    said = f"pin {value} denied request, as {value} is weak"
+    denial = {"code": 422, "message": said, "details": {"causes": [{"message": said}]}}
+    with (
+        webhook(plane, rest, secret.namespace, lambda _: denial),
+        pytest.raises(ApiException) as raised,
+    ):
+        dict_ref(secret).add_finalizer("example.com/hold")
+    status, cleaned = json.loads(raised.value.body), said.replace(f" {value} ", f" {REMOVED} ")
+    assert status["message"].endswith(f"denied the request: {cleaned}")
+    assert status["details"]["causes"] == [{"message": cleaned}]
+
+
+def test_short_value_of_a_secret_is_removed_from_a_message_of_unknown_origin(
+    thing, dict_ref, relay
+):
+    ref = dict_ref(thing(SECRET).create({"stringData": {"key": "abc"}}))
+    relay.once("PATCH", Canned(400, message="password abc is weak"))
+    assert refusal(lambda: ref.add_finalizer("example.com/a")) == f"password {REMOVED} is weak"
+
+
+@pytest.mark.parametrize("pattern", ['^[^"]{2}$', "^[^\"']{2}$", '^"[a-z]+"$', '^\\{"k":.\\}$'])
+def test_pattern_with_a_double_quote_is_kept(thing, rest, dict_ref, pattern):
+    kind = Kind(f"g{uuid.uuid4().hex[:8]}.example.com", "Gadget", "gadgets")
+    crd = objects.crd(kind)
+    spec = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    spec["properties"] |= {name: {"type": "string", "pattern": pattern} for name in ("a", "b")}
+    objects.install_crd(rest, crd)
+    manifest = {"spec": {"a": LINES, "b": f"x in body should match '{PLANTED}\n'"}}
+    message = refusal(lambda: dict_ref(thing(kind)).create_if_absent(manifest))
+    for name in ("a", "b"):
+        assert f"spec.{name} in body should match '{pattern}'" in message
+
+
+def test_webhook_cannot_pass_an_object_off_as_a_pattern(thing, plane, rest, dict_ref):
+    pod = thing(POD).create({"spec": POD_SPEC})
+    denial = {"code": 403, "message": f"env in body should match '{json.dumps(APP)}'"}
+    with webhook(plane, rest, pod.namespace, lambda _: denial):
+        assert "should match" in refusal(lambda: dict_ref(pod).add_finalizer("example.com/a"))
