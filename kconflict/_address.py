@@ -1,4 +1,4 @@
-"""Which object is meant: one type for a ref, a request that was seen, and the test servers."""
+"""The address of an object, as used by refs, the follow-up and the test servers."""
 
 import functools
 import re
@@ -21,7 +21,7 @@ _PATH = re.compile(
     r"(?:/namespaces/(?P<namespace>[^/]+)(?=/(?!status$|finalize$).))?"
     r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+))?(?:/(?P<subresource>.+))?/?"
 )
-# Not a pattern: some custom resources, such as Gateway, have a group under k8s.io too.
+# An explicit list, as some custom resources, such as Gateway, have a group under k8s.io too.
 _K8S_IO_GROUPS = (
     "admissionregistration apiextensions apiregistration certificates coordination discovery "
     "events flowcontrol.apiserver internal.apiserver lifecycle networking node rbac.authorization "
@@ -31,30 +31,30 @@ _BUILT_IN_GROUPS = {f"{group}.k8s.io" for group in _K8S_IO_GROUPS.split()}
 
 
 class Address(NamedTuple):
-    """An address says where an object is, or a collection if it has no name.
+    """Where an object is, or a collection if there is no name.
 
     A part that is empty is one that the address does not have, or that is not known.
     """
 
-    server: str  # Its base URL.
+    server: str  # The base URL.
     group: str  # The core group's name is empty.
     version: str
     plural: str
     namespace: str | None
     name: str
     subresource: str = ""
-    kind: str | None = None  # No URL has it, so it is known only where a client says it.
+    kind: str | None = None  # No URL has the kind, so it is known only if a client gives it.
 
     @classmethod
     def parse(cls, path: str, server: str = "") -> Self | None:
-        """What the path of a request names. None if that is no resource, as for `/version`."""
+        """Parse the path of a request. Return None if it names no resource, as `/version` does."""
         if (match := _PATH.fullmatch(path)) is None:
             return None
         group, version, namespace, plural, name, subresource = map(unquote, match.groups(""))
         return cls(server, group, version, plural, namespace or None, name, subresource)
 
     def checked(self) -> Self:
-        """This address, if a ref can write to it. Else it raises an error that says why not."""
+        """Return this address if a ref can write to it, or raise an error that says why not."""
         _checks.text("The object's name", self.name)
         if self.namespace is not None:
             _checks.text("The object's namespace", self.namespace)
@@ -102,7 +102,7 @@ class Address(NamedTuple):
         return f'{self.resource} "{name}"'
 
 
-@functools.lru_cache(maxsize=256)  # So that the keys of many objects share one string.
+@functools.lru_cache(maxsize=256)  # Cached, so that the keys of many objects share one string.
 def qualified(plural_or_kind: str, group: str) -> str:
     return f"{plural_or_kind}.{group}" if group else plural_or_kind
 
@@ -112,6 +112,6 @@ def api_path(api_version: str) -> str:
 
 
 def usual_plural(kind: str) -> str:
-    """Right for every built-in kind. A CRD may choose another."""
+    """Guess the plural of a kind. This is right for every built-in kind, but not for every CRD."""
     stem = re.sub(r"(?<![aeiou])y$", "ie", re.sub(r"(ss|x|ch|sh)$", r"\1e", kind.lower()))
     return f"{stem.removesuffix('s')}s"

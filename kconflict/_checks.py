@@ -5,7 +5,7 @@ import math
 
 
 def seconds(name: str, value: object, *, zero: bool = False) -> None:
-    """Accept a finite duration that is positive, or with `zero` not negative."""
+    """Raise unless `value` is a finite, positive duration. With `zero`, 0 is allowed too."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}.")
     if not math.isfinite(value) or value < 0 or (value == 0 and not zero):
@@ -28,7 +28,7 @@ def text(name: str, value: object) -> None:
 
 
 def function(name: str, value: object) -> None:
-    """Accept a callable whose body runs when it is called or awaited."""
+    """Raise unless `value` is a callable whose body runs when it is called or awaited."""
     if isinstance(value, staticmethod | classmethod):
         raise TypeError(f"Put {name} below @{type(value).__name__}, next to the def.")
     if not callable(value):

@@ -1,4 +1,4 @@
-"""What threads and coroutines need, so that the rest can be written once for both."""
+"""Locks, waits and a coroutine runner, which let threads and tasks share one copy of the code."""
 
 import _thread
 import asyncio
@@ -21,7 +21,7 @@ def in_forked_child(callback: Callable[[], object]) -> None:
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
-    """This lock guards state that the whole process shares. It is free again in a forked child.
+    """A lock for state that the whole process shares. It is free again in a forked child.
 
     It is re-entrant, as a signal handler or a finalizer may log. It is entered and left in C, so
     that an exception from a signal handler cannot strike in between and leave it held.
@@ -32,14 +32,14 @@ class Lock(_thread.RLock):  # type: ignore[misc]
 
 
 class BoundedMap(OrderedDict[K, T], Generic[K, T]):
-    """This map holds at most `limit` entries. The one that was put longest ago makes room."""
+    """A map of at most `limit` entries, which evicts the one that was put longest ago."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()
         self.limit = limit
 
     def put(self, key: K, value: T) -> None:
-        """Safe without a lock, as each step is atomic and none relies on the one before."""
+        """Set `key`, and evict if needed. No lock is needed, as each step is atomic."""
         self.pop(key, None)
         self[key] = value
         if len(self) > self.limit:
@@ -48,9 +48,9 @@ class BoundedMap(OrderedDict[K, T], Generic[K, T]):
 
 
 class ThreadGate:
-    """At a gate, one thread waits until another wakes it. A wake-up that comes early is kept."""
+    """Lets one thread wait until another wakes it. A wake-up that comes early is kept."""
 
-    is_served = True  # These two can change only for a task.
+    is_served = True  # This and `is_cancelled` can change only in a `TaskGate`.
     is_cancelled = False
 
     def __init__(self) -> None:
@@ -66,23 +66,24 @@ class ThreadGate:
 
 
 class TaskGate:
-    """This is a `ThreadGate` at which an asyncio task waits."""
+    """The equivalent of `ThreadGate` for an asyncio task."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
         self._task = asyncio.current_task()
-        self._cancels = self._task.cancelling() if self._task else 0  # It may be cleaning up.
+        # Ignore earlier cancellations: the task may be writing as part of its clean-up.
+        self._cancels = self._task.cancelling() if self._task else 0
 
     @property
     def is_cancelled(self) -> bool:
-        """True from the call of `cancel`, before the task has run again."""
+        """Whether the task was cancelled. It is true at once, before the task has run again."""
         return self._task is not None and self._task.cancelling() > self._cancels
 
     @property
     def is_served(self) -> bool:
-        """Whether its event loop runs."""
+        """Whether the task's event loop is running."""
         return self._loop.is_running()
 
     def wake(self) -> None:
@@ -104,7 +105,7 @@ class TaskGate:
 async def wait_until(
     gate: ThreadGate | TaskGate, ready: Callable[[], object], timeout: float, look_every: float
 ) -> bool:
-    """Whether `ready()` became true in time. It is asked at each wake-up, and in between."""
+    """Wait for `ready()`, and return False on a timeout. Check at each wake-up, and in between."""
     deadline = time.monotonic() + timeout
     while not ready():
         if (left := deadline - time.monotonic()) <= 0:
@@ -121,13 +122,14 @@ async def sleep(seconds: float, *, is_async: bool) -> None:
 
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
-    """Run the shared coroutine on a sync client, which blocks in place of every await."""
+    """Run a coroutine that never suspends, without an event loop. A sync client blocks instead."""
     try:
         work.send(None)
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
     except RuntimeError as error:
-        # Python wraps a StopIteration that leaves a coroutine, such as next() raises in a mutate.
+        # Unwrap a StopIteration, such as next() raises in a `mutate`. Python turns one that leaves
+        # a coroutine into a RuntimeError.
         if error.args != ("coroutine raised StopIteration",) or error.__cause__ is None:
             raise
         original = error.__cause__

@@ -28,7 +28,7 @@ class OutcomeUnknown(KConflictError):
 
 
 class BadEdit(KConflictError, ValueError):
-    """The server would ignore this edit or manifest, or cannot take it. Nothing was written."""
+    """An edit or manifest that the server would ignore or cannot take. Nothing was written."""
 
 
 class Reentry(KConflictError, RuntimeError):

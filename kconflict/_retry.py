@@ -1,4 +1,4 @@
-"""Backoff, giving up, and the decorator."""
+"""The retry loop, with its backoff and limits, and the decorator that is built on it."""
 
 import functools
 import inspect
@@ -26,16 +26,16 @@ from kconflict._recognise.classify import classify, is_conflict
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_SHORTEST_CEILING = 0.005  # Of a wait, in seconds.
+_SHORTEST_CEILING = 0.005  # The least upper bound of a random wait, in seconds.
 
-# The limits of the fast_retries() blocks now open. Not a context variable, because the code
+# The limits of the open fast_retries() blocks. This is not a context variable, because the code
 # under test starts threads of its own.
 _test_limits: list[int] = []
 
 
 @dataclass(frozen=True, slots=True)
 class RetryPolicy:
-    """These are the limits that the user has set for one call. See `retry_on_conflict`."""
+    """The limits that the user has set for one call. See `retry_on_conflict`."""
 
     timeout: float | None
     attempts: int | None
@@ -52,7 +52,7 @@ class RetryPolicy:
 
 
 class Deadline:
-    """A deadline starts with a call, and tells how much of its policy's time is left."""
+    """Tracks how much of one call's timeout is left."""
 
     def __init__(self, policy: RetryPolicy) -> None:
         self.policy = policy
@@ -63,7 +63,7 @@ class Deadline:
         return (self.policy.timeout or math.inf) - (time.monotonic() - self.started)
 
     def allow_wait(self, seconds: float, count: int) -> float | None:
-        """The sleep for the `count`th wait that the server asks for. None if it is too much."""
+        """Return the sleep for the `count`th wait that the server asks for, or None to give up."""
         if _test_limits:
             return 0 if count < _test_limits[-1] else None
         if self.policy.timeout is None and count >= (self.policy.attempts or 0):
@@ -72,11 +72,11 @@ class Deadline:
 
 
 class RetryNeeded(NamedTuple):
-    """An attempt returns this to ask for another. Raising a stale conflict does the same."""
+    """The result of an attempt that needs another. Raising a stale conflict has the same effect."""
 
     conflict: Exception | None  # The cause of `RetriesExhausted`, if this attempt is the last.
-    reason: str = ""  # What is being waited for, if it is no conflict.
-    at_once: bool = False  # Another writer does the backing off for this one.
+    reason: str = ""  # What is being waited for, if it is not a conflict.
+    at_once: bool = False  # Whether to skip the wait, as another writer backs off for this one.
 
 
 class Retries:
@@ -194,7 +194,7 @@ def _doubled(start: float, times: float, cap: float) -> float:
 
 
 def requeue_delay(count: int, *, first: float, cap: float) -> float:
-    """The delay after `count` failures in a row. The jitter is too small to undo the growth."""
+    """Return the delay after `count` failures in a row. Its jitter is less than its growth."""
     return _doubled(first, count - 1, cap) * random.uniform(0.75, 1)
 
 

@@ -1,4 +1,4 @@
-"""Have aiohttp send a write as we spell it, once. It takes a DELETE to be safe to repeat."""
+"""Make aiohttp send a write exactly once, with our bytes. By itself it would resend a DELETE."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ async def _fail_for_good(request: Any, send: Any) -> Any:
     try:
         return await send(request)
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-        # The base class is not among those that the session retries.
+        # Raise the base class, which the session does not retry.
         raise aiohttp.ClientConnectionError(str(error)) from error
 
 
 class SendOnce:
-    """This stands in for a ClientSession during one write."""
+    """Replaces a client's ClientSession for one write, to prevent a resend or a redirect."""
 
     def __init__(self, session: Any, request: Request) -> None:
         self._session = session
@@ -27,6 +27,6 @@ class SendOnce:
         options.update(
             data=request.content, headers=request.over(options["headers"]), allow_redirects=False
         )
-        if hasattr(self._session, "_middlewares"):  # From aiohttp 3.12.
+        if hasattr(self._session, "_middlewares"):  # Middlewares exist from aiohttp 3.12.
             options["middlewares"] = (_fail_for_good, *(self._session._middlewares or ()))
         return self._session.request(**options)

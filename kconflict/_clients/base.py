@@ -17,14 +17,14 @@ T = TypeVar("T")
 
 # Turns the server's JSON into the type that the user works with.
 Decode = Callable[[bytes], Any]
-# Gives an object's address, within so many seconds: a client may have to connect for that.
+# Returns an object's address. It takes a timeout in seconds, as a client may have to connect first.
 Locate = Callable[[float], Coroutine[None, None, Address]]
 
 _SENDING = {"call_api", "request", "send", "GET", "POST", "PUT", "PATCH", "DELETE"}
 
 
 class Request(NamedTuple):
-    """A request is sent as raw bytes, so that no field is lost in a client's model."""
+    """A request for an adapter to send. Its body is raw bytes, so no model can drop a field."""
 
     method: str
     path: str
@@ -32,7 +32,7 @@ class Request(NamedTuple):
     content: bytes | None = None
     content_type: str = "application/json"
     query: Mapping[str, str] = MappingProxyType({})
-    resend: bool = True  # Whether the transport may repeat a GET. It never repeats a write.
+    resend: bool = True  # Whether the transport may repeat a GET. Writes are never repeated.
 
     @property
     def is_read(self) -> bool:
@@ -47,13 +47,13 @@ class Request(NamedTuple):
         return {"Accept": "application/json", "Content-Type": self.content_type}
 
     def over(self, headers: Mapping[str, str]) -> dict[str, str]:
-        """`headers`, with ours in place of any default that the user has set for them."""
+        """Return `headers`, with this request's own replacing any that the user has set."""
         ours = self.headers
         return {name: value for name, value in headers.items() if name.title() not in ours} | ours
 
 
 class Reply(NamedTuple):
-    """A reply is any HTTP answer to a `Request`, a success or not."""
+    """Any HTTP answer to a `Request`, successful or not."""
 
     status: int
     headers: Mapping[str, str]  # Case-insensitive.
@@ -61,15 +61,15 @@ class Reply(NamedTuple):
 
 
 class ErrorAnswer(NamedTuple):
-    """This is what the server said about a failed request, in one form for every client."""
+    """The server's answer to a failed request, in the same form for every client."""
 
     code: int | None
-    status: Mapping[str, Any]  # The body as a Kubernetes Status. Empty if it was none.
-    text: str = ""  # All that there is to go by in that case.
+    status: Mapping[str, Any]  # The body as a Kubernetes Status, or empty if it was not one.
+    text: str = ""  # The plain text of the answer, for when there is no Status.
 
     @classmethod
     def of(cls, code: object, body: object, phrase: object = "") -> Self:
-        """From whatever a client has kept. `phrase` is the text to use if there is no body."""
+        """Build one from a client's exception. `phrase` is the text to use if there is no body."""
         if isinstance(body, bytes):
             body = body.decode(errors="replace")
         if isinstance(code, str) and code.isdecimal():
@@ -94,15 +94,15 @@ class ErrorAnswer(NamedTuple):
 
 
 class Adapter(ABC):
-    """An adapter sends requests through one of the user's clients, with its credentials."""
+    """Sends requests through one of the user's clients, with that client's credentials."""
 
     is_async = False
-    dry_run = False  # The user has set the client to write nothing.
+    dry_run = False  # Whether the user has set the client to write nothing.
 
     @property
     @abstractmethod
     def own_timeout(self) -> float | None:
-        """The seconds that the user has allowed for one request. A client's default is none."""
+        """The seconds that the user allows for one request. A client's default does not count."""
 
     @property
     @abstractmethod
@@ -112,50 +112,55 @@ class Adapter(ABC):
     @property
     @abstractmethod
     def identity(self) -> object:
-        """Equal for two adapters only if the server cannot tell their requests apart."""
+        """A value that two adapters share only if the server cannot tell their requests apart."""
 
     @abstractmethod
     async def send(self, request: Request) -> Reply:
-        """Send a write once, and follow no redirect for it. A sync client never suspends here."""
+        """Send `request`. A write goes out once and follows no redirect.
+
+        With a sync client this never suspends.
+        """
 
     @abstractmethod
     def error(self, request: Request, reply: Reply) -> Exception:
-        """The exception that the client raises for `reply`."""
+        """Return the exception that the client would raise for `reply`."""
 
 
 class BoundClient(NamedTuple):
-    """This is the user's client, bound to one object. It is all that a ref holds."""
+    """The user's client, bound to one object. A ref holds nothing else."""
 
     adapter: Adapter
     decode: Decode
     locate: Locate  # An address with a kind but no plural is completed by discovery.
-    uid: str | None = None  # That of the object which the ref was made from.
+    uid: str | None = None  # The uid of the object that the ref was made from, if any.
 
 
 class SeenRequest(NamedTuple):
-    """This is a request that the user's own code has made, as the follow-up gets to see it."""
+    """A request that the user's own code has made, described for the follow-up."""
 
     method: str
     url: str
     query: Any  # The parameters that are not in `url` yet, as pairs or a mapping.
-    body: object  # What was sent, as text or JSON. Only a POST and a DELETE need it.
+    body: object  # The request's body, as text or JSON. Needed only for a POST or a DELETE.
     code: int
-    headers: Any  # The very object that the client's exception will hold.
-    stream: object = None  # The HTTP library's own response. A watch lasts while that `is_open`.
+    headers: Any  # The response's headers: the same object that the client's exception will hold.
+    stream: object = None  # The HTTP library's response. A watch lasts while it `is_open`.
 
 
-# Shows a request to the follow-up. It is described only if somebody follows, and cannot raise.
+# Shows a request to the follow-up, and never raises. It takes a function that describes the
+# request, so that no work is done while nothing is followed.
 Look = Callable[[Callable[[], SeenRequest]], None]
 Method = Callable[..., Any]
 
 
 class Seam(NamedTuple):
-    """A seam is the one method of a client that all of its requests pass through."""
+    """The one method of a client that all of its requests pass through."""
 
     module: str
     class_name: str
     method: str
-    wrap: Callable[[Method, Look], Method]  # Gives a stand-in, which calls it and then looks.
+    # Returns a wrapper that calls the method and then `Look`.
+    wrap: Callable[[Method, Look], Method]
 
 
 # Describes a request, given the arguments of the seam's method and its response or exception.
@@ -190,12 +195,12 @@ def watching(describe: Describe, *, is_async: bool) -> Callable[[Method, Look], 
 
 
 def describe_response(args: object, kwargs: object, response: Any) -> SeenRequest:
-    """The `Describe` of a method that returns a response of httpx or of requests."""
+    """Describe the request of a seam whose method returns a response of httpx or of requests."""
     return seen_in(response)
 
 
 class Loan:
-    """A loan lasts while `mutate` has an object, so that a client can catch lost edits."""
+    """A context manager around `mutate`, in which a client guards against losing edits."""
 
     def __enter__(self) -> Self:
         return self
@@ -211,82 +216,83 @@ class Loan:
 
 
 class ClientLibrary:
-    """A subclass says how to deal with one Kubernetes client.
+    """The interface to one Kubernetes client. Each client has a subclass.
 
     Each method is asked only about values whose class comes from `packages`, or extends such a
     class. This class itself answers for all other values. A client needs `packages`, `answer_in`,
     `adapter_for` and `seams`. The rest is for what sets it apart.
     """
 
-    packages: ClassVar[tuple[str, ...]] = ()  # Top-level, as in `import kr8s`.
+    packages: ClassVar[tuple[str, ...]] = ()  # Top-level package names, as in `import kr8s`.
 
     def is_a(self, value: object, *class_names: str) -> bool:
-        """`isinstance` for any of this client's classes of those names, without the import."""
+        """Return whether `value` is an instance of one of these classes, without importing them."""
         return not lineage(value).keys().isdisjoint(itertools.product(self.packages, class_names))
 
-    # Its errors.
+    # The client's errors.
 
-    # The HTTP libraries whose own error for the same response it leaves in the chain.
+    # The HTTP libraries whose error for the same response the client chains to its own.
     http_libraries: ClassVar[tuple[str, ...]] = ()
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
-        """What the server said, if `error` is the client's exception for an HTTP error."""
+        """Return the server's answer, if `error` is the client's exception for an HTTP error."""
         return None
 
     def body_of_409(self, error: Any) -> str | None:
-        """An optional shortcut for `answer_in`: the body as text, if the code is 409."""
+        """Return the body as text if `error` is a 409. An optional shortcut for `answer_in`."""
         return None
 
     def headers_in(self, error: Any) -> object:
-        """The very object that held the headers of the response behind `error`, else None."""
+        """Return the headers object of the response behind `error`, not a copy, or None."""
         if (headers := getattr(error, "headers", None)) is not None:
             return headers
         return getattr(getattr(error, "response", None), "headers", None)
 
     def unwatched_url_in(self, error: Any) -> str | None:
-        """The URL of the request behind `error`, if no seam would see a retry of it."""
+        """Return the URL of the request behind `error`, if no seam would see a retry of it."""
         return None
 
     def errors_collected_in(self, error: Any) -> list[BaseException]:
-        """The members of `error`, if it is one that stands for several failed requests."""
+        """Return the errors inside `error`, if it stands for several failed requests."""
         return []
 
     def as_status(self, value: Any) -> object:
-        """`value` as a mapping if it is the client's model of a Status, else as it is."""
+        """Return `value` as a mapping if it is the client's model of a Status, else unchanged."""
         return value
 
-    # Its objects.
+    # The client's objects.
 
     def contents_of(self, item: Any) -> Mapping[str, Any] | None:
-        """The JSON inside `item`, if it is an object that wraps a dict."""
+        """Return the dict inside `item`, if it is an object that wraps one."""
         return None
 
     def type_of(self, item: Any) -> tuple[str, str] | None:
-        """The apiVersion and the kind, where the class of `item` knows them."""
+        """Return the apiVersion and the kind, if the class of `item` knows them."""
         return None
 
     def drops_attributes(self, mapping: Any) -> bool:
-        """Whether `mapping` lets an attribute be set as if it were a key, and does not store it."""
+        """Return whether `mapping` accepts `mapping.key = value` without storing the key."""
         return False
 
     def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode | None:
-        """How to make further objects like `item`. None if it does not go with `client`."""
+        """Return a function that decodes objects like `item`, or None if `client` cannot."""
         return json.loads
 
     def lend(self, item: Any) -> Loan:
+        """Return the `Loan` under which `mutate` gets `item`."""
         return Loan()
 
-    # Its requests.
+    # The client's requests.
 
-    client_name: ClassVar[str] = ""  # What an error message calls its client object.
+    client_name: ClassVar[str] = ""  # What an error message calls the client object.
     read_examples: ClassVar[tuple[str, ...]] = ()  # The calls that an error message suggests.
 
     def client_of(self, item: Any) -> object:
-        """The client that `item` carries, if it carries one."""
+        """Return the client that `item` carries, if any."""
         return None
 
     def adapter_for(self, client: Any) -> Adapter | None:
-        """None if `client` is no client."""
+        """Return an adapter that sends through `client`, or None if that is not a client."""
         return None
 
     def bind_read(
@@ -296,16 +302,16 @@ class ClientLibrary:
         return None
 
     def lease_read(self, client: Any) -> Method:
-        """The call that reads a Lease, given its name and `namespace=`."""
+        """Return the call that reads a Lease, given its name and `namespace=`."""
         return client.read_namespaced_lease  # type: ignore[no-any-return]
 
-    # What the follow-up wraps.
+    # The methods that the follow-up wraps.
 
     seams: ClassVar[tuple[Seam, ...]] = ()
 
 
 def lineage(value: object) -> Mapping[tuple[str, str], type]:
-    """The classes of `value` by (top-level package, name): isinstance without the import."""
+    """Return the classes of `value` by (top-level package, name), to test without an import."""
     cls: type = type(value)
     return _lineage(cls)
 
@@ -316,7 +322,7 @@ def _lineage(cls: type) -> Mapping[tuple[str, str], type]:
 
 
 def known(address: Address) -> Locate:
-    """A `locate` that has nothing to look up."""
+    """Return a `Locate` for an address that needs no look-up."""
 
     async def locate(timeout: float) -> Address:
         return address
@@ -325,10 +331,10 @@ def known(address: Address) -> Locate:
 
 
 def stand_in(original: T, **changes: object) -> T:
-    """A copy of a part of a client, which shares its connections and credentials.
+    """Return a shallow copy of a part of a client, with `changes` to its attributes.
 
-    A sending method that was set on the instance is left out, as it is bound to the original.
-    `kubernetes.stream` leaves one behind.
+    The copy shares the original's connections and credentials. A sending method that was set on the
+    instance, as `kubernetes.stream` does, is left out, because it is bound to the original.
     """
     duplicate = object.__new__(type(original))
     kept = {name: value for name, value in vars(original).copy().items() if name not in _SENDING}
@@ -337,16 +343,16 @@ def stand_in(original: T, **changes: object) -> T:
 
 
 def complaint(error: Exception) -> str:
-    """What a client's validation found, without the values that its own text quotes."""
+    """Describe a client's validation error, without the values that its own text quotes."""
     if not hasattr(error, "errors"):
         named = re.search(r"`(\w+)`", str(error))
         return f"{named[1] if named else 'a field'} is missing or has the wrong type."
-    problems = error.errors(include_input=False)  # pydantic
+    problems = error.errors(include_input=False)  # Only pydantic's errors have this.
     return " ".join(f"{next(iter(p['loc']), 'input')}: {p['msg']}." for p in problems[:3])
 
 
 def seconds_in(timeout: Any) -> float | None:
-    """How long an answer may take, by a number, a (connect, read) pair or a timeout object."""
+    """Return the seconds that a number, a (connect, read) pair or a timeout object allows."""
     if isinstance(timeout, tuple):
         connect, read = timeout
         timeout = read and read + (connect or 0)
@@ -355,29 +361,29 @@ def seconds_in(timeout: Any) -> float | None:
 
 
 def reply_of(response: Any) -> Reply:
-    """From a response of httpx or of requests."""
+    """Convert a response of httpx or of requests to a `Reply`."""
     return Reply(response.status_code, response.headers, response.content)
 
 
 def seen_in(response: Any) -> SeenRequest:
-    """From a response of httpx or of requests."""
+    """Describe the request behind a response of httpx or of requests."""
     request, body = response.request, None
     if request.method in ("POST", "DELETE"):
         body = request.body if hasattr(request, "body") else request.content
     url, code = str(request.url), response.status_code
-    stream = getattr(response, "raw", response)  # requests leaves the connection to urllib3.
+    stream = getattr(response, "raw", response)  # In requests, urllib3 has the connection.
     return SeenRequest(request.method, url, None, body, code, response.headers, stream)
 
 
 def is_open(stream: object) -> bool:
-    """Whether more can come of a response of httpx, or of urllib3 or aiohttp."""
+    """Return whether a response of httpx, urllib3 or aiohttp can still deliver data."""
     return not getattr(stream, "is_closed", getattr(stream, "closed", True))
 
 
 def httpx_response(sent: Any, reply: Reply) -> Any:
-    """`reply` as the answer to `sent`, which is a request of httpx or of its fork."""
+    """Build the httpx response to `sent` from `reply`, in httpx or its fork httpx2."""
     httpx = importlib.import_module(type(sent).__module__.partition(".")[0])
-    # The content is decoded by now.
+    # Drop the framing headers, as the content is already decoded.
     framing = ("content-encoding", "content-length")
     headers = {name: value for name, value in reply.headers.items() if name not in framing}
     return httpx.Response(reply.status, headers=headers, content=reply.content, request=sent)

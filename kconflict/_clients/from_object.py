@@ -16,7 +16,7 @@ _CLIENTS = (
 
 
 class Names(NamedTuple):
-    """This is what an object says about itself. Any of it may be missing."""
+    """The names that an object gives for itself. Any of them may be missing."""
 
     api_version: str | None
     kind: str | None
@@ -32,7 +32,7 @@ def names_in(item: Any) -> Names:
             f"Expected a Kubernetes object, as a dict or a model, not {type(item).__name__}."
         )
     metadata = as_mapping(fields.get("metadata")) or {}
-    # An item of a list has neither, but its class may know.
+    # An item of a list has no apiVersion or kind, but its class may know them.
     stated = fields.get("apiVersion"), fields.get("kind")
     api_version, kind = library_of(item).type_of(item) or stated
     return Names(api_version, kind, *map(metadata.get, ("namespace", "name", "uid")))
@@ -41,6 +41,7 @@ def names_in(item: Any) -> Names:
 def bind_object(
     item: Any, client: Any, default_namespace: str | None, *, is_async: bool
 ) -> BoundClient:
+    """Check that `item` names one object, and bind `client`, or its own client, to that."""
     api_version, kind, namespace, name, uid = names_in(item)
     if not api_version or not kind:
         raise ValueError(
@@ -82,7 +83,7 @@ def bind_object(
 def _adapter(client: Any) -> Adapter:
     if client is None:
         raise TypeError(f"Only some clients' objects carry their client. {_CLIENTS}")
-    for candidate in (client, getattr(client, "api_client", None)):  # As a CoreV1Api has.
+    for candidate in (client, getattr(client, "api_client", None)):  # Accept a CoreV1Api too.
         if adapter := library_of(candidate).adapter_for(candidate):
             return adapter
     raise TypeError(f"{type(client).__name__} is no client. {_CLIENTS}")

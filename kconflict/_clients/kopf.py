@@ -1,4 +1,4 @@
-"""kopf's own client. Users do not write through it, but they do meet its errors."""
+"""Support for kopf's own client. Users do not write through it, but they do meet its errors."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from kconflict._clients.base import ClientLibrary, ErrorAnswer
 
 
 class KopfClient(ClientLibrary):
-    """This is how to read kopf's errors. Its own requests retry nothing, so none is watched."""
+    """Reads kopf's errors. It has no seam, as kopf's own requests never retry a user's write."""
 
     packages = ("kopf",)
     http_libraries = ("aiohttp",)

@@ -1,4 +1,4 @@
-"""kr8s, sync and async."""
+"""Support for kr8s, sync and async."""
 
 import asyncio
 import functools
@@ -31,7 +31,7 @@ from kconflict._clients.loans import WrapperLoan, after_assignments
 
 T = TypeVar("T")
 
-_EMPTY_LIST = 200  # Bytes. The JSON of a list with any object in it is longer.
+_EMPTY_LIST = 200  # In bytes. A list that holds any object is longer.
 # The methods of an object that write it to the server.
 _WRITES = (
     *("patch", "delete", "scale", "annotate", "label", "remove_label", "set_owner"),
@@ -40,7 +40,7 @@ _WRITES = (
 
 
 class _WatchedCall:
-    """This goes around the context manager that `call_api` returns, and looks at its response."""
+    """Wraps the context manager that `call_api` returns, to show its response to the follow-up."""
 
     def __init__(self, call: Any, look: Look) -> None:
         self._call, self._look = call, look
@@ -59,7 +59,10 @@ class _WatchedCall:
 
 
 def _seen(response: Any) -> SeenRequest:
-    """kr8s gets an object by listing those of its name, and takes none for a NotFound."""
+    """Describe a request of kr8s, and report an empty list for one name as a 404.
+
+    kr8s gets an object by listing those of its name, and raises NotFound if there is none.
+    """
     seen = seen_in(response)
     if seen.method == "GET" and seen.code == 200 and "fieldSelector=metadata.name%3D" in seen.url:
         headers = seen.headers
@@ -75,7 +78,7 @@ def _watched(call_api: Method, look: Look) -> Method:
 
 
 class Kr8s(ClientLibrary):
-    """This is how to deal with kr8s."""
+    """Support for the errors, objects and requests of kr8s."""
 
     packages = ("kr8s",)
     http_libraries = ("httpx", "httpx2")
@@ -117,7 +120,7 @@ class Kr8s(ClientLibrary):
     def bind_read(
         self, owner: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> BoundClient | None:
-        """An object class's `get` is never called: it lists, and polls for 2 s before a 404."""
+        """Bind to an object class's `get`, without calling it: it polls for 2 s before a 404."""
         if method != "get" or not isinstance(owner, type):
             return None
         if not any(ancestor.__module__ == "kr8s._objects" for ancestor in owner.__mro__):
@@ -163,7 +166,7 @@ class Kr8sAdapter(Adapter):
         return id(self.api)
 
     async def connect(self, timeout: float) -> None:
-        """As kr8s does without `api=`: take the client that it has cached at this moment."""
+        """Take the client that kr8s has cached at this moment, unless the user gave `api=`."""
         if self._given_api is None:
             self.api = await self._run(self._cached_api, timeout)
 
@@ -195,8 +198,8 @@ class Kr8sAdapter(Adapter):
             return await self._kr8s.asyncio.api(_asyncio=self.is_async)
 
     async def _send(self, request: Request) -> Reply:
-        # Left to check the status, kr8s logs in again after a 403, which closes the session under
-        # every other request. Only a 401 is worth that.
+        # Check the status here. Otherwise kr8s logs in again after a 403, which closes the session
+        # under every other request. Only a 401 is worth that.
         response = await self._call(request, raise_for_status=False)
         if response.status_code == 401:
             try:

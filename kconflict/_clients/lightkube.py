@@ -1,4 +1,4 @@
-"""lightkube's `Client` and `AsyncClient`."""
+"""Support for lightkube's `Client` and `AsyncClient`."""
 
 import functools
 import importlib
@@ -28,11 +28,11 @@ from kconflict._clients.base import (
 )
 from kconflict._clients.lightkube_generic import GenericLoan
 
-_DEFAULT_TIMEOUT = 10  # The client keeps no trace of whether the user has asked for it.
+_DEFAULT_TIMEOUT = 10  # lightkube's default, which cannot be told from a 10 that the user set.
 
 
 class Lightkube(ClientLibrary):
-    """This is how to deal with lightkube."""
+    """Support for the errors, objects and requests of lightkube."""
 
     packages = ("lightkube",)
     http_libraries = ("httpx", "httpx2")
@@ -113,7 +113,7 @@ def _bind(client: Any, res: Any, name: str, *, namespace: str | None = None) -> 
 
 
 class LightkubeAdapter(Adapter):
-    """Sends through the client's inner layer, because its `delete` takes no preconditions."""
+    """Sends through the client's inner layer, as its public `delete` takes no preconditions."""
 
     def __init__(self, client: Any) -> None:
         self._generic = client._client
@@ -147,7 +147,8 @@ class LightkubeAdapter(Adapter):
         if self._http.follow_redirects and not request.is_read:
             sent = self._http.send(built, follow_redirects=False)
         else:
-            sent = self._generic.send(built)  # Through the seam, so that a NotFound is seen.
+            # Go through the seam, so that the follow-up sees a NotFound.
+            sent = self._generic.send(built)
         return reply_of(await sent if self.is_async else sent)
 
     def error(self, request: Request, reply: Reply) -> Exception:
@@ -155,6 +156,6 @@ class LightkubeAdapter(Adapter):
         try:
             self._generic.raise_for_status(response)
         except Exception as error:
-            error.__cause__ = error.__context__ = None  # httpx's, for the same reply.
+            error.__cause__ = error.__context__ = None  # Drop httpx's error for the same reply.
             return error.with_traceback(None)
         raise AssertionError("The reply is no error.")

@@ -36,15 +36,17 @@ class _MetadataCopy:
 
     def __init__(self, model: Any, source: dict[str, Any]) -> None:
         self.model, self.source = model, source
-        # Both as they were when they last agreed.
+        # Copies of the model's fields and of the dict, from when the two last agreed.
         self._fields, self._source_then = copy.deepcopy(model.to_dict()), copy.deepcopy(source)
 
     def is_current(self, source: object) -> bool:
         return source is self.source and source == self._source_then
 
     def write_back(self) -> None:
+        """Copy the fields that were edited in the model to the dict."""
         cls = type(self.model)
-        for name in getattr(self.model, "__dict__", ()):  # Before 1.0, it takes any attribute.
+        # Before lightkube 1.0, a model takes any attribute.
+        for name in getattr(self.model, "__dict__", ()):
             if name[0] != "_" and name not in cls.__dataclass_fields__:
                 raise not_stored(cls, name, "Check its spelling")
         fields = copy.deepcopy(self.model.to_dict())
@@ -75,6 +77,8 @@ def _write_back(item: Any) -> None:
 
 @functools.cache
 def _keeping_copies(resource: Any) -> type:
+    """Return a subclass of `resource` that keeps each ObjectMeta and writes its edits back."""
+
     def get_item(self: Any, key: object) -> Any:
         _write_back(self)
         return resource.__getitem__(self, key)

@@ -97,7 +97,7 @@ class WrapperLoan(Loan):
                     raise not_stored(cls, name, f'Write obj.{self._contents}["{name}"] = ..')
             metadata = getattr(item, self._contents).get("metadata") or {}
             for key in self._absent:
-                if metadata.get(key) == {}:  # It was only looked at.
+                if metadata.get(key) == {}:  # `mutate` only looked at the missing map.
                     del metadata[key]
 
 

@@ -38,33 +38,38 @@ from kconflict._clients.base import (
 from kconflict._concurrency import BoundedMap
 
 _PACKAGES = ("kubernetes", "kubernetes_asyncio")
-_BEFORE_KIND = re.compile(r"^\w*?V\d+(?:(?:alpha|beta)\d+)?")  # As in CoreV1Event.
+# Matches the "CoreV1" of CoreV1Event.
+_BEFORE_KIND = re.compile(r"^\w*?V\d+(?:(?:alpha|beta)\d+)?")
 _RAW = {"_preload_content": False, "_return_http_data_only": True}
-# All that a read call needs of an ApiClient to say where it would go.
+# A minimal ApiClient, which is enough for a read call to work out its path.
 _NO_CLIENT = SimpleNamespace(
     configuration=SimpleNamespace(host=""),
     client_side_validation=False,
     select_header_accept=lambda accepts: "",
 )
 
-# The address and the model of each read call. A reconcile makes the same ref again and again, and
-# the client's checks are slow.
+# The address and the model of each read call so far. A reconcile makes the same ref again and
+# again, and the client's argument checks are slow.
 _known_calls = BoundedMap[Hashable, tuple[Address, str | None]](1000)
 
 
 def _seen(args: tuple[Any, ...], kwargs: dict[str, Any], answer: Any) -> SeenRequest:
-    """`answer` is a response or an ApiException. Which one a 409 is depends on the release."""
+    """Describe a call of `RESTClientObject.request`.
+
+    `answer` is a response or an ApiException. A 409 can be either, depending on the release.
+    """
     method = args[1] if len(args) > 1 else kwargs["method"]
     url = args[2] if len(args) > 2 else kwargs["url"]
     query, body = kwargs.get("query_params"), kwargs.get("body")
     headers = getattr(answer, "headers", None)
-    # The older generation wraps only a response that it has read to the end, the newer one all.
+    # Find the raw response. The newer generation always wraps it, and the older one only once it
+    # has read it to the end.
     stream = None if kwargs.get("_preload_content") else getattr(answer, "response", answer)
     return SeenRequest(method.upper(), url, query, body, answer.status, headers, stream)
 
 
 class Official(ClientLibrary):
-    """This is how to deal with the official clients."""
+    """Support for the errors, objects and requests of the official clients."""
 
     packages = _PACKAGES
     client_name = "an ApiClient of kubernetes or kubernetes_asyncio"
@@ -94,7 +99,7 @@ class Official(ClientLibrary):
         return error.body if is_409 and isinstance(error.body, str) else None
 
     def errors_collected_in(self, error: Any) -> list[BaseException]:
-        """`create_from_yaml` and `create_from_dict` collect theirs."""
+        """Return the errors that `create_from_yaml` or `create_from_dict` has collected."""
         return list(error.api_exceptions) if self.is_a(error, "FailToCreateError") else []
 
     def contents_of(self, item: Any) -> Mapping[str, Any] | None:
@@ -105,7 +110,8 @@ class Official(ClientLibrary):
         model = _model_of(item)
         if model is None or not {"api_version", "kind"} <= model.attribute_map.keys():
             return None
-        # What it says comes first, as a model may be borrowed for a custom resource of its shape.
+        # Prefer the object's own apiVersion and kind, as a model may be reused for a custom
+        # resource of the same shape.
         if (item.api_version and item.kind) or (address := _address_of_model(model)) is None:
             return None
         if (item.kind or address.kind) != address.kind:
@@ -132,7 +138,7 @@ class Official(ClientLibrary):
 
 
 def _package_of(api_client: object) -> str:
-    """`kubernetes`, `kubernetes.aio` or `kubernetes_asyncio`."""
+    """Return the client's package: `kubernetes`, `kubernetes.aio` or `kubernetes_asyncio`."""
     classes = lineage(api_client)
     for root in _PACKAGES:
         if cls := classes.get((root, "ApiClient")):
@@ -141,13 +147,13 @@ def _package_of(api_client: object) -> str:
 
 
 def _model_of(item: object) -> Any:
-    """The generated model that `item` is, or extends. None if there is none."""
+    """Return the generated model class that `item` is an instance of, or None."""
     return next((cls for cls in type(item).__mro__ if ".client.models." in cls.__module__), None)
 
 
 @functools.cache
 def _address_of_model(model: type) -> Address | None:
-    """That of the client's own call which reads such an object. None if it has no such call."""
+    """Return the address in the client's own read call for `model`, or None if it has none."""
     kind = _kind_of_model(model.__name__)
     readers = {f"read{kind}".lower(), f"readnamespaced{kind}".lower()}
     for api_class in _apis_that_mention(model):
@@ -161,7 +167,10 @@ def _address_of_model(model: type) -> Address | None:
 
 
 def _apis_that_mention(model: type) -> Iterator[type]:
-    """To import every API of the newer client takes many seconds. To search their text does not."""
+    """Yield the API classes whose source mentions `model`.
+
+    Searching their text is quick, while importing every API of the newer client takes many seconds.
+    """
     apis = importlib.import_module(model.__module__.partition(".models.")[0] + ".api")
     mention = re.compile(rf"{model.__name__}\b")
     for file in importlib.resources.files(apis).iterdir():
@@ -187,7 +196,7 @@ class OpenApiAdapter(Adapter):
         self._newer = hasattr(api_client, "param_serialize")
         self.is_async = self._package != "kubernetes"
 
-        # Whatever the read call says about who is asking holds for the writes too.
+        # Apply the read call's headers and credentials to the writes too.
         options = options or {}
         self._headers = dict(options.get("_headers") or options.get("header_params") or {})
         self._auth = {key: options[key] for key in ("_request_auth",) if options.get(key)}
@@ -227,7 +236,7 @@ class OpenApiAdapter(Adapter):
             return api_exception(http_resp=response)  # type: ignore[no-any-return]
         try:
             raise api_exception.from_response(http_resp=response, body=response.data, data=None)
-        except api_exception as error:  # It raises the subclass that it picks.
+        except api_exception as error:  # `from_response` picks a subclass and raises it.
             return error.with_traceback(None)  # type: ignore[no-any-return]
 
     def _arguments(self, request: Request) -> dict[str, Any]:
@@ -240,8 +249,9 @@ class OpenApiAdapter(Adapter):
         }
 
     def _with_pool(self, pool: object, request: Request) -> Any:
+        """Return a copy of the ApiClient that sends `request` through `pool`."""
         client, rest = self._client, self._client.rest_client
-        # The client's own retries would resend a write, or sleep past the deadline.
+        # Turn off the client's own retries, which would resend a write or sleep past the deadline.
         changes: dict[str, object] = {"_effective_retry_options": None}
         if getattr(client.configuration, "client_go_retries", False):
             changes["configuration"] = stand_in(client.configuration, client_go_retries=False)
@@ -263,7 +273,7 @@ class OpenApiAdapter(Adapter):
                 client.call_api(**self._arguments(request), **_RAW)
         except Exception as error:
             if not getattr(error, "status", None) or pool.response is None:
-                raise  # Else it is the older generation, which raises for any answer but a 2xx.
+                raise  # No answer came. The older generation also raises for any answer but a 2xx.
         return Reply(pool.response.status, pool.response.headers, pool.response.data)
 
     async def _send_async(self, request: Request) -> Reply:
@@ -271,7 +281,8 @@ class OpenApiAdapter(Adapter):
 
         client, rest, arguments = self._client, self._client.rest_client, self._arguments(request)
         if not request.is_read:
-            if rest.pool_manager is None:  # The newer generation makes it at its first request.
+            # The newer generation creates the session at its first request.
+            if rest.pool_manager is None:
                 rest.pool_manager = rest._create_pool_manager()
             client = self._with_pool(SendOnce(rest.pool_manager, request), request)
         if self._newer:
@@ -315,8 +326,8 @@ def _bind_dynamic(
 def _bind_generated(
     api: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> BoundClient | None:
-    """For the generated `read_...` and `get_..._custom_object` methods."""
-    # The generated class, not a user's subclass: an override must not run for a probe.
+    """Bind to a generated `read_...` or `get_..._custom_object` method. Return None for others."""
+    # Take the method from the generated class, so that a user's override does not run in the probe.
     method = _generated(type(api), name) if name.startswith(("read_", "get_")) else None
     if method is None:
         return None
@@ -358,7 +369,7 @@ def _address_and_model(
 
 
 def _address_in(template: str, values: dict[str, Any], server: str, kind: str | None) -> Address:
-    """From an OpenAPI path such as `/api/v1/namespaces/{namespace}/pods/{name}/status`."""
+    """Build an address from a template such as `/api/v1/namespaces/{namespace}/pods/{name}`."""
     head, named, subresource = template.partition("/{name}")
     if not named:
         raise TypeError("That call does not read one object. Pass a read_... or get_... call.")
@@ -372,9 +383,10 @@ def _address_in(template: str, values: dict[str, Any], server: str, kind: str | 
 
 
 def _probe(method: Any, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a read call up to its request. Return its path template, values and model name."""
     probe = copy.copy(api)
     probe.api_client = _Interceptor(api.api_client)
-    # The newer clients edit the headers that they are given.
+    # Copy the arguments, as the newer clients edit the headers that they are given.
     kwargs = {key: copy.copy(value) for key, value in kwargs.items()}
     try:
         call = method(probe, *args, **kwargs)
@@ -382,17 +394,17 @@ def _probe(method: Any, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
             call.send(None)
     except _Intercepted as intercepted:
         return intercepted.args
-    except ValueError as error:  # What pydantic makes of a missing or mistyped argument.
+    except ValueError as error:  # pydantic raises this for a missing or mistyped argument.
         raise TypeError(f"Its arguments do not fit: {complaint(error)}") from None
     raise TypeError("This version of the client is not understood.")
 
 
 class _Intercepted(Exception):
-    """This ends a probe, and carries the path template, its values, and any model's name."""
+    """Raised to end a probe. It carries the path template, its values and the model's name."""
 
 
 class _Interceptor:
-    """This takes the ApiClient's place, to learn where a read would go without sending it."""
+    """Replaces the ApiClient in a probe, to learn where a read would go without sending it."""
 
     def __init__(self, api_client: object) -> None:
         self._api_client = api_client

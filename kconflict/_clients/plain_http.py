@@ -1,4 +1,4 @@
-"""requests and httpx, used by themselves or by a client that is built on one, such as easykube."""
+"""Support for requests and httpx, used directly or through a client such as easykube."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ _ERRORS = {("requests", "HTTPError"), ("httpx", "HTTPStatusError"), ("httpx2", "
 
 
 class PlainHttp(ClientLibrary):
-    """This is how to read the errors of `raise_for_status()`.
+    """Reads the errors of `raise_for_status()`.
 
     It has no seam, as that would have to look at all of a program's traffic to any service.
     """
@@ -16,10 +16,10 @@ class PlainHttp(ClientLibrary):
     packages = ("requests", "httpx", "httpx2")
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
-        """Any service can answer 409, so only a Status counts."""
+        """Return the answer only if its body is a Status, as any service can send a 409."""
         if _ERRORS.isdisjoint(lineage(error)):
             return None
-        # For a response that is streamed, the public `content` would wait for the network.
+        # Avoid the public `content`, which would wait for the network if the response is streamed.
         content = getattr(error.response, "_content", None)
         if not isinstance(content, bytes) or b'"Status"' not in content:
             return None
@@ -30,5 +30,5 @@ class PlainHttp(ClientLibrary):
     def unwatched_url_in(self, error: Any) -> str:
         try:
             return str(error.request.url)
-        except (AttributeError, RuntimeError):  # A test has made the error, with no request.
+        except (AttributeError, RuntimeError):  # An error that a test has built has no request.
             return ""

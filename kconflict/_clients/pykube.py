@@ -1,4 +1,4 @@
-"""pykube-ng. It has no read call that names one object, so its refs come from `of` alone."""
+"""Support for pykube-ng. It has no read call that names one object, so refs come from `of`."""
 
 import importlib
 import json
@@ -24,7 +24,7 @@ from kconflict._clients.loans import WrapperLoan
 
 
 class Pykube(ClientLibrary):
-    """This is how to deal with pykube-ng."""
+    """Support for the errors, objects and requests of pykube-ng."""
 
     packages = ("pykube",)
     http_libraries = ("requests",)
@@ -44,7 +44,7 @@ class Pykube(ClientLibrary):
         return ErrorAnswer(404, {}) if self.is_a(error, "ObjectDoesNotExist") else None
 
     def headers_in(self, error: Any) -> object:
-        """Its error has no response, but that of requests, which it was handling, has."""
+        """Take the headers from the chained error of requests, as pykube's own has no response."""
         return super().headers_in(error.__context__)
 
     def contents_of(self, item: Any) -> Mapping[str, Any] | None:
@@ -78,7 +78,7 @@ class PykubeAdapter(Adapter):
 
     @property
     def own_timeout(self) -> float | None:
-        # The client keeps no trace of whether the user has asked for its default.
+        # Compare by identity, as nothing else shows whether the user has set the timeout.
         default = importlib.import_module("pykube.http").DEFAULT_HTTP_TIMEOUT
         return None if self._api.timeout is default else seconds_in(self._api.timeout)
 
@@ -92,7 +92,7 @@ class PykubeAdapter(Adapter):
 
     async def send(self, request: Request) -> Reply:
         session = self._api.session
-        if not request.is_read:  # The user's `max_retries` would resend it.
+        if not request.is_read:  # Turn off the user's `max_retries`, which would resend a write.
             once = importlib.import_module("urllib3").Retry(0, read=False)
             adapters = {at: stand_in(one, max_retries=once) for at, one in session.adapters.items()}
             session = stand_in(session, adapters=adapters)

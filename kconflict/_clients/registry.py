@@ -36,7 +36,7 @@ _READ_FORMS = (
 
 
 def library_of(value: object) -> ClientLibrary:
-    """The client that the class of `value` comes from. That is told by name, with no import."""
+    """Return the client library that the class of `value` comes from, without importing any."""
     cls: type = type(value)
     return _library_of_class(cls)
 
@@ -48,12 +48,12 @@ def _library_of_class(cls: type) -> ClientLibrary:
 
 
 def answer_of(error: BaseException) -> ErrorAnswer | None:
-    """The answer that `error` itself reports; None if no Kubernetes client raised it."""
+    """Return the server's answer in `error`, or None if no Kubernetes client raised it."""
     return library_of(error).answer_in(error)
 
 
 def fields_of(value: Any) -> Mapping[str, Any] | None:
-    """The fields of a client's object by their JSON names; None for any other value."""
+    """Return the fields of a client's object by their JSON names, or None for any other value."""
     cls: type = type(value)
     if (names := json_names(cls)) is not None:
         return {name: getattr(value, attribute) for attribute, name in names.items()}
@@ -61,13 +61,13 @@ def fields_of(value: Any) -> Mapping[str, Any] | None:
 
 
 def as_mapping(value: Any) -> Mapping[str, Any] | None:
-    """A mapping as it is, or the fields of a client's object. None for anything else."""
+    """Return a mapping unchanged, the fields of a client's object, or None for anything else."""
     return value if isinstance(value, Mapping) else fields_of(value)
 
 
 @functools.lru_cache(maxsize=1024)
 def json_names(cls: Any) -> Mapping[str, str] | None:
-    """A typed model's JSON names by attribute; None for any other class.
+    """Return a typed model's JSON names by attribute, or None for any other class.
 
     This goes by the style of the class, as users generate their CRDs' models in the same styles.
     """
@@ -81,7 +81,7 @@ def json_names(cls: Any) -> Mapping[str, str] | None:
 
 
 def is_pending(value: object) -> bool:
-    """Whether `value` is work that still has to be awaited. Some clients' objects only look so."""
+    """Return whether `value` still has to be awaited. A kr8s object only looks awaitable."""
     return inspect.isawaitable(value) and library_of(value).contents_of(value) is None
 
 

@@ -19,7 +19,7 @@ from kconflict._clients.registry import library_of
 from kconflict._concurrency import BoundedMap
 
 _attempt: "ContextVar[ResendWatch | None]" = ContextVar("kconflict.attempt", default=None)
-# The headers of each such 409, by id. They tie it to its exception where the request ran in a
+# The headers of each suspect 409, by id. They identify its exception even if the request ran in a
 # thread that does not share the attempt's context.
 _suspect_headers = BoundedMap[int, object](1000)
 # A hash of this task's latest aiohttp request, for as long as it has had no usable answer.
@@ -46,7 +46,7 @@ class ResendWatch:
     def may_have_caused(self, conflict: BaseException) -> bool:
         """Return whether `conflict` may be the answer to a write that was sent twice."""
         error: BaseException | None = conflict
-        seen = {id(self._handled)}  # What the caller was handling is not this attempt's.
+        seen = {id(self._handled)}  # Stop at the exception that the caller was already handling.
         while error is not None and id(error) not in seen:
             seen.add(id(error))
             if id(library_of(error).headers_in(error)) in _suspect_headers:
@@ -76,7 +76,7 @@ def _may_be_stored(earlier_try: Any) -> bool:
     """Return whether the server may have applied a try that is in urllib3's history."""
     if earlier_try.error is None:
         return bool(earlier_try.status >= 500)
-    error = getattr(earlier_try.error, "original_error", earlier_try.error)  # Behind a proxy.
+    error = getattr(earlier_try.error, "original_error", earlier_try.error)  # Unwrap a ProxyError.
     return not isinstance(error, sys.modules["urllib3"].exceptions.ConnectTimeoutError)
 
 

@@ -1,4 +1,4 @@
-"""Have urllib3 send a write as we spell it, once, and retry no read past its deadline."""
+"""Make urllib3 send a write exactly once, with our bytes, and end a read's retries in time."""
 
 import math
 import time
@@ -10,12 +10,12 @@ from kconflict._clients.base import Request
 
 
 class _RetryUntil(urllib3.Retry):
-    """These are the user's retry settings, but they end at a deadline."""
+    """The user's retry settings, cut off at a deadline."""
 
     deadline = math.inf
 
     def is_retry(self, method: str, status_code: int, has_retry_after: bool = False) -> bool:
-        # The caller waits out a 429, alike for every client.
+        # Leave a 429 to the `Requester`, which waits it out in the same way for every client.
         return status_code != 429 and super().is_retry(method, status_code, has_retry_after)
 
     def new(self, **changes: Any) -> Self:
@@ -37,7 +37,7 @@ class _RetryUntil(urllib3.Retry):
 
 
 class _TimeoutUntil(urllib3.Timeout):
-    """urllib3 clones the timeout for each try. Each clone gets the time that is left."""
+    """A timeout that ends at a deadline. urllib3 clones it for each try, with the time left."""
 
     def __init__(self, deadline: float) -> None:
         super().__init__(total=max(deadline - time.monotonic(), 0.001))
@@ -48,7 +48,7 @@ class _TimeoutUntil(urllib3.Timeout):
 
 
 class BoundedPool:
-    """This stands in for a PoolManager during one request."""
+    """Replaces a client's PoolManager for one request, to set its body, retries and timeout."""
 
     def __init__(self, pool: urllib3.PoolManager, request: Request) -> None:
         self._pool = pool
@@ -58,7 +58,7 @@ class BoundedPool:
 
     def request(self, method: str, url: str, **options: Any) -> Any:
         request = self._request
-        # A resent write would conflict with itself, and the retry would apply it a second time.
+        # Never resend a write: it would conflict with itself, and our retry would apply it again.
         options["retries"] = self._read_retries() if request.is_read and request.resend else False
         options["timeout"] = _TimeoutUntil(self._deadline)
         options["headers"] = request.over(options["headers"])

@@ -8,18 +8,19 @@ from kconflict._json.encode import Json
 
 Path = tuple[str, ...]  # The keys that a JSON pointer such as /spec/replicas leads through.
 
-ABSENT: Any = type("Absent", (), {})()  # Unlike None, which is a null.
-# The server takes 10,000 operations. Past this many, a container is sent whole.
+ABSENT: Any = type("Absent", (), {})()  # Marks a missing key. None is a JSON null.
+# If a container needs more operations than this, it is replaced whole. The server accepts 10,000 in
+# one patch.
 _MAX_OPERATIONS = 250
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Change:
-    """A change is the difference that an edit makes to a document."""
+    """The difference that an edit makes to a document."""
 
     before: Json
     after: Json
-    operations: list[Json]  # The patch from one to the other. Finding it takes linear time.
+    operations: list[Json]  # The JSON patch from `before` to `after`. Finding it takes linear time.
 
     @classmethod
     def between(cls, before: Json, after: Json) -> Self:
@@ -27,12 +28,12 @@ class Change:
 
     @property
     def paths(self) -> set[Path]:
-        """The fields that it touches."""
+        """The fields that the change touches."""
         return set(map(self.field_of, self.operations))
 
     @property
     def wanted(self) -> Json:
-        """`after`, with only the fields that it touches."""
+        """`after`, reduced to the fields that the change touches."""
         touched: Json = {}
         for *parents, last in self.paths:
             if (value := value_at(self.after, (*parents, last))) is not ABSENT:
@@ -43,16 +44,16 @@ class Change:
         return touched
 
     def field_of(self, operation: Json) -> Path:
-        """A list counts as one field."""
+        """Return the field that `operation` touches. A whole list counts as one field."""
         return walk(self.before, steps(operation["path"]))[0]
 
     def shows_in(self, written: Json) -> bool:
-        """Whether any field that it touches is no longer as it was."""
+        """Return whether any field that the change touches differs in `written` from `before`."""
         return not all(same(value_at(self.before, at), value_at(written, at)) for at in self.paths)
 
 
 def same(a: Any, b: Any) -> bool:
-    """JSON equality, in which `1` is `1.0` but is not `true`."""
+    """Compare two values as JSON does: `1` equals `1.0`, but not `true`."""
     if a is b:
         return True
     # Comparing reprs settles the usual case without a walk in Python.
@@ -72,7 +73,7 @@ def diff(old: Json, new: Json) -> list[Json]:
 
 
 def _diff(old: Any, new: Any, path: str) -> list[Json]:
-    """The operations for two values that are known to differ."""
+    """Return the patch between two values that are known to differ."""
     operations = None
     if isinstance(old, dict) and isinstance(new, dict):
         operations = _diff_objects(old, new, path)
@@ -96,7 +97,7 @@ def _diff_objects(old: Json, new: Json, path: str) -> list[Json]:
 
 
 def _diff_lists(old: list[Any], new: list[Any], path: str) -> list[Json]:
-    # With the common tail set aside, one insertion or removal is one operation.
+    # Skip the common tail, so that one insertion or removal takes one operation.
     old_end, new_end = len(old), len(new)
     while old_end and new_end and same(old[old_end - 1], new[new_end - 1]):
         old_end, new_end = old_end - 1, new_end - 1
@@ -125,9 +126,10 @@ def pointer_to(path: Path) -> str:
 
 
 def walk(document: Any, path: Path) -> tuple[Path, Any]:
-    """How far `path` leads through objects, and what is there.
+    """Follow `path` through objects, and return the part that was followed and the value there.
 
-    It ends at a missing key, and at a list, since an index does not stay with its element.
+    It stops at a missing key. It also stops at a list, since an index does not stay with its
+    element.
     """
     for depth, key in enumerate(path):
         if not isinstance(document, dict):
@@ -139,12 +141,13 @@ def walk(document: Any, path: Path) -> tuple[Path, Any]:
 
 
 def value_at(document: Any, path: Path) -> Any:
+    """Return the value at `path`, or ABSENT if it is missing or lies inside a list."""
     reached, value = walk(document, path)
     return value if reached == path else ABSENT
 
 
 def resolve(document: Any, path: Path) -> Any:
-    """The value at `path`, through lists too."""
+    """Return the value at `path`, or ABSENT. Unlike `value_at`, this follows indexes into lists."""
     for key in path:
         if isinstance(document, list) and key.isdecimal() and int(key) < len(document):
             document = document[int(key)]

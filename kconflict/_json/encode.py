@@ -22,30 +22,34 @@ Json = dict[str, Any]
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 _NOT_FIELDS = ("discriminator", "local_vars_configuration")
-# Python's own limit usually comes first. But 3.13.0 stops checking it once a function is hot,
-# and recurses until the memory is gone.
+# A limit on nesting. Python's recursion limit usually comes first, but 3.13.0 stops checking it
+# once a function is hot, and recurses until the memory is gone.
 _MAX_DEPTH = 1000
-# An apply is parsed as YAML, which takes these only as escapes. Go does not escape them.
+# Characters that YAML accepts only as escapes, though Go does not escape them. The server parses an
+# apply as YAML.
 _NOT_IN_YAML = r"\x7f-\x9f\ufeff\ufffe\uffff"
 _ESCAPED = re.compile(rf"[\u2028\u2029\ud800-\udfff{_NOT_IN_YAML}]")
-# Releases of Go also differ in how they write control characters.
+# Characters that we may not spell as the server does. Releases of Go differ on control characters.
 _SPELT_OTHERWISE = re.compile(rf"[\x00-\x08\x0b\x0c\x0e-\x1f{_NOT_IN_YAML}]")
 
 
 class ModelJson(Json):
-    """This is the JSON of a typed model. It remembers that model, as its `origin`."""
+    """The JSON of a typed model, which remembers that model as its `origin`."""
 
     __slots__ = ("origin",)
     origin: object
 
 
 def canonical(value: Any) -> str:
-    """A hashable form of a JSON value."""
+    """Return a hashable form of a JSON value."""
     return json.dumps(value, sort_keys=True)
 
 
 def _refuse_stray_attributes(model: object, known: Container[str]) -> None:
-    """Some models take any attribute, such as a misspelt field, and would drop it unseen."""
+    """Raise if `model` has an attribute that is not a field, such as a misspelt one.
+
+    Some models accept any attribute, and would drop it silently.
+    """
     cls: type = type(model)
     if hasattr(cls, "__pydantic_validator__"):
         return  # pydantic has refused it already.
@@ -56,11 +60,12 @@ def _refuse_stray_attributes(model: object, known: Container[str]) -> None:
 
 
 def to_json(value: Any) -> Any:
-    """A deep copy in JSON's types. Errors name the top-level section, never a key or a value."""
+    """Return a deep copy in JSON's types. Errors name only the top-level field."""
     try:
         return _encode(value, "", 0)
     except RecursionError:
-        pass  # Its traceback is a thousand frames of the object's contents.
+        # Drop this error: its traceback has a thousand frames that hold the object's contents.
+        pass
     raise BadEdit(
         "An object cannot contain itself, or be nested hundreds of levels deep. Nothing was "
         "written."
@@ -89,7 +94,7 @@ def _encode(value: Any, section: str, depth: int, in_model: bool = False) -> Any
     if isinstance(value, list | tuple):
         return _encode(list(value), section, depth)
     if (fields := fields_of(value)) is not None:
-        return _encode(fields, section, depth)  # A wrapper, in which a null is a null.
+        return _encode(fields, section, depth)  # Unlike a model, a wrapper keeps None as null.
     if isinstance(value, enum.Enum):
         return _encode(value.value, section, depth)
     return _scalar(value, section, in_model)
@@ -140,12 +145,16 @@ def _scalar(value: object, section: str, in_model: bool) -> Any:
 
 
 def go_json(value: Any) -> bytes:
+    """Encode `value` compactly, with the characters spelt as the server spells them."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
 
 
 def go_json_for_test(value: Any) -> bytes:
-    """Go escapes HTML too. That is done only where it matters, as it takes six times the room."""
+    """Encode the value of a `test` operation, escaping `<`, `>` and `&` as Go does.
+
+    Other values are sent without those escapes, which take six times the room.
+    """
     return re.sub(rb"[<>&]", lambda found: b"\\u%04x" % found[0][0], go_json(value))
 
 
@@ -156,16 +165,17 @@ def go_json_patch(operations: list[Any]) -> bytes:
 
 
 def go_time(value: datetime.datetime) -> str:
-    """Only a MicroTime has a fraction."""
+    """Format a time as the server does: in UTC, and with a fraction only if it has one."""
     return value.astimezone(datetime.UTC).isoformat().replace("+00:00", "Z")
 
 
 def is_comparable(value: Any) -> bool:
-    """Whether the server can test for `value`."""
+    """Return whether a patch's `test` operation can compare `value` reliably."""
     if isinstance(value, dict):
         return all(map(is_comparable, value.values()))
     if isinstance(value, list):
-        return None not in value and all(map(is_comparable, value))  # It would hang up on us.
+        # A null in a list makes the server drop the connection.
+        return None not in value and all(map(is_comparable, value))
     if isinstance(value, str):
         return not _SPELT_OTHERWISE.search(value)
     if isinstance(value, float):  # Go writes 1e-7 for 1e-07, and 1 for 1.0.

@@ -7,13 +7,13 @@ from typing import Any
 from kconflict._json.diff import same
 from kconflict._json.encode import ModelJson, canonical
 
-# The fields by which Kubernetes' own lists identify their elements, the most telling first.
+# The fields by which Kubernetes' own lists identify their elements, in order of preference.
 _MERGE_KEYS = ("uid", "mountPath", "devicePath", "name", "containerPort", "port", "key", "type")
 
 
 def rebase(stored: Any, before: Any, after: Any) -> Any:
-    """`stored`, changed as `before` was changed into `after`."""
-    # Not `after`: a model may print a value, such as a time, in another way than the server.
+    """Return `stored` with the changes that turned `before` into `after`."""
+    # Keep `stored`, as a model may spell a value, such as a time, differently from the server.
     if same(before, after):
         return stored
     if all(isinstance(value, dict) for value in (stored, before, after)):
@@ -23,7 +23,7 @@ def rebase(stored: Any, before: Any, after: Any) -> Any:
                 merged[key] = item
             elif key in stored:
                 merged[key] = rebase(stored[key], before[key], item)
-            elif not same(before[key], item):  # Else it is a default that the model supplied.
+            elif not same(before[key], item):  # Skip an untouched default of the model's.
                 merged[key] = item
         return merged
     lists = all(isinstance(value, list) for value in (stored, before, after))
@@ -37,7 +37,7 @@ def rebase(stored: Any, before: Any, after: Any) -> Any:
 
 
 def pair_up(before: list[Any], after: list[Any]) -> dict[int, int]:
-    """For each index of `after`, the index at which that element was in `before`."""
+    """Map each index of `after` to the index that its element had in `before`, if it had one."""
     sources: dict[int, int] = {}
     unclaimed = dict.fromkeys(range(len(before)))
     clue: Callable[[Any], Hashable]
@@ -52,7 +52,7 @@ def pair_up(before: list[Any], after: list[Any]) -> dict[int, int]:
             if at not in sources and (matches := candidates.get(clue(item))):
                 sources[at] = matches.popleft()
                 del unclaimed[sources[at]]
-    # What is left are edited copies of elements that have no merge key, or new elements.
+    # The remaining elements are new, or are edited copies of elements that have no merge key.
     unmatched = [at for at in range(len(after)) if at not in sources]
     if len(unmatched) == len(unclaimed):
         for at, index in zip(unmatched, unclaimed, strict=True):
@@ -62,11 +62,12 @@ def pair_up(before: list[Any], after: list[Any]) -> dict[int, int]:
 
 
 def _origin(item: Any) -> Hashable:
-    """The model that an element was: it is still the same one after an edit in place."""
+    """Identify an element by the model it was encoded from, which an edit in place keeps."""
     return id(item.origin) if isinstance(item, ModelJson) else None
 
 
 def merge_key(item: Any) -> Hashable:
+    """Return the field and value that identify an element of a list, or None if it has none."""
     if isinstance(item, dict):
         for key in _MERGE_KEYS:
             if key in item:
@@ -75,9 +76,10 @@ def merge_key(item: Any) -> Hashable:
 
 
 def _resembles(old: Any, new: Any) -> bool:
+    """Return whether `new` looks like an edited copy of `old`."""
     if not (isinstance(old, dict) and isinstance(new, dict)) or merge_key(old) != merge_key(new):
         return False
     shared = old.keys() & new.keys()
-    # Half of the fields are untouched, or it is one and the same field that was edited.
+    # Accept it if half of the fields are untouched, or if it has just one field.
     untouched = sum(same(old[key], new[key]) for key in shared)
     return 2 * untouched >= len(old) or len(old) == len(shared) == 1

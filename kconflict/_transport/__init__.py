@@ -1,1 +1,1 @@
-"""Raw requests through whichever client the user has, and what their answers mean."""
+"""Send raw requests through whichever client the user has, and interpret their answers."""

@@ -1,4 +1,4 @@
-"""What an answer of the API server means for the request that got it. No I/O."""
+"""Decide what an answer of the API server means for the request that got it. No I/O."""
 
 import re
 from enum import Enum, auto
@@ -10,13 +10,13 @@ from kconflict._recognise.kinds import ConflictKind, from_answer
 
 
 class Meaning(Enum):
-    """This is what an answer means for the request that got it, whichever client sent that."""
+    """What an answer means for the request that got it, whichever client sent that."""
 
     DONE = auto()
     READ_AGAIN = auto()  # Another writer was faster.
     READ_AND_COMPARE = auto()  # Refused, but perhaps only because another writer was faster.
     WAIT = auto()  # The server is busy or stopping, and has done nothing.
-    ABSENT = auto()  # This very object does not exist.
+    ABSENT = auto()  # The object itself does not exist.
     REFUSED = auto()  # Nothing was written.
     UNKNOWN = auto()  # The write may have been applied.
 
@@ -29,18 +29,18 @@ _NEVER_STORED = re.compile(
     r"|etcdserver: request is too large$"
     r"|rpc error: code = ResourceExhausted desc = (?:trying to send|grpc: received) message larger"
 )
-_SHUTTING_DOWN = "apiserver is shutting down"  # A filter says so, before any handler has run.
+_SHUTTING_DOWN = "apiserver is shutting down"  # The server sends this before any handler has run.
 
 
 def meaning(method: str, code: int, body: Json, address: Address | None) -> Meaning:
-    """`body` is empty if it was no JSON object."""
+    """Return the meaning of an answer. `body` is empty if the answer held no JSON object."""
     status = ErrorAnswer(code, body)
     if 200 <= code <= 299:
         if "metadata" in body or body.get("kind") == "APIResourceList":
             return Meaning.DONE
     elif is_denial(body):
-        # A webhook picks any code. A mutating one runs before the version is checked, so it may
-        # have seen our patch applied to a rival's object.
+        # A webhook can pick any code. A mutating one runs before the version is checked, so it may
+        # have seen our patch applied to a rival's version.
         return Meaning.READ_AND_COMPARE if method == "PATCH" else Meaning.REFUSED
     elif 400 <= code <= 499:
         return _client_error(method, status, address)
@@ -48,7 +48,7 @@ def meaning(method: str, code: int, body: Json, address: Address | None) -> Mean
         return Meaning.REFUSED
     elif code == 503 and body.get("message") == _SHUTTING_DOWN:
         return Meaning.WAIT
-    # A redirect, a 5xx or a proxy's page: none says what became of a write.
+    # A redirect, a 5xx or a proxy's page does not say what became of a write.
     return Meaning.REFUSED if method == "GET" else Meaning.UNKNOWN
 
 
@@ -74,6 +74,6 @@ def _client_error(method: str, status: ErrorAnswer, address: Address | None) -> 
 
 
 def _names(status: ErrorAnswer, address: Address | None) -> bool:
-    """A mistyped plural and a missing namespace are 404s too."""
+    """Return whether a 404 names the object. A wrong plural or namespace gives a 404 too."""
     named = status.status.get("reason"), status.details.get("kind"), status.details.get("name")
     return address is not None and named == ("NotFound", address.plural, address.name)

@@ -9,12 +9,12 @@ from kconflict._json.encode import Json
 from kconflict._transport.answers import Meaning
 from kconflict._transport.requester import Requester
 
-# The resources of each server and API version.
+# The list of resources, by server and API version.
 _cache = BoundedMap[tuple[str, str], list[Json]](1000)
 
 
 async def with_plural(requester: Requester, address: Address) -> Address:
-    """Complete an address that has only a kind."""
+    """Add the plural to an address that has only a kind, and check its namespace."""
     kind, api_version = address.kind, address.api_version
     found = await _find(requester, address, lambda r: r["kind"] == kind and "/" not in r["name"])
     if found is None:
@@ -47,7 +47,7 @@ async def kind_of(requester: Requester, address: Address) -> str | None:
 
 
 async def lacks_status(requester: Requester, address: Address) -> bool:
-    """Whether a custom resource has no status subresource. It may have changed, so this asks."""
+    """Return whether a custom resource has no /status. Always ask, as its CRD may have changed."""
     await _fetch(requester, address)
     return is_known_to_lack_status(address)
 
@@ -66,9 +66,10 @@ async def _find(
     requester: Requester, address: Address, matches: Callable[[Json], bool]
 ) -> Json | None:
     cached = _cache.get((address.server, address.api_version), [])
-    # A miss asks again, as CRDs arrive late.
+    # Ask the server again after a miss, as a CRD may have been installed since.
     found = [*filter(matches, cached)] or [*filter(matches, await _fetch(requester, address))]
-    # Two resources can share a kind. On OpenShift, processedtemplates can only be created.
+    # If two resources share a kind, prefer the readable one. OpenShift's processedtemplates can
+    # only be created.
     return max(found, key=lambda resource: "get" in (resource.get("verbs") or ()), default=None)
 
 

@@ -20,7 +20,7 @@ from kconflict._json.encode import Json
 
 _REMOVED = "(removed by kconflict)"
 _SHORT = 80
-_TEXT = r'"(?:[^"\\]|\\.)*+"?'  # One that was cut off runs to the end.
+_TEXT = r'"(?:[^"\\]|\\.)*+"?'  # A double-quoted text. If it was cut off, it runs to the end.
 # A pattern that a schema or a CEL rule cites. The server does not escape the quotes in it.
 _PATTERN = (
     r"(?<=\ in\ body\ should\ match\ )'[^\n]*?'(?=\]?\Z|,\ \S+:\ )|(?<=matches\()'[^\n]*?'(?=\))"
@@ -40,29 +40,34 @@ _BRACKETS = re.compile(rf"{_TEXT}|(?P<opens>[{{\[])|(?P<closes>[}}\]])", re.DOTA
 _IS_NO_SCALAR = re.compile(r"""\\[nr]|\n|[{\[]\s*\\*["']|map\[|^"\{""")
 _CLOSES = re.compile(r"[}\]]")
 _FLAT_LIST = re.compile(rf"[{{\[](?:(?![\"']: ?)[^{{}}\[\]\n]){{1,{_SHORT}}}[}}\]]")
-_ANNOUNCES_A_VALUE = re.compile(r"(?:value:|got) \S*\Z|\w\Z")  # Or a Go type comes before it.
+# Matches the text before a printed value: a word such as "got", or the name of a Go type.
+_ANNOUNCES_A_VALUE = re.compile(r"(?:value:|got) \S*\Z|\w\Z")
 _LISTS_A_FIELD = re.compile(r"(?:- |  )\.|conflicts with ")
-# How the messages begin that the server words itself.
+# The beginnings of the messages that the server words itself.
 _SERVERS_MESSAGE = re.compile(
     r'[\w.-]* ?"[^"]*" is (?:invalid|forbidden): |\w+ in version "[^"]*" cannot be handled '
     r"|Apply failed with |failed to create typed "
 )
 # The server's words that introduce those of a webhook or a policy.
 _DENIAL = re.compile(r'(?:admission webhook |[\w.]+ "[^"]*" is \w+: ).*? denied (?:the )?request')
-_MAY_BE_A_WORD = 7  # Characters. A longer value is not in the server's words by chance.
+_MAY_BE_A_WORD = 7  # In characters. A longer value does not occur in the server's words by chance.
 # Where the server prints a value: between quotes, or after a word that announces it.
 _PRINTED = re.compile(rf"(?<!\w)'[^'\s]*'|{_TEXT}|(?:[vV]alue: ?|got |number )[^\s\"']+")
 
 
 def redacted(reply: Reply, status: Json, address: Address | None, documents: list[Any]) -> Reply:
-    """`reply` without quotes. `documents` are what was sent, and the object as it was last seen."""
-    if "Warning" in reply.headers:  # Exceptions print headers too.
+    """Return `reply` without what it quotes of the object.
+
+    `documents` are the body that was sent and the object as it was last seen.
+    """
+    if "Warning" in reply.headers:  # Drop these, as exceptions print their headers too.
         headers = {name: text for name, text in reply.headers.items() if name.lower() != "warning"}
         reply = reply._replace(headers=headers)
     if not isinstance(message := status.get("message"), str):
         return reply
     redact, answer = _Redactor(address, documents, message), ErrorAnswer(reply.status, status)
-    # The message repeats its causes. Taken one by one, a quote in one cannot swallow the next.
+    # The message repeats its causes. Clean them one by one, so that an unclosed quote in one cannot
+    # swallow the next.
     pieces, causes = [], []
     for cause in answer.causes:
         said = str(cause.get("message", ""))
@@ -81,9 +86,9 @@ def redacted(reply: Reply, status: Json, address: Address | None, documents: lis
 
 
 class _Redactor:
-    """This applies the rule to texts about one object.
+    """Cleans the texts of one error, by the rule at the top of this module.
 
-    Most quotes show by their punctuation. For those that do not, it knows the object's values.
+    It finds most quotes by their punctuation, and the rest by looking for the object's values.
     """
 
     def __init__(self, address: Address | None, documents: list[Any], message: str) -> None:
@@ -96,7 +101,8 @@ class _Redactor:
         is_secret = address is not None and address.resource == "secrets"
         secrets = set(_secret_values(sections)) if is_secret else set()
         self._secrets = sorted(secrets - self._names, key=len, reverse=True)
-        # Printed bare, these could end a quote too early. The shortest could be its own brackets.
+        # Values that could end a quote too early if printed bare, so they are removed first. Very
+        # short ones are left out, as they could match the quote's own brackets.
         self._awkward = [
             text
             for text in sorted(self._values | secrets, key=len, reverse=True)
@@ -124,12 +130,14 @@ class _Redactor:
 
         text = _without([one for one in self._secrets if len(one) > _MAY_BE_A_WORD], text)
         own = len(text) if self._is_by_the_server else 0
-        if self._introduction:  # A policy's cause repeats its second half, so that comes apart.
+        # A policy's cause repeats the part after ": ", which is then cleaned apart from the first.
+        if self._introduction:
             starts = (self._introduction, *self._introduction.partition(": ")[::2])
             own = next((len(start) for start in starts if text.startswith(start)), 0)
         return _PRINTED.sub(where_printed, text[:own]) + _without(self._secrets, text[own:])
 
     def _outside_quotes(self, text: str) -> Iterator[str]:
+        """Yield `text` in pieces, with each quote that may show the object replaced."""
         position = 0
         while quote := _QUOTE.search(text, position):
             yield text[position : quote.start()]
@@ -162,11 +170,14 @@ class _Redactor:
     def _end_of_data(self, text: str, start: int) -> int:
         is_bare = text.startswith("map[", start) or text.endswith("&", 0, start)
         if is_bare and any(value in text for value in self._values if _CLOSES.search(value)):
-            return len(text)  # Its end cannot be told from a bracket in a value.
+            return len(text)  # A value has a closing bracket, so the quote's end is unknown.
         return _end_of_brackets(text, start)
 
     def _is_a_rule(self, text: str, start: int, end: int) -> bool:
-        """As in `must be in ["a", "b"]`: a short, flat list that has nothing of the object."""
+        """Return whether a list is a cited rule, as in `must be in ["a", "b"]`.
+
+        It has to be short and flat, and hold nothing of the object.
+        """
         listed = text[start:end]
         if not _FLAT_LIST.fullmatch(listed) or _ANNOUNCES_A_VALUE.search(
             text, max(start - 50, 0), start
@@ -178,7 +189,10 @@ class _Redactor:
         )
 
     def _is_data(self, line: str) -> bool:
-        """A webhook explains itself over several lines, but may also print the object as YAML."""
+        """Return whether a later line of a message shows the object's values.
+
+        A webhook may explain itself over several lines, but may also print the object as YAML.
+        """
         ends = {end.strip(" ,'\"-+") for end in (line, *re.split(": |=", line, maxsplit=1)[1:])}
         if _LISTS_A_FIELD.match(line) or not (ends := ends - {""}):
             return False
@@ -197,7 +211,7 @@ def _without(values: list[str], text: str) -> str:
 
 
 def _end_of_brackets(text: str, start: int) -> int:
-    """Where the bracket at `start` is closed, or the end of a text that was cut off before that."""
+    """Return the position after the bracket that closes the one at `start`, or the text's end."""
     depth = 0
     for token in _BRACKETS.finditer(text, start):
         depth += bool(token["opens"]) - bool(token["closes"])
@@ -215,14 +229,14 @@ def _scalars(value: Any) -> Iterator[str]:
 
 
 def _sections(document: Any) -> list[tuple[str, Any]]:
-    """The values in an object or in a JSON patch, each with the top-level field that it is in."""
+    """Return the values in an object or a JSON patch, each with the top-level field it is in."""
     if isinstance(document, list):
         return [(steps(operation["path"])[0], operation.get("value")) for operation in document]
     return list((document or {}).items())
 
 
 def _secret_values(sections: list[tuple[str, Any]]) -> Iterator[str]:
-    """In base64 and in the clear."""
+    """Yield each value of a Secret, both as it is stored and decoded from base64."""
     for text in _scalars([value for key, value in sections if key in ("data", "stringData")]):
         yield text
         with suppress(ValueError):

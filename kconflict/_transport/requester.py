@@ -23,14 +23,14 @@ Body = Json | list[Json]
 _SHORTEST_REQUEST = 1.0
 _LONGEST_REQUEST = 300.0
 _LONGEST_FIRST_READ = 5.0
-_SHORTEST_WAIT = 0.05  # Also after `Retry-After: 0`.
-# Other warnings, a webhook's for one, may quote the object.
+_SHORTEST_WAIT = 0.05  # In seconds. It applies even after `Retry-After: 0`.
+# Only this warning is passed on. Others, such as a webhook's, may quote the object.
 _UNKNOWN_FIELD = re.compile(r'unknown field \\"((?:[^"\\]|\\\\)*+)\\"')
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Exchange:
-    """An exchange is a request, its reply, and what that reply means."""
+    """A request, its reply, and what that reply means."""
 
     adapter: Adapter
     address: Address | None
@@ -38,7 +38,8 @@ class Exchange:
     reply: Reply
     body: Json  # Empty if the reply holds no JSON object.
     meaning: Meaning
-    last_seen: Json | None  # The object as the call knows it, to recognise its values in an error.
+    # The object as last seen, so that its values can be removed from errors.
+    last_seen: Json | None
 
     @property
     def retry_after(self) -> float:
@@ -47,19 +48,19 @@ class Exchange:
 
     @property
     def unknown_fields(self) -> list[str]:
-        """Those that the server says it has dropped."""
+        """The fields that the server says it has dropped."""
         warnings = (text for name, text in self.reply.headers.items() if name.lower() == "warning")
         return _UNKNOWN_FIELD.findall(", ".join(warnings))
 
     def error(self) -> Exception:
-        """A new exception for any meaning but `DONE`: the client's own, or `OutcomeUnknown`."""
+        """Return a new exception for a failed request: the client's own, or `OutcomeUnknown`."""
         error: Exception
         if self.reply.status < 300:
             error = ValueError(
                 "The answer is no Kubernetes object. Is a proxy or a login page in the way?"
             )
         elif self.meaning in (Meaning.READ_AGAIN, Meaning.ABSENT, Meaning.WAIT):
-            error = self.adapter.error(self.request, self.reply)  # These only name the object.
+            error = self.adapter.error(self.request, self.reply)  # These answers quote nothing.
         else:
             documents = [json.loads(self.request.content or "null"), self.last_seen]
             reply = redacted(self.reply, self.body, self.address, documents)
@@ -81,13 +82,13 @@ async def exchange(
     resend: bool = True,
     last_seen: Json | None = None,
 ) -> Exchange:
-    """Send one request, as the user has set the client, and find the `meaning` of its answer.
+    """Send one request, with the client's timeout and dry run, and work out its answer's meaning.
 
-    Raises only if no answer came: `OutcomeUnknown` for a write, else the client's error.
+    This raises only if no answer came: `OutcomeUnknown` for a write, else the client's error.
     """
     timeout, query = min(timeout, float(adapter.own_timeout or math.inf)), query or {}
     if adapter.dry_run and method == "DELETE" and isinstance(body, dict):
-        body = body | {"dryRun": ["All"]}  # With a body, its query is ignored.
+        body = body | {"dryRun": ["All"]}  # The server ignores a DELETE's query if there is a body.
     elif adapter.dry_run and method != "GET":
         query = {**query, "dryRun": "All"}
     request = Request(method, path, timeout, *_encoded(method, body), query, resend)
@@ -116,7 +117,7 @@ def _encoded(method: str, body: Body | None) -> tuple[bytes | None, str]:
 async def _send(adapter: Adapter, request: Request) -> Reply:
     if not adapter.is_async:
         return await adapter.send(request)
-    # A net under the client's own timeout, which may apply to each read or each of its retries.
+    # Bound the whole request. The client's own timeout may start anew for each read or retry.
     try:
         async with asyncio.timeout(request.timeout + 0.1):
             return await adapter.send(request)
@@ -137,7 +138,7 @@ def _unknown(
 
 
 class Requester:
-    """A requester sends the requests of one call, within that call's deadline.
+    """Sends the requests of one call, within that call's deadline.
 
     It repeats a request only if that has done nothing: the server was busy, or a read hung.
     """
@@ -150,12 +151,12 @@ class Requester:
 
     @property
     def timeout(self) -> float:
-        """For a request that is not repeated."""
+        """The timeout for a request that is not repeated."""
         return _bounded(self.deadline.remaining)
 
     @property
     def write_timeout(self) -> float:
-        """All of the timeout, not what is left: cutting a write off makes its outcome unknown."""
+        """The timeout for a write: all of the call's, as a cut-off write has an unknown outcome."""
         return _bounded(self.deadline.policy.timeout or math.inf)
 
     async def read(self, address: Address | None, path: str) -> Exchange:
@@ -187,7 +188,7 @@ class Requester:
         )
 
     async def waited_out(self, done: Exchange) -> bool:
-        """Wait as long as a busy server asks. False if it does not, or if there is no time."""
+        """Wait as long as a busy server asks. Return False if it is not busy, or time is short."""
         if done.meaning is not Meaning.WAIT:
             return False
         self._waits += 1
@@ -197,7 +198,10 @@ class Requester:
         return seconds is not None
 
     async def _read(self, address: Address | None, path: str) -> Exchange:
-        """A connection can die silently. The client drops one that timed out, and takes another."""
+        """Send a GET, and send it again if it hangs.
+
+        A connection can die silently. The client drops one that has timed out, and takes another.
+        """
         patience = min(self.deadline.remaining / 4, _LONGEST_FIRST_READ)
         while True:
             left = min(self.deadline.remaining, _LONGEST_REQUEST)
@@ -209,9 +213,9 @@ class Requester:
             except Exception:
                 if is_last or time.monotonic() - began < 0.9 * timeout:
                     raise
-            patience *= 2  # Or the server is only slow.
+            patience *= 2  # Double the timeout, in case the server is only slow.
 
 
 def _bounded(seconds: float) -> float:
-    """The timeout for a request that should have `seconds`."""
+    """Clamp `seconds` to the range that is allowed for one request."""
     return min(max(seconds, _SHORTEST_REQUEST), _LONGEST_REQUEST)

@@ -1,6 +1,6 @@
-"""One method call of a ref: its deadline, its turn, its attempts, and the uid that it pins.
+"""Run one method call of a ref: its deadline, its turn, its attempts, and the uid that it pins.
 
-This knows no operation. Each of those says what one attempt does, and `Call` runs the attempts.
+An `Operation` says what one attempt does, and `Call` runs the attempts of any operation.
 """
 
 import logging
@@ -25,16 +25,17 @@ from kconflict._writes.queue import QueueTicket
 from kconflict._writes.result import Outcome, WriteResult
 from kconflict._writes.rivals import is_only_the_status, rivals_behind
 
-# The answer to a dry run has an edit that was never stored, under a version that was.
+# The revisions that dry runs have returned. Such an object has an edit that was never stored, under
+# a version that was, so it must not be used as `seen`.
 _dry_run_results = BoundedMap[int, None](10_000)
 
 
 class ServerObject(NamedTuple):
-    """This is an object as the server holds it, with every field, whatever the client knows."""
+    """An object as the server holds it, including the fields that the client does not know."""
 
-    content: bytes  # To decode a copy from, for the user's code.
-    json: Json  # Shared, and never edited.
-    is_seen: bool = False  # It comes from the caller, not from a read.
+    content: bytes  # The raw JSON, from which a copy is decoded for the user's code.
+    json: Json  # The parsed JSON. It is shared, so it must not be edited.
+    is_seen: bool = False  # Whether it comes from the caller's `seen`, and not from a read.
 
     @property
     def metadata(self) -> Json:
@@ -62,7 +63,7 @@ class ServerObject(NamedTuple):
 
     @property
     def holds(self) -> list[str]:
-        """What keeps it from going, once it is deleted."""
+        """Descriptions of what keeps the object in existence after it is deleted."""
         finalizers = self.metadata.get("finalizers") or []
         if self.json.get("kind") == "Namespace":
             finalizers = [*finalizers, *self.json.get("spec", {}).get("finalizers", ())]
@@ -72,33 +73,36 @@ class ServerObject(NamedTuple):
         return holds
 
     def __repr__(self) -> str:
-        return "ServerObject(...)"  # It may be a Secret, and tenacity prints results.
+        return "ServerObject(...)"  # Show no contents, as it may be a Secret.
 
 
 class Finished(NamedTuple):
-    """The operation is done, and this is what it did."""
+    """The result of an attempt that has completed the operation."""
 
     outcome: Outcome
-    stored: ServerObject | None  # As it was last seen. An object that was gone has none.
+    stored: ServerObject | None  # The object as it was last seen, or None if it was gone.
 
 
 class StartOver:
-    """Nothing was written, and no rival is to blame, so the same attempt begins again."""
+    """The result of an attempt that must begin again, though no rival is to blame.
+
+    Nothing was written, and it does not count against the limit on attempts.
+    """
 
 
 AttemptResult = Finished | RetryNeeded | StartOver
 
 
 class Operation(ABC):
-    """An operation is what one method of a ref does to its object. It serves a single call."""
+    """What one method of a ref does to its object. An instance serves a single call."""
 
-    name: str  # That of the method.
-    subresource = ""  # What it writes.
-    gone_is_fine = False  # Whether a missing object is the outcome `gone`, and no error.
+    name: str  # The name of the ref's method.
+    subresource = ""  # The subresource that it writes, or "" for the object itself.
+    gone_is_fine = False  # Whether a missing object gives the outcome `gone` in place of an error.
     call: "Call"
 
     async def begin(self, call: "Call") -> None:
-        """Runs once, when the address is known, and before the call joins the queue."""
+        """Prepare for the call, once its address is known and before it joins the queue."""
         self.call = call
         if call.address.subresource not in ("", self.subresource):
             raise TypeError(
@@ -111,24 +115,27 @@ class Operation(ABC):
         """Read and write once."""
 
     def may_go_early(self) -> bool:
-        """Whether there is something to do before the call is first in the queue."""
+        """Return whether there is something to do before the call is first in the queue."""
         return False
 
     def end(self) -> None:  # noqa: B027
-        """Runs once, however the call ends."""
+        """Clean up, however the call has ended."""
 
 
 class Gone(Exception):
-    """The pinned object is no more. Unlike the `error` in it, no user's code can raise this."""
+    """Raised internally when the pinned object no longer exists. `error` is what the user gets.
+
+    It is a class of its own, so that a 404 from the user's callback is not mistaken for it.
+    """
 
     def __init__(self, error: Exception) -> None:
         self.error = error
 
 
 class Call:
-    """A call holds what every operation needs, from the user's call of a method to its result."""
+    """The state that every operation needs, from the user's call of a method to its result."""
 
-    # These three are set once the object is located, as that can take a request.
+    # These three are set only once the object is located, which can take a request.
     address: Address
     retries: Retries
     ticket: QueueTicket[Operation]
@@ -146,17 +153,18 @@ class Call:
         self.client = client
         self.deadline = Deadline(RetryPolicy(timeout, attempts, max_wait))
         self.requester = Requester(client.adapter, self.deadline)
-        self.given_uid = uid or client.uid  # The user has asked for this very object.
-        self.uid = self.given_uid  # The pinned one: if none was given, the first to be read.
-        self.has_waited = False  # Whether another writer was ahead of it in the queue.
-        self.contested: Collection[Path] = ()  # The fields that its last refused write touched.
+        self.given_uid = uid or client.uid  # The uid that the user has asked for, if any.
+        self.uid = self.given_uid  # The pinned uid: the given one, or else the first that is read.
+        self.has_waited = False  # Whether another writer was ahead of this call in the queue.
+        self.contested: Collection[Path] = ()  # The fields that the last refused write touched.
         self._last_read: ServerObject | None = None
 
     async def write(self, operation: Operation) -> WriteResult[Any]:
         await self._locate()
         with self._open_span(operation.name) as span:
             await operation.begin(self)
-            # Up to `timeout` for all else, as long again for a write, and then one short read.
+            # The longest that this call can hold its turn: its timeout, as long again for a write,
+            # and then one more read.
             lasts = 2 * self.requester.write_timeout + self.deadline.remaining
             self.ticket = QueueTicket(
                 operation, self.address.identity, lasts, is_async=self.client.adapter.is_async
@@ -171,7 +179,7 @@ class Call:
             return WriteResult(stored and self._decoded(stored), outcome, self.retries.attempts)
 
     async def get(self) -> Any:
-        """Outside the queue, so that it works inside a `mutate` too."""
+        """Read and decode the object. This skips the queue, so it works inside a `mutate` too."""
         await self._locate()
         with self._open_span("get"):
             try:
@@ -184,7 +192,7 @@ class Call:
             raise error
 
     async def read(self) -> ServerObject:
-        """The pinned object as it is now. Pins it, if nothing is pinned."""
+        """Read the object, and pin its uid. Raise `Gone` if it is missing or has another uid."""
         path = self.address.path(self.address.subresource)
         stored = self.object_in(await self.requester.read(self.address, path))
         self.pin(stored)
@@ -194,21 +202,21 @@ class Call:
         return stored
 
     def object_in(self, done: Exchange) -> ServerObject:
-        """The object in an answer. Raises if there is none."""
+        """Return the object in an answer, or raise if the request failed."""
         if done.meaning is Meaning.DONE:
             return ServerObject(done.reply.content, done.body)
         raise self.failure(done)
 
     def failure(self, done: Exchange) -> Exception:
-        """The exception to raise for an answer that is no success."""
+        """Return the exception to raise for a failed request."""
         if done.meaning is Meaning.ABSENT:
             return Gone(done.error())
         if done.reply.status == 404:
-            discovery.forget(self.address)  # Its CRD may be back under another plural or scope.
+            discovery.forget(self.address)  # The CRD may be back with another plural or scope.
         return done.error()
 
     def pin(self, stored: ServerObject) -> None:
-        """From now on, deal only with the object that has this uid."""
+        """Tie this call to the uid of `stored`. Raise `Gone` if it is tied to another."""
         if self.uid not in (None, stored.uid):
             message = (
                 f"{self.address} was deleted and created again: its uid is {stored.uid}, not "
@@ -222,7 +230,7 @@ class Call:
 
     def _note_rivals(self, between_reads: Change) -> None:
         self.retries.rivals |= rivals_behind(between_reads)
-        # One who writes the very fields that we do is a writer like us, also within the status.
+        # A rival who writes the same status fields as we do is treated as an ordinary writer.
         if is_only_the_status(between_reads, but_not=self.contested):
             self.retries.note_status_writer()
 
@@ -233,7 +241,7 @@ class Call:
         self.address = address
 
     def _open_span(self, name: str) -> _telemetry.Span:
-        """The attempts are counted from here on."""
+        """Create the call's span, and the `Retries` that reports its conflicts to that span."""
         address = self.address
         subject = {"k8s.namespace.name": address.namespace, "kconflict.name": address.name}
         span = _telemetry.Span(name, subject, address.resource)
@@ -258,7 +266,7 @@ class Call:
             self.ticket.leave()
             operation.end()
         if not operation.gone_is_fine:
-            raise error  # Out here, so that it gets no context.
+            raise error  # Raise outside the `except` block, so that `Gone` is not its context.
         return Finished(Outcome.GONE, None)
 
     async def _wait_for_turn(self, operation: Operation) -> None:
@@ -276,7 +284,7 @@ class Call:
         try:
             return self.client.decode(stored.content)
         except Exception:
-            # Raising would report a write that has happened as one that failed.
+            # Do not raise, as that would report a successful write as a failure.
             log(
                 logging.WARNING,
                 "The client's model rejects the result; returning a dict",

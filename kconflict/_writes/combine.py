@@ -28,39 +28,43 @@ from kconflict._writes.ignored import is_blank
 from kconflict._writes.result import Outcome
 from kconflict._writes.rivals import is_only_bookkeeping
 
-_EDITING_PER_BATCH = 0.1  # Seconds. Once its edits have run for this long, a batch is sent.
-_LONGEST_EDIT = 0.25  # The wait for one edit, which may need a lock that another member holds.
-_MAX_BYTES = 4_000_000  # Of all the copies of the object that a batch hands out.
+_EDITING_PER_BATCH = 0.1  # A batch is sent once its edits have run for this many seconds.
+# Seconds to wait for one edit, which may need a lock that another member holds.
+_LONGEST_EDIT = 0.25
+_MAX_BYTES = 4_000_000  # The limit on all the copies of the object that a batch hands out.
 
-# What became of a batch. With `StartOver`, the edits count for nothing, and are to run again.
+# The result of a batch. `StartOver` means that its edits are discarded and must run again.
 Verdict = AttemptResult | OutcomeUnknown
 
 
 class CombiningEditor(Editor):
-    """This editor shares its patch with those that are queued next to it."""
+    """An editor that shares one patch with the editors that are queued next to it."""
 
-    slot: "BatchSlot | None" = None  # The latest that another sender has offered it.
-    batch_size = math.inf  # The largest batch that it sends or joins. A failure halves it.
-    # The result of an edit that its batch did not wait for. To run it again would take as long.
+    slot: "BatchSlot | None" = None  # The latest slot that a sender has offered this editor.
+    batch_size = math.inf  # The largest batch that this editor sends or joins. A failure halves it.
+    # The result of an edit that finished too late for its batch. It is kept for reuse, as running
+    # the edit again would take just as long.
     _late: Change | None = None
-    edit_took = 0.0  # Seconds, the last time that its edit ran.
+    edit_took = 0.0  # How many seconds the edit took when it last ran.
 
     def may_go_early(self) -> bool:
         return self.slot is not None and self.slot.is_open
 
     def end(self) -> None:
-        self.slot = None  # It refers back to this editor.
+        self.slot = None  # Break the reference cycle.
 
     async def edit_once(self) -> AttemptResult:
         if self.slot and self.slot.is_open:
             return await self._edit_as_a_member(self.slot)
-        if not self.call.ticket.is_first:  # Its slot was closed just now.
+        # Its slot was closed a moment ago, so it must wait again.
+        if not self.call.ticket.is_first:
             return StartOver()
         return await super().edit_once()
 
     def take_seen(self) -> ServerObject | None:
         known = super().take_seen()
-        return None if known and self._has_members else known  # A batch shares one read.
+        # A batch starts from one shared read.
+        return None if known and self._has_members else known
 
     async def plan(self, stored: ServerObject) -> Change:
         late, self._late = self._late, None
@@ -74,19 +78,20 @@ class CombiningEditor(Editor):
 
     async def edit(self, stored: ServerObject) -> AttemptResult:
         change = await self.plan(stored)
-        # A terminating object goes with its last finalizer, and any edit after that one with it.
+        # Do not batch on a terminating object. It disappears with its last finalizer, and any later
+        # edit in the patch would be lost.
         if self._has_members and not stored.is_terminating:
             return await Batch(self, stored).run(change)
         return await self.write(stored, change)
 
     @property
     def is_waiting(self) -> bool:
-        """Whether its caller still wants the edit."""
+        """Whether this editor's caller still wants the edit."""
         ticket = self.call.ticket
         return not (ticket.is_gone or ticket.gate.is_cancelled) and self.call.deadline.remaining > 0
 
     def members(self) -> Iterator["CombiningEditor"]:
-        """The writers next in line whose edits can go out with this one."""
+        """Yield the writers next in line whose edits can go out with this one."""
         room, route = self.batch_size - 1, self._route
         timeout = self.call.requester.write_timeout
         for other in self.call.ticket.behind():
@@ -95,7 +100,7 @@ class CombiningEditor(Editor):
             if other.batch_size < 2 or other._route != route:
                 return
             if other.call.requester.write_timeout > timeout:
-                return  # Or the sender would cut its write short.
+                return  # The sender's shorter timeout would cut that writer's request short.
             if other.is_waiting:
                 room -= 1
                 yield other
@@ -106,11 +111,12 @@ class CombiningEditor(Editor):
 
     @property
     def _route(self) -> object:
-        """Edits can share a patch only if this is the same."""
+        """Where and as whom the patch is sent. Only editors with equal routes can share one."""
         client, address = self.call.client.adapter.identity, self.call.address
         return client, address.version, address.subresource, self.subresource
 
     async def _edit_as_a_member(self, slot: "BatchSlot") -> AttemptResult:
+        """Run the edit in another sender's batch, and wait for that batch's verdict."""
         call, batch = self.call, slot.batch
 
         def is_over() -> bool:
@@ -123,7 +129,9 @@ class CombiningEditor(Editor):
             except Exception as error:
                 if _can_decode(call, slot.offered):
                     slot.result = error
-                else:  # An earlier edit has a value for the server to convert, as `cpu: 2`.
+                # An earlier edit left a value such as `cpu: 2`, which the model rejects until the
+                # server has converted it.
+                else:
                     slot.tell(StartOver())
             batch.sender.call.ticket.gate.wake()
             await call.ticket.wait(is_over, call.deadline.remaining)
@@ -139,15 +147,16 @@ class CombiningEditor(Editor):
 
 
 class BatchSlot:
-    """A slot is one writer's part in one batch."""
+    """One writer's part in one batch."""
 
     def __init__(self, batch: "Batch", editor: CombiningEditor, offered: ServerObject) -> None:
         self.batch, self.editor = batch, editor
-        self.offered = offered  # The object with the edits before this one.
-        self.result: Change | Exception | None = None  # Of its edit, once that has run.
-        self.verdict: Verdict | None = None  # Until the batch has one.
-        self.is_too_slow = False  # The batch has gone on without it.
-        # Taken once: by the sender to send the edit, or by its writer to take it back.
+        self.offered = offered  # The object with the earlier edits of the batch applied.
+        # The result of the writer's edit, once that has run.
+        self.result: Change | Exception | None = None
+        self.verdict: Verdict | None = None  # None until the batch has ended.
+        self.is_too_slow = False  # Whether the batch has gone on without this writer.
+        # Acquired only once: by the sender to send the edit, or by the writer to withdraw it.
         self._claim = threading.Lock()
 
     def claim(self) -> bool:
@@ -160,7 +169,7 @@ class BatchSlot:
 
     @property
     def is_open(self) -> bool:
-        """Whether it waits for its writer to run the edit."""
+        """Whether the slot still waits for its writer to run the edit."""
         return self.result is None and self.verdict is None
 
     def is_answered(self) -> bool:
@@ -168,17 +177,18 @@ class BatchSlot:
 
     @property
     def change(self) -> Change | None:
-        """That of an edit which has run, and has something to write."""
+        """The writer's change, or None if its edit has not run, failed, or changed nothing."""
         return self.result if isinstance(self.result, Change) and self.result.operations else None
 
     def attempt_result(self) -> AttemptResult:
-        """What the batch's verdict means for this writer."""
+        """Return the result of this writer's attempt, given the batch's verdict."""
         verdict, result, sender = self.verdict, self.result, self.batch.sender
         if verdict is None or result is None or isinstance(verdict, StartOver):
             return StartOver()
         if isinstance(verdict, RetryNeeded):
             self.editor.call.retries.rivals |= sender.call.retries.rivals
-            return verdict._replace(at_once=self.editor is not sender)  # It backs off for all.
+            # The sender backs off for all.
+            return verdict._replace(at_once=self.editor is not sender)
         if isinstance(result, Exception):
             raise result
         if isinstance(verdict, OutcomeUnknown):
@@ -191,7 +201,7 @@ class BatchSlot:
 
 
 class Batch:
-    """A batch gathers the edits behind its sender's, sends them, and tells each the verdict."""
+    """Gathers the edits behind the sender's, sends them, and tells each the verdict."""
 
     def __init__(self, sender: CombiningEditor, stored: ServerObject) -> None:
         self.sender = sender
@@ -212,11 +222,12 @@ class Batch:
         try:
             await self._gather()
             self._seal()
-        except BaseException:  # The sender is cancelled, say. A smaller batch is sent sooner.
+        # For example, the sender was cancelled. Halve the batch, so that the next is sent sooner.
+        except BaseException:
             self._split()
             raise
         if call.client.adapter.is_async:
-            # Cancelling the sender must not cut off the others' write.
+            # Shield the write, so that cancelling the sender does not cut it off for the members.
             self._sending = asyncio.ensure_future(self._send())
             busy = await asyncio.shield(self._sending)
         else:
@@ -226,9 +237,10 @@ class Batch:
         return slot.attempt_result()
 
     async def _gather(self) -> None:
+        """Offer each member a slot in turn, until the batch reaches a limit."""
         call, offer = self.sender.call, self._stored
         seconds, size = self.sender.edit_took, len(offer.content)
-        # Each writer keeps half of the time that it has left, for the batch to be sent in.
+        # Leave each writer half of its remaining time, for the batch to be sent in.
         ends = time.monotonic() + call.deadline.remaining / 2
         for member in self.sender.members():
             size += len(offer.content)
@@ -242,22 +254,23 @@ class Batch:
             member.slot = slot
             member.call.ticket.gate.wake()
             if not await call.ticket.wait(slot.is_answered, min(ends - now, _LONGEST_EDIT)):
-                slot.is_too_slow, member.batch_size = True, 1  # Nobody is to wait for it again.
+                # Keep the slow writer out of later batches.
+                slot.is_too_slow, member.batch_size = True, 1
                 slot.tell(StartOver())
             if slot.verdict is not None:
                 self._slots.pop()
-                return  # Those behind it keep their order.
+                return  # Stop here, so that the writers behind keep their order.
             seconds += member.edit_took
-            if slot.result is None:  # Its writer has gone.
+            if slot.result is None:  # The writer has gone.
                 self._slots.pop().tell(StartOver())
             elif slot.change:
                 self.wanted = slot.change.after
 
     def _seal(self) -> None:
-        """From here on no edit can be taken back.
+        """Claim every edit, so that none can be withdrawn any more.
 
-        If one has been, the edits behind it rest on it, and run again. Those before it are sent,
-        the sender's among them, so every batch makes progress.
+        If one has been withdrawn, the edits behind it were built on it, and run again. Those before
+        it are sent, the sender's among them, so every batch makes progress.
         """
         for at, slot in enumerate(self._slots[1:], start=1):
             if not (slot.claim() and slot.editor.is_waiting) and slot.change:
@@ -268,7 +281,7 @@ class Batch:
                 return
 
     async def _send(self) -> Exchange | None:
-        """Tell everyone the verdict. Returns the answer, if it is that of a busy server."""
+        """Send the patch and give the verdict. Return the answer if the server was busy."""
         change = Change.between(self._stored.json, self.wanted)
         if not change.operations:
             self._conclude(Finished(Outcome.UNCHANGED, self._stored))
@@ -283,14 +296,18 @@ class Batch:
             path = address.path(sender.subresource)
             done = await sender.call.requester.write_once(address, "PATCH", path, patch.body)
             if done.meaning is Meaning.WAIT:
-                self._tell(StartOver())  # Or one that times out meanwhile could not be left out.
+                # Dissolve the batch, so that a member who times out during the wait can be left
+                # out.
+                self._tell(StartOver())
                 return done
             self._conclude(await sender.conclude(patch, done))
         except OutcomeUnknown as error:
             self._tell(error)
         except Exception:
             if done is None or done.meaning in (Meaning.DONE, Meaning.UNKNOWN):
-                raise  # From a signal handler, say. The edits may be written, so none runs again.
+                # For example, from a signal handler. The edits may be written, so none may run
+                # again.
+                raise
             self._split()
         return None
 
@@ -300,11 +317,11 @@ class Batch:
             and verdict.outcome is Outcome.UNCHANGED
             and any(slot.was_made(verdict) for slot in self._slots)
         ):
-            self._split()  # They undo each other. Apart, each really is written.
+            self._split()  # The edits undo each other, so write them separately.
         self._tell(verdict)
 
     def _split(self) -> None:
-        """Start over with half the batch, until an edit that is refused is alone with its error."""
+        """Start over with half the batch, so that a refused edit ends up alone with its error."""
         for slot in self._slots:
             slot.editor.batch_size = len(self._slots) // 2
         self._tell(StartOver())
@@ -312,7 +329,7 @@ class Batch:
     def _tell(self, verdict: Verdict) -> None:
         for slot in self._slots:
             slot.tell(verdict)
-        self._slots = []  # They refer back to this batch.
+        self._slots = []  # Break the reference cycles.
 
 
 def _can_decode(call: Call, offered: ServerObject) -> bool:
@@ -331,15 +348,16 @@ def _unanswered(call: Call) -> OutcomeUnknown:
 
 
 def _had_effect(change: Change, sent: Json, written: Json) -> bool:
-    """Whether `change` had an effect, as one of the edits that led to `sent`."""
+    """Return whether `change`, one of the edits that made up `sent`, had an effect on `written`."""
     for operation in change.operations:
         path = steps(operation["path"])
         if operation["op"] != "replace" and isinstance(resolve(change.before, path[:-1]), list):
-            path = path[:-1]  # The elements behind it have moved.
+            # Compare the whole list, as an insertion or removal shifts its elements.
+            path = path[:-1]
         was, meant, asked, got = (
             resolve(item, path) for item in (change.before, change.after, sent, written)
         )
-        # The server leaves out a zero value, as it does a field that it does not know.
+        # The server leaves out both unknown fields and zero values. Only the first is a loss.
         is_dropped = got is ABSENT and asked is not ABSENT and not is_blank(asked)
         is_overwritten = not same(meant, asked)
         if not is_dropped and (is_overwritten or not same(was, got)):

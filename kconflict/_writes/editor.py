@@ -17,15 +17,15 @@ from kconflict._writes.call import AttemptResult, Call, Finished, Operation, Ser
 from kconflict._writes.result import Outcome, WriteResult
 from kconflict._writes.scope import Scope, guarded_values, parse_scope, refuse_outside_scope
 
-# Gives the JSON that is wanted in place of an object.
+# Returns the JSON that is wanted in place of a stored object.
 Edit = Callable[[Call, ServerObject], Awaitable[Json]]
 
 _SAME_DENIALS = 3
 _VERSION = ("metadata", "resourceVersion")
 
 
-# Takes out of a change what the server is known to drop. Gets the address, the change and the
-# object as written. Returns the rest of the change, and the paths that need no warning.
+# Removes from a change what the server is known to drop, given the object as it was written.
+# Returns the remaining change, and the dropped paths that need no warning.
 Excuse = Callable[[Address, Change, Json], tuple[Change, list[str]]]
 
 
@@ -35,7 +35,7 @@ class EditMethod:
 
     name: str
     edit: Edit
-    subresource: str | None = ""  # What it writes. None stands for whatever the ref reads.
+    subresource: str | None = ""  # The subresource to write. None means the one that the ref reads.
     gone_is_fine: bool = False
     excuse: Excuse | None = None
 
@@ -47,9 +47,9 @@ class EditMethod:
 
 
 class GuardedPatch(NamedTuple):
-    """This is a change, and the values that the server has to find for it to apply."""
+    """A change, and the values that the server has to find for it to apply."""
 
-    stored: ServerObject  # What the change starts from.
+    stored: ServerObject  # The object that the change starts from.
     change: Change
     guards: dict[Path, Any]
     by_version: bool  # Whether the guard is the resourceVersion, and not a scope.
@@ -63,7 +63,7 @@ class GuardedPatch(NamedTuple):
 
     @property
     def body(self) -> list[Json]:
-        # For the version, `replace` is a test that fails with a 409. `test` gives the generic 422.
+        # Guard the version with `replace`, which fails with a 409. `test` fails with a generic 422.
         guards = [
             {
                 "op": "replace" if self.by_version else "test",
@@ -84,16 +84,18 @@ class GuardedPatch(NamedTuple):
 
 
 class Editor(Operation):
-    """An editor carries out one edit, and owns all that is remembered between its attempts."""
+    """Carries out one edit, and holds the state that lasts between its attempts."""
 
     def __init__(self, method: EditMethod, scope: object = None, seen: object = None) -> None:
         self.name, self.gone_is_fine = method.name, method.gone_is_fine
         self.scope = None if scope is None else parse_scope(scope)
         self.method = method
-        self._can_test_scope = True  # Until the server has failed a test of values that it holds.
-        # It can stand in for the first read only.
+        # Becomes False if the server fails a `test` of values that it does hold.
+        self._can_test_scope = True
+        # The caller's copy of the object, which can replace the first read only.
         self._seen = seen.object if isinstance(seen, WriteResult) else seen
-        self._denied: list[list[Json] | None] = []  # For each refusal, what a webhook denied.
+        # For each refusal so far: the patch if a webhook denied it, else None.
+        self._denied: list[list[Json] | None] = []
         self.had_changes = False  # Whether the edit had something to write, when it last ran.
 
     async def begin(self, call: Call) -> None:
@@ -113,13 +115,18 @@ class Editor(Operation):
         return await self.edit(await self.call.read())
 
     def take_seen(self) -> ServerObject | None:
-        """It is copied only now, as a thousand callers may be waiting with the same one."""
+        """Return the caller's `seen` once, or None if it cannot replace a read.
+
+        It is copied only now, as a thousand callers may be waiting with the same one.
+        """
         given, self._seen = self._seen, None
-        is_outdated = self.call.has_waited and self.scope is None  # By the writer ahead.
+        # The writer ahead has changed the object.
+        is_outdated = self.call.has_waited and self.scope is None
         if given is None or is_outdated:
             return None
         known = seen.as_stored(given, self.call.address)
-        return known if known and known.uid == self.call.uid else None  # kopf's `body` can change.
+        # Check the uid again, as kopf's `body` can change.
+        return known if known and known.uid == self.call.uid else None
 
     async def edit(self, stored: ServerObject) -> AttemptResult:
         """Edit an object that was just read."""
@@ -154,7 +161,7 @@ class Editor(Operation):
         return patch._replace(excuse=self.method.excuse)
 
     async def conclude(self, patch: GuardedPatch, done: Exchange) -> AttemptResult:
-        """What the answer to a patch comes to. Raises if it is a refusal that no rival caused."""
+        """Turn the answer to a patch into a result. Raise for a refusal that no rival caused."""
         if done.meaning is Meaning.DONE:
             return self._finished(patch, done)
         self.call.contested = patch.change.paths
@@ -167,28 +174,30 @@ class Editor(Operation):
         raise self.call.failure(done)
 
     async def _lacks_status(self, refused: Exchange) -> bool:
+        """Return whether a write to /status was refused because there is no such subresource."""
         call = self.call
         if refused.reply.status == 404:
-            await call.read()  # /status says "not found" for a missing object too.
+            await call.read()  # Raise `Gone` if it is the object itself that is missing.
             return True
-        # RBAC answers before the server looks for the subresource.
+        # A missing /status can show as a 403, since RBAC answers first.
         if refused.reply.status == 403 and not call.address.is_built_in:
-            with suppress(Exception):  # The refusal is the error to raise.
+            with suppress(Exception):  # If discovery fails too, report the original refusal.
                 return await discovery.lacks_status(call.requester, call.address)
         return False
 
     async def _read_and_compare(self, patch: GuardedPatch, done: Exchange) -> AttemptResult:
-        """A failed `test` and a webhook's denial do not say whether a rival is to blame."""
+        """Read the object again, to learn whether a rival caused a failed `test` or a denial."""
         stored, is_denied = patch.stored, is_denial(done.body)
         if stored.is_seen or not (patch.by_version or is_denied):
             current = await self.call.read()
             if current.version != stored.version and not patch.guards_hold_in(current):
                 return RetryNeeded(done.error())
-            # `seen` may not be quite what the server has. If a read was, it cannot compare these.
+            # No rival is to blame. Either `seen` differed from the stored object, or the server
+            # cannot compare the scope's values, in which case the version has to be the guard.
             if not stored.is_seen:
                 self._can_test_scope = False
             return StartOver()
-        # On a busy object the version has always moved. A denial that keeps coming is real.
+        # On a busy object the version has always moved, so treat a repeated denial as real.
         sent = patch.change.operations
         self._denied.append(sent if is_denied else None)
         is_real = self._denied[-_SAME_DENIALS:] == [sent] * _SAME_DENIALS
@@ -197,6 +206,7 @@ class Editor(Operation):
         return RetryNeeded(done.error())
 
     def _finished(self, patch: GuardedPatch, done: Exchange) -> Finished:
+        """Work out the outcome of a successful patch, and warn of what the server dropped."""
         call, change, written = self.call, patch.change, self.call.object_in(done)
         excused: list[str] = []
         if patch.excuse:
@@ -204,8 +214,8 @@ class Editor(Operation):
         ignored.warn_of_dropped_change(done, change, call.address, excused)
         is_dry_run = call.client.adapter.dry_run
         has_moved = written.version != patch.stored.version
-        # Neither a dry run nor removing the last finalizer moves the version. Beside a scope,
-        # others move it too.
+        # The version does not show whether our edit had an effect in three cases: a dry run and the
+        # removal of the last finalizer do not move it, and with a scope others move it too.
         if is_dry_run or written.is_terminating or not patch.by_version:
             has_moved = change.shows_in(written.json)
         if has_moved and not is_dry_run:
@@ -213,7 +223,11 @@ class Editor(Operation):
         return Finished(Outcome.UPDATED if has_moved else Outcome.UNCHANGED, written)
 
     async def _edit_seen(self, stored: ServerObject) -> AttemptResult:
-        """Only a write is final. Any other verdict may rest on what is no longer true."""
+        """Edit the caller's copy, and fall back to a read unless that gives something to write.
+
+        The copy may be stale. The server checks that for a write, but not for "unchanged" or an
+        error.
+        """
         failure, self.call.requester.last_seen = None, stored.json
         try:
             change = seen.plain(await self.plan(stored))
@@ -232,7 +246,10 @@ class Editor(Operation):
         return self.method.subresource == "status" and not self.subresource
 
     async def _serves_status(self) -> bool:
-        """False also where RBAC hides the answer. The result then shows what was ignored."""
+        """Return whether the object has a /status subresource.
+
+        If RBAC hides the answer, return False. A warning then reports any status that was ignored.
+        """
         address = self.call.address
         done = await self.call.requester.read(address, address.path("status"))
         if done.meaning is not Meaning.DONE and done.reply.status not in (403, 404):

@@ -19,7 +19,7 @@ from kconflict._own_log import log
 from kconflict._writes.rivals import owners_of
 
 IN_A_ROW = 5
-PERIOD = 300.0  # Between two warnings for one object.
+PERIOD = 300.0  # The seconds between two warnings for one object.
 FORGET_AFTER = 3600.0
 MAX_ENTRIES = 10_000
 _FIELDS_PER_WRITE = 100
@@ -29,28 +29,28 @@ Field = tuple[Hashable, ...]
 
 
 class _Leaf(NamedTuple):
-    """A leaf is one scalar of an object, with its value as text."""
+    """One scalar of an object, with its value as text."""
 
     path: Path
     value: str
 
 
 class _LastWrite(NamedTuple):
-    """This is what this process last wrote to one field."""
+    """What this process last wrote to one field."""
 
-    value: int  # Its hash.
-    times: int  # In a row.
+    value: int  # The value's hash.
+    times: int  # How many times in a row that value was written.
     at: float
 
 
 _lock = Lock()
-# Hashes only: of an object and a field, and of what we last wrote there.
+# The last write to each field, by the hash of the object and the field. No contents are kept.
 _fields = BoundedMap[int, _LastWrite](MAX_ENTRIES)
-_warned = BoundedMap[int, float](MAX_ENTRIES)  # When, by object.
+_warned = BoundedMap[int, float](MAX_ENTRIES)  # The time of the last warning, by the object's hash.
 
 
 def note(address: Address, change: Change, written: Json) -> None:
-    """We have made `change`, and it had an effect."""
+    """Record a change that had an effect, and warn if it is part of a fight."""
     now, subject = time.monotonic(), hash((address.identity, written["metadata"].get("uid")))
     for field, old, new in islice(_changed_leaves(change), _FIELDS_PER_WRITE):
         if _count(hash((subject, field)), hash(new and new.value), now) < IN_A_ROW:
@@ -81,7 +81,11 @@ def _changed_leaves(change: Change) -> Iterator[tuple[Field, _Leaf | None, _Leaf
 
 
 def _leaves(value: Any, path: Path, field: Field) -> Iterator[tuple[Field, _Leaf]]:
-    """`field` is like `path`, but names an element by its key or its value, as indexes shift."""
+    """Yield each scalar in `value` with a key that is stable between versions of the object.
+
+    The key is like the path, but names a list's element by its merge key or value, as indexes
+    shift.
+    """
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _leaves(item, (*path, key), (*field, key))
@@ -94,7 +98,7 @@ def _leaves(value: Any, path: Path, field: Field) -> Iterator[tuple[Field, _Leaf
 
 
 def _count(field: int, value: int, now: float) -> int:
-    """How many of our writes to the field in a row were this value."""
+    """Record a write to a field, and return how many in a row have had this value."""
     with _lock:
         last = _fields.get(field)
         times = last.times if last and last.value == value and now - last.at < FORGET_AFTER else 0

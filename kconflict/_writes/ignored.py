@@ -1,4 +1,4 @@
-"""Edits that the server answers with 200 and does not apply."""
+"""Refuse, or warn of, the edits that the server answers with 200 and does not apply."""
 
 import logging
 import re
@@ -15,7 +15,7 @@ from kconflict._transport.requester import Exchange
 
 
 def sections(patch: list[Json]) -> set[str]:
-    """The top-level fields that a patch touches."""
+    """Return the top-level fields that a patch touches."""
     return {steps(operation["path"])[0] for operation in patch}
 
 
@@ -23,7 +23,7 @@ def refuse_outside(subresource: str, patch: list[Json], address: Address) -> Non
     if others := sections(
         [op for op in patch if not re.match(SUBRESOURCES[subresource], op["path"])]
     ):
-        # Some kinds, Pods for one, do take labels that way.
+        # Do not say "ignores" of metadata, as some kinds, such as Pods, do take labels that way.
         verb = "is not meant for" if "metadata" in others else "ignores"
         raise BadEdit(
             f"mutate changed {', '.join(sorted(others))} of {address}, which /{subresource} "
@@ -59,8 +59,11 @@ def warn_of_dropped(
     also: Iterable[str] = (),
     excused: Container[str] = (),
 ) -> None:
-    """Warn of the sections of `wanted` of which the server's answer lacks something."""
-    # The server may have named them itself.
+    """Log a warning if the server's answer lacks anything that is in `wanted`.
+
+    `also` are further fields to report, and `excused` are unknown fields not to report.
+    """
+    # Prefer the fields that the server has named itself.
     if fields := [field for field in done.unknown_fields if field not in excused]:
         message = "The server dropped an unknown field"
     else:
@@ -81,14 +84,17 @@ def warn_of_dropped_change(
 
 
 def _lacks(wanted: Any, written: Any) -> bool:
-    """Values are not compared, as the server rewrites some. It also leaves out empty ones."""
+    """Return whether `written` lacks a key or an element of `wanted`.
+
+    Values are not compared, as the server rewrites some. Empty ones are skipped, as it omits those.
+    """
     if isinstance(wanted, dict) and isinstance(written, dict):
         return any(
             _lacks(item, written[key]) if key in written else not is_blank(item)
             for key, item in wanted.items()
         )
     if isinstance(wanted, list) and isinstance(written, list):
-        pairs = pair_up(written, wanted)  # It is free to reorder a list, and to add to it.
+        pairs = pair_up(written, wanted)  # The server may reorder a list, and add to it.
         return any(_lacks(wanted[at], written[index]) for at, index in pairs.items()) or (
             len(written) < len(wanted) and len(pairs) < len(set(map(canonical, wanted)))
         )

@@ -1,4 +1,4 @@
-"""The edits that the user makes: run `mutate`, and work out what it wants."""
+"""Run the user's `mutate`, and work out the JSON that it asks for."""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from kconflict._writes.parts import Parts
 
 Callback = Callable[[Any], Any]
 
-# Built in, but with free-form JSON inside, where a null is a value.
+# Built-in kinds that hold free-form JSON, in which a null is a value.
 _FREE_FORM = ("controllerrevisions", "customresourcedefinitions")
 _IDENTITY = ("name", "namespace", "uid")
 
@@ -32,6 +32,7 @@ def update_status_method(mutate: Callback) -> EditMethod:
 
 
 def mutating(mutate: Callback) -> Edit:
+    """Check the `mutate` argument, and return the `Edit` that runs it."""
     if as_mapping(mutate) is not None or isinstance(mutate, list):
         raise TypeError(
             f"mutate takes a function, not {type(mutate).__name__}. A fixed patch cannot conflict, "
@@ -43,7 +44,7 @@ def mutating(mutate: Callback) -> Edit:
 
 
 async def call_back(call: Call, name: str, function: Callback, argument: object) -> Any:
-    """Run a function of the user's, which must not write the same object in turn."""
+    """Run a callback of the user's. While it runs, a write to the same object is an error."""
     callback = call.ticket.calling_back()
     try:
         returned = function(argument)
@@ -60,7 +61,7 @@ async def call_back(call: Call, name: str, function: Callback, argument: object)
 
 
 async def mutated(mutate: Callback, call: Call, stored: ServerObject) -> Json:
-    """The JSON that `mutate` wants in place of `stored`."""
+    """Run `mutate` on a copy of `stored`, and return the JSON that it wants in its place."""
     given = call.client.decode(stored.content)
     with library_of(given).lend(given) as loan, Parts(given) as parts:
         before = stored.json if isinstance(given, dict) and not stored.is_seen else to_json(given)
@@ -74,6 +75,7 @@ async def mutated(mutate: Callback, call: Call, stored: ServerObject) -> Json:
 
 
 def _with_identity_of(old: Json, new: Json, address: Address) -> Json:
+    """Return `new` with the server's fields restored. Raise if it changes those or the name."""
     was, now = old["metadata"], new.get("metadata")
     now = dict(now) if isinstance(now, dict) else {}
     changed = [f"metadata.{key}" for key in _IDENTITY if now.get(key) != was.get(key)]
@@ -104,13 +106,13 @@ def _is_same_time(one: Any, other: Any) -> bool:
 
 
 def as_meant(old: Json, new: Json, address: Address) -> Json:
-    """`new`, put so that the server takes it as the user means it."""
+    """Rewrite `new` so that the server stores what the user meant by None and `stringData`."""
     is_secret = address.resource == "secrets"
     return without_none(old, with_string_data_as_data(new) if is_secret else new, address)
 
 
 def without_none(old: Json, new: Json, address: Address) -> Json:
-    """None means "remove" wherever the server would store "" for it."""
+    """Remove the keys that were set to None, wherever the server would store "" for a null."""
     if address.is_built_in and address.plural not in _FREE_FORM:
         return _without_new_nulls(old, new)  # type: ignore[no-any-return]
     return {**new, "metadata": _without_new_nulls(old.get("metadata"), new["metadata"])}

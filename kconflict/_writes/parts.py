@@ -21,7 +21,8 @@ class Parts:
 
     def __init__(self, given: Any) -> None:
         self._given = given
-        self._had: dict[int, Any] = {}  # By id. Holding them keeps the ids unique.
+        # Every part so far, by id. Holding them keeps the ids unique.
+        self._had: dict[int, Any] = {}
         # What the client has copied: each dict or list, its members then, and the client's copy.
         self._copied: list[tuple[Any, Any, Any]] = []
         self._is_open = True
@@ -91,7 +92,8 @@ class Parts:
 
     def _is_whole(self, returned: object, fields: Mapping[str, Any], before: Json) -> bool:
         metadata = as_mapping(fields.get("metadata")) or {}
-        key = "uid" if "uid" in before["metadata"] else "name"  # No uid before it is created.
+        # It has no uid before it is created.
+        key = "uid" if "uid" in before["metadata"] else "name"
         # A dict that was made from a model must use JSON's names, as `to_dict()` may not.
         is_in_form = isinstance(returned, type(self._given)) or "apiVersion" in fields
         return is_in_form and metadata.get(key) == before["metadata"].get(key)

@@ -30,29 +30,29 @@ Propagation = Literal["Background", "Foreground", "Orphan"]
 
 
 class _GetByClass(Protocol):
-    """This is a read call that takes the class to return, which `Callable[..., T]` would lose."""
+    """A read call that takes the class to return, which `Callable[..., T]` cannot express."""
 
     def __call__(self, res: Any, name: str) -> Any: ...
 
 
 class _CustomObjectGet(Protocol):
-    """This is a read call for custom objects. It returns a dict, though it declares `object`."""
+    """A read call for custom objects. It returns a dict, though it declares `object`."""
 
     def __call__(self, group: str, version: str, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class _Model(Protocol):
-    """This is any client's model of an object, or of a part of one."""
+    """Any client's model of an object, or of a part of one."""
 
     def to_dict(self) -> Any: ...
 
 
-# What a typed read call returns. Without the bound, a call for custom objects would fit too, and
-# mypy makes Any of a call that fits two overloads.
+# What a typed read call returns. Without the bound, a call for custom objects would match too, and
+# mypy infers Any for a call that matches two overloads.
 Read = TypeVar("Read", bound=_Model | Sized)
 
-# What a sync ref's callback may return. Types cannot say "anything but", so this lists all that an
-# object holds, as a lambda that ends in `pop` or `setdefault` returns that.
+# What a sync ref's callback may return: anything but a coroutine. Types cannot say that, so this
+# lists all that an object can hold, which a lambda that ends in `pop` or `setdefault` may return.
 _NoCoroutine = Sized | float | date | Enum | _Model | re.Match[str] | None
 
 
@@ -63,9 +63,9 @@ def _editor_for(method: EditMethod, scope: object, seen: object, combine: object
 
 
 def _without_locals(cls: C) -> C:
-    """An exception that leaves a public method of `cls` keeps its frames, but not their locals.
+    """Make the public methods of `cls` clear the locals of the frames in their exceptions.
 
-    Those hold objects, and Sentry and rich print them.
+    The locals hold objects' contents, and Sentry and rich print them.
     """
     for name, member in list(vars(cls).items()):
         if isinstance(member, classmethod):

@@ -1,4 +1,4 @@
-"""What a write returns."""
+"""The result of a write."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,7 +8,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Outcome(StrEnum):
-    """An outcome says what a write did to the object."""
+    """What a write did to the object."""
 
     CREATED = "created"
     UPDATED = "updated"
@@ -20,7 +20,7 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class WriteResult(Generic[T_co]):
-    """This is what a write returns if it succeeds.
+    """The result of a successful write.
 
     Attributes:
         object: The object as last seen, in the read call's type. None if it was `gone`.

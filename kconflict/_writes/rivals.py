@@ -7,7 +7,8 @@ from typing import Any
 from kconflict._json.diff import Change, Path, same, steps, value_at
 from kconflict._json.encode import Json
 
-# What the server moves along with any write. Without /status, a status moves the generation too.
+# The fields that the server changes with any write. Without /status, a write of the status changes
+# the generation too.
 _BOOKKEEPING = {("metadata", key) for key in ("resourceVersion", "managedFields", "generation")}
 
 
@@ -16,7 +17,7 @@ def is_only_bookkeeping(change: Change) -> bool:
 
 
 def is_only_the_status(change: Change, but_not: Iterable[Path]) -> bool:
-    """Whether `change` is to the status alone, and leaves the fields `but_not` as they were."""
+    """Return whether `change` touches only the status, and none of the fields `but_not`."""
     paths = {path for path in change.paths if path[:2] not in _BOOKKEEPING}
     is_status = bool(paths) and all(path[0] == "status" for path in paths)
     return is_status and all(
@@ -25,14 +26,16 @@ def is_only_the_status(change: Change, but_not: Iterable[Path]) -> bool:
 
 
 def rivals_behind(change: Change) -> set[str]:
+    """Return the managers that wrote between two reads, as far as managedFields shows."""
     old, new = change.before, change.after
     known = old["metadata"].get("managedFields") or []
     entries = new["metadata"].get("managedFields") or []
-    # An entry's time counts whole seconds, so a busy rival's entry can look untouched. But it
-    # also takes ownership of each field that it changes.
+    # Go by who owns the changed fields. An entry's time has whole seconds only, so a busy rival's
+    # entry can look untouched.
     changed = [steps(op["path"]) for op in change.operations if op["op"] != "remove"]
     rivals = {owner for path in changed for owner in owners_of(new, path)}
-    # An entry also shrinks, without a new time, when someone else takes a field from it.
+    # Also count entries with a new time. Do not compare their fields, as an entry shrinks when
+    # someone else takes one.
     seen = {_stamp(entry) for entry in known}
     rivals |= {entry.get("manager") for entry in entries if _stamp(entry) not in seen}
     return {rival for rival in rivals if rival}
@@ -43,7 +46,7 @@ def _stamp(entry: Json) -> tuple[object, ...]:
 
 
 def owners_of(item: Json, path: Sequence[str], *, as_of: Json | None = None) -> set[str]:
-    """Those who own `path`, or else the nearest value around it that is owned as a whole.
+    """Return the managers who own `path`, or else the nearest value around it that has an owner.
 
     `as_of` is another version of `item`, whose record of owners is to be used.
     """
@@ -54,6 +57,7 @@ def owners_of(item: Json, path: Sequence[str], *, as_of: Json | None = None) -> 
 
 
 def _owned_depth(entry: Json, value: Any, path: Sequence[str]) -> int:
+    """Return how many steps of `path` lead to a field that `entry` owns, or 0 if none do."""
     fields = entry.get("fieldsV1") or {}
     for depth, key in enumerate(path):
         if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
@@ -70,7 +74,10 @@ def _owned_depth(entry: Json, value: Any, path: Sequence[str]) -> int:
 
 
 def selects(name: str, element: Any) -> bool:
-    """managedFields names a list's element by its keys, `k:{"name":"web"}`, or its value."""
+    """Return whether a name in managedFields refers to this element of a list.
+
+    An element is named by its keys, as in `k:{"name":"web"}`, or by its value, as in `v:"web"`.
+    """
     if name.startswith("k:") and isinstance(element, dict):
         return all(element.get(key) == item for key, item in json.loads(name[2:]).items())
     return name.startswith("v:") and json.loads(name[2:]) == element

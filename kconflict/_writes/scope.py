@@ -11,7 +11,7 @@ from kconflict._json.encode import go_json_for_test, is_comparable
 
 Scope = frozenset[Path]
 
-# The server takes 3 MB and 10,000 operations in all.
+# Limits on a patch's tests, well under the server's 3 MB and 10,000 operations in all.
 _MAX_BYTES, _MAX_TESTS = 1_000_000, 1_000
 _POINTER = re.compile(r"(?:/(?:[^/~]|~[01])++)++")
 _UID = ("metadata", "uid")
@@ -36,7 +36,8 @@ def refuse_outside_scope(scope: Scope, change: Change, address: Address) -> None
         path = steps(operation["path"])
         if any(path[: len(inside)] == inside for inside in scope):
             continue
-        # Setting the first label also adds `labels`, which the scope may only lead through.
+        # The operation may be on a parent of the scope, as when the first label adds `labels`.
+        # Allow that if nothing else under the parent changes.
         below = {inside[len(path) :] for inside in scope if inside[: len(path)] == path}
         old, new = value_at(change.before, path), operation.get("value", ABSENT)
         if (
@@ -51,7 +52,7 @@ def refuse_outside_scope(scope: Scope, change: Change, address: Address) -> None
 
 
 def _rest(value: Any, scope: set[Path]) -> Any:
-    """`value` less `scope`, and less the objects that this leaves empty."""
+    """Return `value` without the paths in `scope`, and without the objects that leaves empty."""
     if () in scope or value is None:
         return ABSENT
     if not isinstance(value, dict) or not scope:
@@ -63,8 +64,8 @@ def _rest(value: Any, scope: set[Path]) -> Any:
 
 
 def guarded_values(change: Change, scope: Scope) -> dict[Path, Any] | None:
-    """What a patch has to test for. None if the server cannot compare that."""
-    # Also what the patch replaces, which is more than the scope where it adds a parent.
+    """Return the values that a patch has to test for, or None if the server cannot compare them."""
+    # Also guard what the patch touches, which is more than the scope if it adds a parent.
     paths = sorted({_UID, *scope, *change.paths})
     values = _outermost(dict(walk(change.before, path) for path in paths))
     present = [value for value in values.values() if value not in (ABSENT, None)]
@@ -73,6 +74,7 @@ def guarded_values(change: Change, scope: Scope) -> dict[Path, Any] | None:
 
 
 def _outermost(values: dict[Path, Any]) -> dict[Path, Any]:
+    """Drop each path that lies inside another."""
     return {
         path: value
         for path, value in values.items()

@@ -15,17 +15,17 @@ from kconflict._transport import discovery
 from kconflict._transport.requester import Requester
 from kconflict._writes.call import ServerObject
 
-# A mark stands for whatever fields a typed model has dropped. A patch that would have to move or
-# remove one cannot be made without a read.
+# The key of a mark, which stands for the fields that a typed model may have dropped. A patch that
+# would move or remove a mark cannot be made without a read.
 _UNKNOWN = "\x00unknown"
-_LEFT_ALONE = "managedFields"  # Often most of an object, and every model knows all of it.
+_LEFT_ALONE = "managedFields"  # Not marked: it is often large, and every model knows all of it.
 _NULL_IF_UNSET = ("lastHeartbeatTime", "lastProbeTime", "lastTransitionTime", "lastUpdateTime")
 
 
 async def checked_uid(
     seen: object, address: Address, pinned: str | None, requester: Requester
 ) -> str | None:
-    """The uid to pin. Raises if `seen` is another object than `address`."""
+    """Return the uid to pin. Raise if `seen` is not the object at `address`."""
     if as_mapping(seen) is None:
         raise TypeError(f"seen must be an object or a WriteResult, not {type(seen).__name__}.")
     names = names_in(seen)
@@ -46,12 +46,12 @@ async def checked_uid(
 async def _is_kind_of(kind: str, address: Address, requester: Requester) -> bool:
     if address.kind or address.subresource == "scale":
         return kind == (address.kind or "Scale")
-    is_usual = address.plural == usual_plural(kind)  # Then no request is needed.
+    is_usual = address.plural == usual_plural(kind)  # The usual plural needs no request.
     return is_usual or await discovery.kind_of(requester, address) in (kind, None)
 
 
 def as_stored(seen: object, address: Address) -> ServerObject | None:
-    """None if it cannot stand in for a read."""
+    """Convert `seen` to a marked `ServerObject`, or return None if it cannot replace a read."""
     item = to_json(seen)
     metadata = item["metadata"]
     is_same_version = address.subresource or names_in(seen).api_version in (
@@ -65,21 +65,24 @@ def as_stored(seen: object, address: Address) -> ServerObject | None:
 
 
 def is_lossy(stored: ServerObject) -> bool:
+    """Return whether `stored` came from a typed model, which may have dropped fields."""
     return _UNKNOWN in stored.json
 
 
 def plain(change: Change) -> Change | None:
-    """`change` without the marks. None if it depends on what they stand for."""
+    """Return `change` without the marks, or None if it depends on the fields they stand for."""
     for operation in change.operations:
         *parents, key = steps(operation["path"])
         mark = resolve(change.before, (*parents, _UNKNOWN))
-        is_unknown = mark is not ABSENT and key not in mark  # The server may have it already.
+        # The server may already have a field that the model does not know.
+        is_unknown = mark is not ABSENT and key not in mark
         if is_unknown or _UNKNOWN in parents or _unmarked(operation) != operation:
             return None
     return Change(_unmarked(change.before), _unmarked(change.after), change.operations)
 
 
 def _marked(value: Any, numbers: Iterator[int]) -> Any:
+    """Return a copy of `value` with a mark in each part that came from a typed model."""
     if isinstance(value, list):
         return [_marked(item, numbers) for item in value]
     if not isinstance(value, dict):
@@ -88,10 +91,11 @@ def _marked(value: Any, numbers: Iterator[int]) -> Any:
         key: item if key == _LEFT_ALONE else _marked(item, numbers) for key, item in value.items()
     }
     if isinstance(value, ModelJson):
-        # A number of its own, so that no two are alike, and the names that the model does know.
+        # The mark has a unique number, so that no two are equal, and the names that the model
+        # knows.
         fields = fields_of(value.origin) or {}
         marked[_UNKNOWN] = [next(numbers), *fields]
-        for key, field in fields.items():  # A scope is tested as the server spells it.
+        for key, field in fields.items():  # Spell times as the server does, for a scope's tests.
             if isinstance(field, datetime):
                 marked[key] = go_time(field)
             elif field is None and key in _NULL_IF_UNSET:

@@ -1,1 +1,1 @@
-"""One attempt of each write. Written once, as coroutines, for sync and async clients alike."""
+"""What one attempt of each write does. These are coroutines, for sync and async clients alike."""

@@ -13,12 +13,13 @@ from kconflict._writes.operations.take_over import handed_over, parse_managers
 from kconflict._writes.result import Outcome
 from kconflict._writes.rivals import owners_of
 
-# The server ignores a version when it creates, and no object that exists has this one.
+# Makes an apply fail unless it creates. The server ignores the version on a create, and no existing
+# object has this one.
 _ONLY_IF_ABSENT: Json = {"resourceVersion": "1"}
 
 
 class Apply(CreatingOperation):
-    """This sends a manifest, and the server merges it with what other managers own."""
+    """Sends a manifest, which the server merges with what other managers own."""
 
     name = "apply"
 
@@ -51,14 +52,16 @@ class Apply(CreatingOperation):
 
     async def _apply_to(self, stored: ServerObject) -> AttemptResult:
         call = self.call
-        # The version tells our write from a rival's for certain, but is not worth two conflicts.
+        # Send the version in the first attempt only. It shows for certain whether our write changed
+        # anything, but a busy rival would win every race.
         by_version = call.retries.attempts == 1
         version = {"resourceVersion": stored.version} if by_version else {}
         done = await self._send({"uid": stored.uid, **version})
         if done.meaning is Meaning.READ_AGAIN:
             return RetryNeeded(done.error())
         if done.reply.status == 422:
-            await call.read()  # The uid of a re-created object is "immutable".
+            # Raise `Gone` if the object was re-created, which shows as an "immutable" uid.
+            await call.read()
         written = call.object_in(done)
         if written.is_terminating and call.given_uid is None:
             return RetryNeeded(None, "it is being deleted")
@@ -86,10 +89,14 @@ class Apply(CreatingOperation):
 
 
 def _note_changes(call: Call, manager: str, stored: ServerObject, written: ServerObject) -> bool:
-    """Whether what `manager` owns has changed: a value there, or which fields those are."""
+    """Return whether the apply changed a value that `manager` owns, or which fields it owns.
+
+    Changed values are also recorded, to notice a fight.
+    """
 
     def is_ours(operation: Json) -> bool:
-        # A field that the manifest has dropped was ours before. A zero value is ours, but absent.
+        # Look up the owner in both versions: a field that the manifest dropped was ours only
+        # before, and a zero value is ours though it is absent.
         item = stored.json if operation["op"] == "remove" else written.json
         path = steps(operation["path"])
         return any(manager in owners_of(item, path, as_of=one.json) for one in (stored, written))

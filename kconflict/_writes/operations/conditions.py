@@ -19,7 +19,7 @@ from kconflict._writes.editor import EditMethod, Editor
 from kconflict._writes.result import Outcome
 
 _GENERATION = "observedGeneration"
-_TRUSTED_FOR = 600  # Seconds. An upgrade can bring the field.
+_TRUSTED_FOR = 600  # Seconds for which a dropped field is remembered. An upgrade can add it.
 
 # When a resource last dropped the field, by server, API version and plural.
 _dropped_at = BoundedMap[tuple[str, str, str], float](1000)
@@ -73,19 +73,23 @@ class _SetCondition(EditMethod):
             if not is_ignored or await discovery.lacks_status(call.requester, call.address):
                 return result
         editor.subresource = "status" if is_inline else ""
-        _forget(call.address)  # The server dropped the whole status, not just the generation.
+        # It was the whole status that the server dropped, not the generation.
+        _forget(call.address)
         self._switched_in = call.retries.attempts
         return StartOver()
 
 
 def _with_condition(condition: Json, item: Json, address: Address) -> Json:
-    """As apimachinery's SetStatusCondition, except that news of an older generation is ignored."""
+    """Return `item` with `condition` set, as apimachinery's SetStatusCondition would.
+
+    Unlike that, ignore a condition whose generation is older than the stored one's.
+    """
     conditions = list(_conditions_in(item))
     types = [one.get("type") for one in conditions]
     at = types.index(condition["type"]) if condition["type"] in types else len(conditions)
     old = conditions[at] if at < len(conditions) else {}
     generation, known = condition.get(_GENERATION), old.get(_GENERATION) or 0
-    # A field that would be dropped is not worth a write. It goes along with any other, though.
+    # Do not write for the generation alone if the server is known to drop it.
     is_kept = known or time.monotonic() - _dropped_at.get(_key(address), -math.inf) > _TRUSTED_FOR
     compared = ("status", "reason", "message", *([_GENERATION] if is_kept else []))
     # The server leaves out an empty reason or message.
@@ -100,9 +104,9 @@ def _with_condition(condition: Json, item: Json, address: Address) -> Json:
 
 
 def _learn(address: Address, change: Change, written: Json) -> tuple[Change, list[str]]:
-    """Note if the server has dropped a generation. Returns `change` without it, and its paths.
+    """Record whether the server dropped a condition's observedGeneration. This is an `Excuse`.
 
-    The first time that a custom resource drops it, it is left in, as its CRD can be mended.
+    The first time that a custom resource drops it, it is not excused, as the user can mend the CRD.
     """
     kept = {one.get("type"): one.get(_GENERATION) for one in _conditions_in(written)}
     conditions, paths = list(_conditions_in(change.after)), []
@@ -110,7 +114,7 @@ def _learn(address: Address, change: Change, written: Json) -> tuple[Change, lis
         if one.get(_GENERATION) is not None and kept.get(one.get("type"), 0) is None:
             conditions[at] = _without_generation(one)
             paths.append(f"status.conditions[{at}].{_GENERATION}")
-            if one[_GENERATION]:  # A zero is left out also where the field exists.
+            if one[_GENERATION]:  # A zero proves nothing, as the server omits it anyway.
                 is_news = _key(address) not in _dropped_at
                 _dropped_at.put(_key(address), time.monotonic())
                 if is_news and not address.is_built_in:

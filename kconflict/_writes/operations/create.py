@@ -23,12 +23,12 @@ from kconflict._writes.result import Outcome
 
 
 class CreatingOperation(Operation):
-    """Such an operation works whether or not the object exists. It waits for a terminating one."""
+    """An operation that works whether or not the object exists. It waits for a terminating one."""
 
     async def attempt(self) -> AttemptResult:
         call = self.call
         await self.prepare()
-        if call.given_uid is not None:  # No create can bring that uid back.
+        if call.given_uid is not None:  # Never create, as a new object would have another uid.
             return await self.if_present(await call.read())
         call.unpin()
         try:
@@ -36,7 +36,8 @@ class CreatingOperation(Operation):
         except Gone:
             stored = None
         if stored is not None and stored.is_terminating:
-            call.ticket.leave()  # It may be this process that has to remove the finalizer.
+            # Give up the turn, as this process may have to remove the finalizer.
+            call.ticket.leave()
             held = f", and is held by {' and '.join(stored.holds)}" if stored.holds else ""
             return RetryNeeded(None, f"it is being deleted{held}")
         try:
@@ -46,7 +47,7 @@ class CreatingOperation(Operation):
 
     @abstractmethod
     async def prepare(self) -> None:
-        """Check the manifest first, or a bad one would wait for the day that it is needed."""
+        """Check the manifest before the read, so that a bad one fails even if the object exists."""
 
     @abstractmethod
     async def if_absent(self) -> AttemptResult: ...
@@ -56,7 +57,7 @@ class CreatingOperation(Operation):
 
 
 class CreateIfAbsent(CreatingOperation):
-    """This creates the object from a manifest, and leaves one that exists alone."""
+    """Creates the object from a manifest, and leaves one that exists alone."""
 
     name = "create_if_absent"
 
@@ -74,7 +75,7 @@ class CreateIfAbsent(CreatingOperation):
 
 
 class CreateOrUpdate(CreatingOperation):
-    """This edits the object, or else edits `initial` and creates that."""
+    """Edits the object if it exists, or else edits `initial` and creates that."""
 
     name = "create_or_update"
 
@@ -97,22 +98,23 @@ class CreateOrUpdate(CreatingOperation):
 
 
 async def complete(call: Call, manifest: object) -> Json:
-    """The body to create or apply, for the user's `manifest`."""
+    """Return the body to create or apply, given the user's `manifest`."""
     body = as_meant({}, _manifest_for(call.address, "manifest", manifest), call.address)
-    # kopf.adopt leaves `labels: {}`. Applied, that gives a custom object a new version each time.
+    # Drop empty values. kopf.adopt leaves `labels: {}`, and applying that gives a custom object a
+    # new version each time.
     body["metadata"] = {key: value for key, value in body["metadata"].items() if value}
-    # The official client's calls for custom objects know only the plural.
+    # Look up the kind if the ref knows only the plural, as with the calls for custom objects.
     if "kind" not in body and (kind := await discovery.kind_of(call.requester, call.address)):
         body["kind"] = kind
     return body
 
 
 async def conclude_create(call: Call, body: Json, done: Exchange) -> AttemptResult:
-    """What the answer to a write of an absent object comes to."""
+    """Turn the answer to a create into a result. Raise for a refusal that no rival caused."""
     if done.meaning is Meaning.READ_AGAIN or await _rival_has_created(call, done):
         return RetryNeeded(done.error())
     stored = call.object_in(done)
-    # The built-in kinds replace the status with a first one of their own. Only a Node keeps it.
+    # Warn of an ignored status. On a create, every built-in kind but Node resets it.
     status = body.get("status")
     is_reset = call.address.is_built_in and call.address.resource != "nodes"
     is_ignored = is_reset and not ignored.is_blank(status) and done.body.get("status") != status
@@ -122,7 +124,11 @@ async def conclude_create(call: Call, body: Json, done: Exchange) -> AttemptResu
 
 
 async def _rival_has_created(call: Call, done: Exchange) -> bool:
-    """Quotas, webhooks and allocators refuse a second object before its name is looked up."""
+    """Return whether a create was refused because a rival has created the object meanwhile.
+
+    That need not be an AlreadyExists: quotas, webhooks and allocators run before the name is
+    checked.
+    """
     if done.meaning not in (Meaning.REFUSED, Meaning.READ_AND_COMPARE):
         return False
 
@@ -131,7 +137,7 @@ async def _rival_has_created(call: Call, done: Exchange) -> bool:
             await call.requester.read(call.address, call.address.path())
         ).meaning is Meaning.DONE
 
-    with suppress(Exception):  # The refusal is the error to raise.
+    with suppress(Exception):  # If the read fails too, report the original refusal.
         if await exists():
             return True
         # A rival's object is charged to the quota a moment before it is stored.
@@ -149,6 +155,7 @@ async def _create(call: Call, body: Json) -> AttemptResult:
 
 
 def _template(call: Call, initial: object) -> ServerObject:
+    """Return `initial` as an object that `mutate` can be run on."""
     content = go_json(_manifest_for(call.address, "initial", initial))
     try:
         call.client.decode(content)
@@ -156,7 +163,7 @@ def _template(call: Call, initial: object) -> ServerObject:
         problem = complaint(error)
     else:
         return ServerObject(content, json.loads(content))
-    # Out here, so that it has no context: the client's own text quotes values.
+    # Raise outside the `except` block, as the client's own error quotes values.
     raise BadEdit(
         f"initial does not fit the client's model, so mutate cannot be given it: {problem} "
         "Nothing was written."
@@ -164,13 +171,14 @@ def _template(call: Call, initial: object) -> ServerObject:
 
 
 def _manifest_for(address: Address, name: str, manifest: object) -> Json:
-    """A copy of the argument `name` that is ready to be created as `address`."""
+    """Return a copy of `manifest` that can be created at `address`. `name` is used in errors."""
     if as_mapping(manifest) is None:
         raise TypeError(
             f"{name} must be a manifest, as a dict or a model, not {type(manifest).__name__}."
         )
     body = to_json(manifest)
-    if own_type := library_of(manifest).type_of(manifest):  # A model need not say what it is.
+    # A model's class may know them where its fields are unset.
+    if own_type := library_of(manifest).type_of(manifest):
         body["apiVersion"], body["kind"] = own_type
     metadata = body["metadata"] = body.get("metadata") or {}
     for part, key, own in (
@@ -182,7 +190,7 @@ def _manifest_for(address: Address, name: str, manifest: object) -> Json:
         if own is not None and (part.get(key) or own) != own:
             raise BadEdit(f"{name} has another {key} than {address}. Correct it, or leave it out.")
         part[key] = own or part.get(key)
-    if address.namespace is None:  # kopf.adopt gives a namespace to anything.
+    if address.namespace is None:  # kopf.adopt sets one even on a cluster-scoped object.
         del metadata["namespace"]
     if body["kind"] is None:
         del body["kind"]

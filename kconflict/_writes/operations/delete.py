@@ -1,4 +1,4 @@
-"""Delete the very version that was read."""
+"""Delete an object, but only in the version that was read."""
 
 from kconflict import _checks
 from kconflict._json.encode import Json
@@ -12,7 +12,7 @@ _POLICIES = ("Background", "Foreground", "Orphan")
 
 
 class Delete(Operation):
-    """This deletes the object, on condition that it is still as it was read."""
+    """Deletes the object, on condition that it is still as it was read."""
 
     name = "delete"
     gone_is_fine = True

@@ -21,7 +21,7 @@ def set_finalizer(finalizer: str, *, present: bool) -> EditMethod:
 
 
 def _refuse_finalizer_in_spec(finalizer: str, namespace: ServerObject, address: Address) -> None:
-    """A Namespace has a second list of finalizers, which only /finalize writes."""
+    """Raise if the finalizer is in a Namespace's second list, which only /finalize can write."""
     is_in_spec = finalizer in (namespace.json.get("spec", {}).get("finalizers") or ())
     if is_in_spec and finalizer not in (namespace.metadata.get("finalizers") or ()):
         raise BadEdit(

@@ -10,7 +10,7 @@ from kconflict import _checks
 from kconflict._json.encode import Json
 from kconflict._writes.rivals import selects
 
-_STATUS = "f:status"  # Where it has no subresource, a plain write owns it too.
+_STATUS = "f:status"  # A plain write owns the status too, if it has no subresource.
 
 
 def parse_managers(take_over: object) -> frozenset[str]:
@@ -88,12 +88,16 @@ def _is(entry: Json, managers: Collection[str], operation: str) -> bool:
 
 
 def _without_maps_around(theirs: Json, ours: Json) -> Json:
-    """To own a map is to remove it with all of its keys, also those of other managers."""
+    """Return the fields `ours`, without ownership of any map in which `theirs` has keys.
+
+    The server removes an owned map with all of its keys, including those of other managers.
+    """
     kept = dict(ours)
     for key in ours.keys() & theirs.keys():
         if key != "." and (theirs[key].keys() - {"."}):
             kept[key] = _without_maps_around(theirs[key], ours[key])
-            if key.startswith("f:"):  # An element of a list is not whole without our part.
+            # Keep owning a list's element, which may be invalid without our fields.
+            if key.startswith("f:"):
                 kept[key].pop(".", None)
                 if not kept[key]:
                     del kept[key]
@@ -101,7 +105,10 @@ def _without_maps_around(theirs: Json, ours: Json) -> Json:
 
 
 def _union(one: Json, other: Json) -> Json:
-    """In a set of fields, `{}` is a field that is owned. Beside its children, "." says so."""
+    """Merge two sets of managed fields.
+
+    An owned field is `{}` if it has no children. If it has some, the key "." marks it as owned.
+    """
     if bool(one) != bool(other):
         return {".": {}, **one, **other}
     shared = {key: _union(one[key], other[key]) for key in one.keys() & other.keys()}
