@@ -25,9 +25,9 @@ from tests.support.objects import (
     increment,
     write_stale,
 )
+from tests.support.rbac import let_nobody_edit
 from tests.support.relay import Relay
 from tests.support.rest import MERGE
-from tests.writes.rbac import let_nobody_edit
 
 log = logging.getLogger("operator")
 

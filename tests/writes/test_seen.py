@@ -1,4 +1,4 @@
-"""A write that starts from an object in hand. test_unknown_fields.py has the typed models."""
+"""A write that starts from an object in hand. tests/json_ has the typed models."""
 
 import copy
 

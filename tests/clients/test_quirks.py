@@ -21,8 +21,8 @@ from tests.support.clients import put, scale_up
 from tests.support.helpers import api_client, write_kubeconfig
 from tests.support.objects import SECRET, WIDGET, increment
 from tests.support.private import requester
+from tests.support.rbac import let_nobody_edit
 from tests.support.relay import Canned, busy
-from tests.writes.rbac import let_nobody_edit
 
 PASSWORD = "aHVudGVyMi1odW50ZXIy"
 
