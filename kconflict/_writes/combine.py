@@ -56,7 +56,7 @@ class CombiningEditor(Editor):
     async def edit_once(self) -> AttemptResult:
         if self.slot and self.slot.is_open:
             return await self._edit_as_a_member(self.slot)
-        # Its slot was closed a moment ago, so it must wait again.
+        # The slot was closed a moment ago, so wait again.
         if not self.call.ticket.is_first:
             return StartOver()
         return await super().edit_once()

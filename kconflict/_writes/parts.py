@@ -92,7 +92,7 @@ class Parts:
 
     def _is_whole(self, returned: object, fields: Mapping[str, Any], before: Json) -> bool:
         metadata = as_mapping(fields.get("metadata")) or {}
-        # It has no uid before it is created.
+        # An object has no uid before it is created.
         key = "uid" if "uid" in before["metadata"] else "name"
         # A dict that was made from a model must use JSON's names, as `to_dict()` may not.
         is_in_form = isinstance(returned, type(self._given)) or "apiVersion" in fields

@@ -28,6 +28,6 @@ class WriteResult(Generic[T_co]):
         attempts: How many it took; 1 if there was no conflict.
     """
 
-    object: T_co = field(repr=False)  # It may be a Secret, and results get logged.
+    object: T_co = field(repr=False)  # Results get logged, and it may be a Secret.
     outcome: Outcome
     attempts: int

@@ -28,7 +28,8 @@ def test_mutate_gets_the_type_that_was_given(client, web):
         (types.MappingProxyType(web.get()), dict),
     ):
         seen, ref = [], client.of(given)
-        result = ref.update(lambda obj, seen=seen: seen.append(obj) or scale_up(obj))
+        ref.update(seen.append)
+        result = ref.update(scale_up)
         assert type(seen[0]) is type(result.object) is type(ref.get()) is expected
     assert web.replicas == 5
 
@@ -160,7 +161,7 @@ def test_every_model_that_the_server_stores_knows_its_type(package, rest):
         (version, resource["kind"])
         for version in versions
         if "example.com" not in version
-        for resource in rest.get(f"/api{'s' * ('/' in version)}/{version}")["resources"]
+        for resource in rest.get("/api/v1" if version == "v1" else f"/apis/{version}")["resources"]
         if "get" in resource["verbs"] and "/" not in resource["name"]
     }
     kinds, found = {kind for _, kind in served}, set()

@@ -78,7 +78,10 @@ def test_403_does_not_close_the_session_of_kr8s(thing, rest, plane):
         api = await kr8s.asyncio.api(kubeconfig=plane.kubeconfig_nobody)
         await api.version()
         session = api._session
-        edit = lambda obj: obj.update(spec={"replicas": 2}, status={"a": 1})  # noqa: E731
+
+        def edit(obj):
+            return obj.update(spec={"replicas": 2}, status={"a": 1})
+
         await asyncio.gather(*(AsyncObjectRef.of(one.get(), api).update(edit) for one in widgets))
         assert api._session is session
 
@@ -89,7 +92,7 @@ def test_403_does_not_close_the_session_of_kr8s(thing, rest, plane):
 def test_kr8s_logs_in_again_after_a_401(counter, relay, tmp_path):
     kubeconfig = write_kubeconfig(tmp_path / "kubeconfig", relay.url, relay.plane.token)
     ref = ObjectRef.of(counter.get(), kr8s.api(kubeconfig=kubeconfig))
-    for _ in "ab":
+    for _ in range(2):
         relay.once("PATCH", Canned(401))
     assert ref.add_finalizer("example.com/a").outcome == "updated"
 
@@ -104,13 +107,26 @@ def test_read_that_hangs_is_tried_again(client, web, relay, monkeypatch):
     assert ([result.attempts for result in results], web.replicas) == ([1] * 3, 4)
 
 
+def record_timeouts(ref, monkeypatch):
+    """Return a list that gets the timeout of each request that `ref` sends."""
+    timeouts, send = [], ref._client.adapter.send
+
+    def recording(request):
+        timeouts.append(request.timeout)
+        return send(request)
+
+    monkeypatch.setattr(ref._client.adapter, "send", recording)
+    return timeouts
+
+
 def test_write_that_starts_late_gets_the_whole_timeout(counter, relayed, clock, monkeypatch):
-    ref, timeouts = relayed(counter), []
-    send = ref._client.adapter.send
-    monkeypatch.setattr(
-        ref._client.adapter, "send", lambda r: timeouts.append(r.timeout) or send(r)
-    )
-    ref.update(lambda obj: clock.sleep(3.9) or increment(obj), timeout=4)
+    def slow(obj):
+        clock.sleep(3.9)
+        increment(obj)
+
+    ref = relayed(counter)
+    timeouts = record_timeouts(ref, monkeypatch)
+    ref.update(slow, timeout=4)
     assert timeouts[-1] == 4
 
 
@@ -132,11 +148,8 @@ def with_timeout(package, kubeconfig, timeout):
 def test_only_a_timeout_that_the_user_set_cuts_a_write_short(
     counter, relay, monkeypatch, package, own, expected
 ):
-    ref, timeouts = ObjectRef.of(counter.get(), with_timeout(package, relay.kubeconfig, own)), []
-    send = ref._client.adapter.send
-    monkeypatch.setattr(
-        ref._client.adapter, "send", lambda r: timeouts.append(r.timeout) or send(r)
-    )
+    ref = ObjectRef.of(counter.get(), with_timeout(package, relay.kubeconfig, own))
+    timeouts = record_timeouts(ref, monkeypatch)
     assert ref.add_finalizer("example.com/a", timeout=60).outcome == "updated"
     assert timeouts[-1] == expected
 

@@ -155,7 +155,10 @@ def test_denial_that_our_index_on_a_rivals_list_caused(thing, plane, rest, dict_
         next(one for one in obj["spec"]["free"]["items"] if one["name"] == "ours")["mark"] = True
 
     with webhook(plane, rest, widget.namespace, denial):
-        insert = lambda: widget.merge({"spec": {"free": {"items": [{"name": "theirs"}, *items]}}})  # noqa: E731
+
+        def insert():
+            return widget.merge({"spec": {"free": {"items": [{"name": "theirs"}, *items]}}})
+
         assert dict_ref(widget).update(after(insert, mark_ours)).attempts == 2
     assert widget.get()["spec"]["free"]["items"] == [
         {"name": "theirs"},
@@ -167,7 +170,10 @@ def test_real_denial_on_a_busy_object_is_not_retried_until_the_timeout(
     thing, plane, rest, dict_ref
 ):
     widget = thing(WIDGET).create()
-    too_many = lambda item: {"code": 403} if item["spec"]["replicas"] > 1 else None  # noqa: E731
+
+    def too_many(item):
+        return {"code": 403} if item["spec"]["replicas"] > 1 else None
+
     with (
         webhook(plane, rest, widget.namespace, too_many),
         pytest.raises(Exception, match="denied") as raised,

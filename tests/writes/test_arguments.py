@@ -157,7 +157,7 @@ def test_returned_part_that_looks_like_a_manifest_is_ignored(ref):
     def mutate(obj):
         return obj["spec"].setdefault("template", {"metadata": {}, "spec": {}})
 
-    assert [ref.update(mutate).outcome for _ in "ab"] == ["updated", "unchanged"]
+    assert [ref.update(mutate).outcome for _ in range(2)] == ["updated", "unchanged"]
 
 
 def test_part_that_was_popped_is_ignored(ref, widget):

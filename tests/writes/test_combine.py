@@ -93,7 +93,7 @@ def test_each_edit_runs_in_its_callers_thread_and_context_in_order(ref, counter)
             combine=True,
         )
 
-    together(ref, *(lambda own=own: write(own) for own in "abcd"))
+    together(ref, *(lambda own=own: write(own) for own in ("a", "b", "c", "d")))
     assert counter.get()["data"]["log"] == "abcd"
 
 
@@ -109,8 +109,13 @@ def test_bad_edit_fails_alone_and_leaves_no_trace(ref, counter):
 
 
 def test_outcomes_where_edits_overwrite_undo_or_are_dropped(ref, counter):
-    set_to = lambda value: lambda obj: put(obj, "data.count", value)  # noqa: E731
-    dropped = lambda obj: put(obj, "typo", 1)  # noqa: E731
+
+    def set_to(value):
+        return lambda obj: put(obj, "data.count", value)
+
+    def dropped(obj):
+        return put(obj, "typo", 1)
+
     version = counter.metadata["resourceVersion"]
     assert outcomes(combined(ref, set_to("1"), set_to("0"))) == ["updated"] * 2
     assert counter.metadata["resourceVersion"] != version
@@ -293,7 +298,9 @@ def test_cancelling_one_during_the_send_does_not_cut_off_the_others(relay, count
 
         relay.once("PATCH", lambda: asyncio.run_coroutine_threadsafe(cancel(), loop).result())
         async with async_ref(relay, counter) as ref:
-            tasks = [asyncio.create_task(ref.update(append(m), combine=True)) for m in "abc"]
+            tasks = [
+                asyncio.create_task(ref.update(append(m), combine=True)) for m in ("a", "b", "c")
+            ]
             return (await tasks[2]).object["data"]["log"]
 
     assert (asyncio.run(main()), len(relay.writes)) == ("abc", 1)
@@ -447,7 +454,7 @@ def test_outcomes_are_those_of_separate_writes(thing, dict_ref, names):
         obj["spec"]["paused"] = True
         first_container(obj).update(args=["a", "a"], resources={"limits": {"cpu": "1"}})
 
-    apart, as_one = (dict_ref(thing(DEPLOYMENT, name).create()) for name in "ab")
+    apart, as_one = (dict_ref(thing(DEPLOYMENT, name).create()) for name in ("a", "b"))
     apart.update(prepare)
     as_one.update(prepare)
     edits = [EDITS_OF_A_DEPLOYMENT[name] for name in names]

@@ -76,7 +76,9 @@ def test_edits_that_the_server_would_ignore_are_refused(client, web, relay):
 def test_create_or_update(client, thing):
     item = thing(client.kind)
     initial = item.kind.manifest(item.name)
-    outcomes = [client.ref(item).create_or_update(scale_up, initial=initial).outcome for _ in "ab"]
+    outcomes = [
+        client.ref(item).create_or_update(scale_up, initial=initial).outcome for _ in range(2)
+    ]
     assert (outcomes, item.replicas) == (["created", "updated"], 3)
     assert initial == item.kind.manifest(item.name)
 
@@ -134,13 +136,16 @@ def test_delete_spares_a_recreated_object(client, web, relay):
 def test_finalizer_from_adding_to_deletion(client, web, relay):
     ref = client.ref(web)
     relay.once("PATCH", lambda: web.merge({"metadata": {"finalizers": ["example.com/other"]}}))
-    assert [ref.add_finalizer(HOLD).outcome for _ in "ab"] == ["updated", "unchanged"]
+    assert [ref.add_finalizer(HOLD).outcome for _ in range(2)] == ["updated", "unchanged"]
     assert web.metadata["finalizers"] == ["example.com/other", HOLD]
-    assert [ref.delete().outcome for _ in "ab"] == ["deleting", "deleting"]
+    assert [ref.delete().outcome for _ in range(2)] == ["deleting", "deleting"]
     with raises_http(422, client):
         ref.add_finalizer("example.com/late")
-    assert [ref.remove_finalizer(HOLD).outcome for _ in "ab"] == ["updated", "unchanged"]
-    assert [ref.remove_finalizer("example.com/other").outcome for _ in "ab"] == ["updated", "gone"]
+    assert [ref.remove_finalizer(HOLD).outcome for _ in range(2)] == ["updated", "unchanged"]
+    assert [ref.remove_finalizer("example.com/other").outcome for _ in range(2)] == [
+        "updated",
+        "gone",
+    ]
     assert ref.delete().outcome == "gone"
 
 

@@ -26,7 +26,7 @@ def test_none_removes_a_label_or_an_annotation(client, web):
             if dig(obj, f"metadata.{part}"):
                 put(obj, f"metadata.{part}.a", None)
 
-    assert [client.ref(web).update(remove).outcome for _ in "ab"] == ["updated", "unchanged"]
+    assert [client.ref(web).update(remove).outcome for _ in range(2)] == ["updated", "unchanged"]
     assert (web.metadata["labels"], web.metadata.get("annotations")) == ({"b": "2"}, None)
 
 
@@ -45,7 +45,10 @@ def test_none_inside_a_list_and_in_a_create(thing, dict_ref):
         "limits": {"cpu": "1", "memory": "1Gi"}
     }
     dict_ref(web).create_if_absent(manifest)
-    containers = lambda obj: obj["spec"]["template"]["spec"]["containers"]  # noqa: E731
+
+    def containers(obj):
+        return obj["spec"]["template"]["spec"]["containers"]
+
     dict_ref(web).update(lambda obj: containers(obj)[0]["resources"]["limits"].update(cpu=None))
     assert containers(web.get())[0]["resources"] == {"limits": {"memory": "1Gi"}} != limits
     assert web.metadata["labels"] == {"b": "1"}
@@ -57,7 +60,10 @@ def test_string_data_that_is_stored_already_is_no_write(thing, dict_ref, relay):
     def set_password(obj):
         obj["stringData"] = {"password": "é", "old": None}
 
-    assert [dict_ref(secret).update(set_password).outcome for _ in "ab"] == ["updated", "unchanged"]
+    assert [dict_ref(secret).update(set_password).outcome for _ in range(2)] == [
+        "updated",
+        "unchanged",
+    ]
     assert secret.get()["data"] == {"password": base64.b64encode("é".encode()).decode()}
     assert len(relay.writes) == 1
 

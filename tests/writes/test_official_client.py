@@ -62,7 +62,10 @@ def test_eight_threads_count_to_200_and_only_real_failures_log(
 
     def worker(_):
         for _ in range(25):
-            with_ref = lambda: ref_to(counter).update(increment)  # noqa: E731
+
+            def with_ref():
+                return ref_to(counter).update(increment)
+
             logging_errors(with_ref if way == "ref" else read_and_replace(core, counter))
 
     with ThreadPoolExecutor(8) as pool:
@@ -217,7 +220,9 @@ def test_lease_time_without_microseconds(thing, api):
     lease = thing(LEASE).create({"spec": {"holderIdentity": "a"}})
     ref = ObjectRef(k8s.CoordinationV1Api(api).read_namespaced_lease, lease.name, lease.namespace)
     noon = datetime.datetime(2030, 1, 1, 12, tzinfo=datetime.UTC)
-    outcomes = [ref.update(lambda obj: setattr(obj.spec, "renew_time", noon)).outcome for _ in "ab"]
+    outcomes = [
+        ref.update(lambda obj: setattr(obj.spec, "renew_time", noon)).outcome for _ in range(2)
+    ]
     assert outcomes == ["updated", "unchanged"]
 
 

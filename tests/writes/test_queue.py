@@ -25,7 +25,7 @@ from tests.writes.turns import held, queued, until_queued
 @pytest.fixture
 def ref(fake):
     """Makes a new ref, on a new client, each time."""
-    for name in "ab":
+    for name in ("a", "b"):
         Thing(Rest(fake.url), CONFIG_MAP, "default", name).create({"data": {"log": ""}})
     yield lambda name="a": ObjectRef(
         k8s.CoreV1Api(fake.api_client()).read_namespaced_config_map, name, "default"
@@ -89,7 +89,7 @@ def test_nested_writes_in_opposite_order_do_not_deadlock(ref):
 
     with ThreadPoolExecutor() as pool:
         assert [result.outcome for result in pool.map(nested, "ab", "ba")] == ["unchanged"] * 2
-    assert [ref(name).get().data["log"] for name in "ab"] == ["b", "a"]
+    assert [ref(name).get().data["log"] for name in ("a", "b")] == ["b", "a"]
 
 
 @pytest.mark.parametrize("cancelled", [0, 1])
@@ -161,7 +161,11 @@ def test_writers_of_an_event_loop_that_has_ended_are_passed_over(ref, fake, end)
     async def main():
         async with async_ref(fake) as a:
             inside = asyncio.Event()
-            hang = lambda obj: inside.set() or asyncio.Event().wait()  # noqa: E731
+
+            async def hang(obj):
+                inside.set()
+                await asyncio.Event().wait()
+
             tasks = [asyncio.create_task(a.update(mutate)) for mutate in (hang, append("lost"))]
             await inside.wait()
             return tasks

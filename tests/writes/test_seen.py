@@ -53,7 +53,10 @@ def test_stale_seen_is_a_conflict_and_its_uid_is_pinned(client, web):
 def test_verdict_without_a_write_is_confirmed_by_a_read(thing, dict_ref, relay):
     widget = thing(WIDGET).create()
     ref, seen = dict_ref(widget), widget.get()
-    set_one = lambda obj: put(obj, "spec.replicas", 1)  # noqa: E731
+
+    def set_one(obj):
+        return put(obj, "spec.replicas", 1)
+
     ref.get()
     methods(relay)
     assert (ref.update(set_one, seen=seen).outcome, methods(relay)) == ("unchanged", ["GET"])

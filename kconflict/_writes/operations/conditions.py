@@ -73,7 +73,7 @@ class _SetCondition(EditMethod):
             if not is_ignored or await discovery.lacks_status(call.requester, call.address):
                 return result
         editor.subresource = "status" if is_inline else ""
-        # It was the whole status that the server dropped, not the generation.
+        # The server dropped the whole status, so nothing is known about the generation.
         _forget(call.address)
         self._switched_in = call.retries.attempts
         return StartOver()

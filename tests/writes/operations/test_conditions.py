@@ -24,7 +24,7 @@ def test_every_client_keeps_a_rivals_condition(client, web, rest, relay):
     theirs = {"status": {"conditions": [{"type": "Other", "status": "True"}]}}
     ref = client.ref(web)
     relay.once("PATCH", lambda: rest.merge(f"{web.path}/status", theirs))
-    results = [ref.set_condition("Ready", True, reason="Up") for _ in "ab"]
+    results = [ref.set_condition("Ready", True, reason="Up") for _ in range(2)]
     assert [(r.outcome, r.attempts) for r in results] == [("updated", 2), ("unchanged", 1)]
     assert {name: one["status"] for name, one in conditions(web).items()} == {
         "Other": "True",
@@ -142,7 +142,10 @@ def test_rights_to_the_status_are_needed_only_where_there_is_a_subresource(thing
     rest.create(f"{rbac}/clusterrolebindings", name | to)
     eventually(lambda: Rest(plane.url, plane.token_nobody, plane.ca).exists(gizmo.path))
     nobody = api_client(plane.kubeconfig_nobody)
-    report = lambda obj: obj.update(status={"ready": True})  # noqa: E731
+
+    def report(obj):
+        return obj.update(status={"ready": True})
+
     with pytest.raises(KConflictError, match=r"no status subresource.*with update\(\)"):
         ObjectRef.of(gizmo.get(), nobody).update_status(report)
     with pytest.raises(Exception, match="widgets/status"):

@@ -22,7 +22,7 @@ def bare(item):
 def test_apply_creates_updates_and_repeats(client, thing, logged):
     item = thing(client.kind)
     ref, manifest = client.ref(item), bare(item)
-    outcomes = [ref.apply(manifest, field_manager="mine").outcome for _ in "ab"]
+    outcomes = [ref.apply(manifest, field_manager="mine").outcome for _ in range(2)]
     assert manifest == bare(item)
     manifest["spec"]["replicas"] = 3
     result = ref.apply(manifest, field_manager="mine")
@@ -52,7 +52,10 @@ def test_models_and_adopted_manifests(client, thing):
         manifest = item.kind.manifest(name)
         kopf.adopt(manifest, owner=owner)
         model = client.model(copy.deepcopy(manifest))
-        assert [write(client.of(model), model).outcome for _ in "ab"] == ["created", "unchanged"]
+        assert [write(client.of(model), model).outcome for _ in range(2)] == [
+            "created",
+            "unchanged",
+        ]
         assert item.metadata["ownerReferences"][0]["uid"] == owner.meta.uid
         assert dig(model, "metadata.uid") is None
 
