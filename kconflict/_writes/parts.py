@@ -1,7 +1,7 @@
 """Refuse an edit that `mutate` made outside the object, where it would be lost.
 
 Such an edit is either returned, as `obj["spec"] | {...}` is, or made to a value that the client had
-already copied into the object. Both are told by identity: a copy of a part is not a part.
+already copied into the object.
 """
 
 import inspect
@@ -11,7 +11,8 @@ from typing import Any, Self
 
 from kconflict._clients import loans
 from kconflict._clients.registry import as_mapping, json_names
-from kconflict._json.encode import Json
+from kconflict._json.diff import same
+from kconflict._json.encode import Json, to_json
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
@@ -80,7 +81,7 @@ class Parts:
         fields = as_mapping(returned)
         if fields is not None and self._is_whole(returned, fields, before):
             return returned
-        if _is_empty_or_scalar(returned, fields) or self._is_part(returned):
+        if _is_empty_or_scalar(returned, fields) or self._is_part(returned, before):
             return self._given
         is_manifest = fields is not None and ("metadata" in fields or "spec" in fields)
         raise TypeError(
@@ -98,11 +99,32 @@ class Parts:
         is_in_form = isinstance(returned, type(self._given)) or "apiVersion" in fields
         return is_in_form and metadata.get(key) == before["metadata"].get(key)
 
-    def _is_part(self, value: object) -> bool:
+    def _is_part(self, value: object, before: Json) -> bool:
+        """Return whether `value` is in the object, or equals a part that it has or had."""
         held = _parts_of(self._given)
-        return id(value) in held or any(
+        if id(value) in held or any(
             part is value and id(copy) in held for part, _, copy in self._copied
-        )
+        ):
+            return True
+        try:
+            wanted = to_json(value)
+        except (TypeError, ValueError):
+            return False
+        return _has_equal(before, wanted) or _has_equal(to_json(self._given), wanted)
+
+
+def _has_equal(whole: Any, wanted: Any, *, is_top: bool = True) -> bool:
+    """Return whether `wanted` equals `whole` or a part of it.
+
+    Selectors and the metadata of templates are passed over. New labels for the object itself often
+    equal them, and would be lost.
+    """
+    if same(whole, wanted):
+        return True
+    if isinstance(whole, dict):
+        passed_over = ("selector",) if is_top else ("selector", "metadata")
+        whole = [member for key, member in whole.items() if key not in passed_over]
+    return isinstance(whole, list) and any(_has_equal(one, wanted, is_top=False) for one in whole)
 
 
 def _parts_of(value: Any) -> dict[int, Any]:

@@ -177,8 +177,8 @@ def summarised(obj):
     "mutate",
     [
         summarised,
-        lambda obj: {"replicas": 2},
-        lambda obj: obj["spec"] | {"replicas": 2},
+        lambda obj: {"replicas": 5},
+        lambda obj: obj["spec"] | {"replicas": 5},
         lambda obj: obj["spec"].get("list", []) + [1],  # noqa: RUF005
         lambda obj: [obj["spec"].pop(key, None) for key in ("a", "b")],
         lambda obj: {"unserialisable": object()},

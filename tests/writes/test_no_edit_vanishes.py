@@ -197,7 +197,7 @@ def test_returned_part_is_ignored_in_every_client(client, web):
     assert outcomes == ["updated", "unchanged", "unchanged", "updated"]
 
 
-def test_returned_copy_is_written_and_a_copy_of_a_part_refused(client, web):
+def test_returned_copy_of_the_whole_is_written_and_a_copy_of_a_part_ignored(client, web):
     def scaled_copy(obj):
         new = copy.copy(obj) if client.package in ("kr8s", "pykube") else copy.deepcopy(obj)
         scale_up(new)
@@ -205,8 +205,18 @@ def test_returned_copy_is_written_and_a_copy_of_a_part_refused(client, web):
 
     client.ref(web).update(scaled_copy)
     assert web.replicas == 2
-    with pytest.raises(TypeError, match="would be lost"):
-        client.ref(web).update(lambda obj: copy.deepcopy(dig(obj, "spec")))
+    assert client.ref(web).update(lambda o: copy.deepcopy(dig(o, "spec"))).outcome == "unchanged"
+
+
+def test_a_returned_part_gets_the_same_verdict_when_there_is_nothing_to_do(thing, dict_ref):
+    def set_free(obj):
+        wanted = {"phase": "Ready"}
+        if obj["spec"].get("free") != wanted:
+            obj["spec"]["free"] = wanted
+        return wanted
+
+    ref = dict_ref(thing(WIDGET).create())
+    assert [ref.update(set_free).outcome for _ in range(2)] == ["updated", "unchanged"]
 
 
 def edit_dict_after_assigning(obj):
