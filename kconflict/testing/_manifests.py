@@ -8,6 +8,7 @@ from typing import Any
 
 from kconflict._address import Address, api_path, usual_plural
 from kconflict._json.encode import Json, to_json
+from kconflict._json.server_fields import without_server_fields
 from kconflict.testing._documents import documents_in
 from kconflict.testing._http import Backdoor, blamed_fields
 from kconflict.testing._patches import merge
@@ -17,8 +18,6 @@ Manifest = Mapping[str, Any] | str | os.PathLike[str]
 _CRD = "CustomResourceDefinition"
 _STRICT = "?fieldValidation=Strict"  # As kubectl asks, so that a misspelt field is refused.
 _SUFFIXES = (".yaml", ".yml", ".json")
-# An object that was read from a server has these, and they would fit no other.
-_SERVER_SET = ("creationTimestamp", "generation", "managedFields", "resourceVersion", "uid")
 
 
 def read(sources: Iterable[Manifest], call: str) -> list[Json]:
@@ -67,7 +66,7 @@ def _checked(document: Any, source: str) -> Iterator[Json]:
         given.get("name") or given.get("generateName"), str
     ):
         raise ValueError(f"{source} is no manifest: it needs a metadata.name.")
-    yield {**document, "metadata": {k: v for k, v in given.items() if k not in _SERVER_SET}}
+    yield {**document, "metadata": without_server_fields(given)}
 
 
 def locate(backdoor: Backdoor, item: Json, *, serves_any_kind: bool) -> Address:

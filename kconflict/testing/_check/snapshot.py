@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from kconflict._address import Address
 from kconflict._json.diff import steps
 from kconflict._json.encode import Json
+from kconflict._json.server_fields import SERVER_SET
 from kconflict.testing._check import bookkeeping
 from kconflict.testing._http import Backdoor
 from kconflict.testing._kinds import CRDS
@@ -15,16 +16,13 @@ from kconflict.testing._kinds import CRDS
 _LEFT_OUT = (
     "/apiVersion",
     "/kind",
-    "/metadata/creationTimestamp",
-    "/metadata/deletionGracePeriodSeconds",
-    "/metadata/generation",
     "/metadata/managedFields",
     "/metadata/name",
     "/metadata/namespace",
     "/metadata/ownerReferences/*/uid",
-    "/metadata/resourceVersion",
     "/metadata/selfLink",
-    "/metadata/uid",
+    # Whether an object is being deleted is the program's doing.
+    *(f"/metadata/{key}" for key in SERVER_SET if key != "deletionTimestamp"),
     *bookkeeping.IN_THE_STATUS,
 )
 _LONGEST_KEPT_TEXT = 1000

@@ -1,6 +1,5 @@
 """The fake's objects, and the server's rules for versions, uids, finalizers and status."""
 
-import base64
 import datetime
 import uuid
 from collections.abc import Callable
@@ -8,17 +7,10 @@ from collections.abc import Callable
 from kconflict._address import Address
 from kconflict._json.diff import same
 from kconflict._json.encode import Json
+from kconflict._json.server_fields import SERVER_SET, with_string_data_as_data
 from kconflict.testing import _statuses
 from kconflict.testing._fake import resources
 
-_SERVER_OWNED = (
-    "uid",
-    "resourceVersion",
-    "generation",
-    "creationTimestamp",
-    "deletionTimestamp",
-    "deletionGracePeriodSeconds",
-)
 # Typed clients refuse a status that lacks these counts.
 _REQUIRED_COUNTS = {
     "daemonsets": "currentNumberScheduled desiredNumberScheduled numberMisscheduled numberReady",
@@ -106,7 +98,7 @@ class FakeStore:
             raise _statuses.StatusError(500, "", why)
         if at in self:
             raise _statuses.already_exists(at, deleting=_is_deleting(self.get(at)))
-        for key in _SERVER_OWNED:
+        for key in SERVER_SET:
             metadata.pop(key, None)
         metadata.update(uid=str(uuid.uuid4()), creationTimestamp=_now())
         if self.has_status(at) or not at.kind:
@@ -135,9 +127,9 @@ class FakeStore:
             new = _with_status_of(new, {**old, "metadata": dict(old["metadata"])})
         elif self.has_status(at):
             new = _with_status_of(old, new)
-        for key in _SERVER_OWNED:
+        for key in SERVER_SET:
             new["metadata"].pop(key, None)
-        new["metadata"] |= {k: v for k, v in old["metadata"].items() if k in _SERVER_OWNED}
+        new["metadata"] |= {k: v for k, v in old["metadata"].items() if k in SERVER_SET}
         if _is_deleting(old) and not new["metadata"].get("finalizers"):
             del self._objects[_key(at)]
             return new
@@ -222,9 +214,9 @@ def _normalised(at: Address, body: Json, kind: str | None = None) -> Json:
         raise _statuses.bad_request("Object 'Kind' is missing")
     new = {**body, "apiVersion": at.api_version, "kind": kind, "metadata": metadata}
     if at.kind == "Secret":
-        plain = new.pop("stringData", None) or {}
-        encoded = {key: base64.b64encode(text.encode()).decode() for key, text in plain.items()}
-        new["data"] = (new.get("data") or {}) | encoded
+        new = with_string_data_as_data(new)
+        if new.pop("stringData", None):
+            raise _statuses.bad_request("stringData takes only strings")
     if at.kind in ("ConfigMap", "Secret"):
         new = {key: value for key, value in new.items() if value not in (None, {})}
     return new
