@@ -1,7 +1,6 @@
 """Gather the runs of one trial, and say how they differ from what they should have left."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,7 +32,7 @@ class Case:
     reader: ObjectReader
     undisturbed: list[Run]  # The check's own list, which goes on growing.
     disturbed: list[Run]
-    first: Run | None = None  # The rival came first, or the object was there from the start.
+    rival_first: Run | None = None  # The rival came first, or the object was there from the start.
     between: list[Run] = dataclasses.field(default_factory=list)
 
     @property
@@ -53,7 +52,9 @@ class Case:
 
     @property
     def has_raised(self) -> bool:
-        return all(run.error for run in self.disturbed)
+        """Whether the race makes the scenario raise, and not the rival's edit as such."""
+        is_the_edit = self.rival_first and self.rival_first.error
+        return all(run.error for run in self.disturbed) and not is_the_edit
 
     def is_suspect(self) -> bool:
         if not all(run.rival_got_in for run in self.disturbed):
@@ -76,30 +77,42 @@ class Case:
 
     def erases_label(self) -> bool:
         """Tell whether the program removed the rival's label, and did so with no race too."""
-        return self.first is not None and any(
+        return self.rival_first is not None and any(
             field.pointer == ADD_LABEL.pointer
             and ABSENT not in field.of(Role.RIVAL_LAST)
             and field.of(Role.RIVAL_FIRST, Role.DISTURBED)[:2] == [ABSENT, ABSENT]
-            and self._has_edited_object(self.first, moment)
+            and self._has_edited_object(self.rival_first, moment)
             for moment, field in self._fields()
         )
 
     def _created_again(self, run: Run) -> bool:
-        """Tell whether a run has sent a create like the trial's more often than the first run."""
+        """Tell whether a run has sent the trial's create more often than an undisturbed run does.
 
-        def creates(of: Run) -> Counter[ObjectName]:
-            write = self.trial.write
-            return Counter(
-                step.target
-                for step in of.steps
-                if step.key.manner == write.key.manner and step.at.resource == write.at.resource
+        A name that is made up is another in the retry, so then all such creates count.
+        """
+        write = self.trial.write
+
+        def is_the_create(step: Step) -> bool:
+            if self.trial.has_fixed_name:
+                return step.target == write.target
+            return step.at.resource == write.at.resource and (
+                step.has_generated_name == write.has_generated_name
             )
 
-        return bool(creates(run) - creates(self.undisturbed[0]))
+        sent, usual = (
+            sum(step.key.manner == write.key.manner and is_the_create(step) for step in one.steps)
+            for one in (run, self.undisturbed[0])
+        )
+        return sent > usual
 
     def _fields(self) -> Iterator[tuple[int, Field]]:
         """Yield the fields that differ at the end, and then at each wait since the rival came."""
-        runs = [*self.undisturbed, *self.disturbed, *self.between, *filter(None, [self.first])]
+        runs = [
+            *self.undisturbed,
+            *self.disturbed,
+            *self.between,
+            *filter(None, [self.rival_first]),
+        ]
         counts = {len(run.snapshots) for run in runs}
         # Waits can be paired up only if each run has as many.
         waits = counts.pop() - 1 if len(counts) == 1 else 0
@@ -109,12 +122,9 @@ class Case:
                 yield moment, field
 
     def _snapshots(self, moment: int) -> dict[Role, Sequence[Snapshot]]:
-        undisturbed, first = self.undisturbed, [self.first] if self.first else []
-        if self.trial.race is Race.CREATED_FIRST:
-            # Whatever is different when the object is there from the start may be so here too.
-            undisturbed, first = undisturbed + first, []
+        undisturbed, first = self.undisturbed, [self.rival_first] if self.rival_first else []
         write = self.trial.write
-        found = {ObjectName.of(write.at): write.found} if write.found else {}
+        found = {ObjectName.of(write.at): write.object_before} if write.object_before else {}
         return {
             Role.UNDISTURBED: [run.snapshots[moment] for run in undisturbed],
             Role.RIVAL_LAST: [self._with_rival_last(run, moment) for run in undisturbed],
@@ -130,9 +140,9 @@ class Case:
         saved = snapshot.get(name, self.reader.initial.get(name))
         # An object that was deleted has taken the rival's edit with it, rightly.
         is_edited = self.touched and self._has_edited_object(self.disturbed[0], moment)
-        if not (made and is_edited and saved and saved.whole):
+        if not (made and is_edited and saved and saved.original):
             return snapshot
-        return snapshot | {name: self.reader.saved(name, made.made_on(saved.whole))}
+        return snapshot | {name: self.reader.saved(name, made.made_on(saved.original))}
 
     def _has_edited_object(self, run: Run, moment: int) -> bool:
         saved = run.snapshots[moment].get(run.keys.name_of(self.trial.write.target))

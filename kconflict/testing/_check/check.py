@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from kconflict import _checks
-from kconflict.testing._check import findings, scenario, trials
+from kconflict.testing._check import findings, scenario, self_conflict, trials
 from kconflict.testing._check.case import Case
-from kconflict.testing._check.compare import Field, Role, fields_that_differ, is_time_or_random
+from kconflict.testing._check.compare import Field, Role, fields_that_differ
 from kconflict.testing._check.findings import Finding
 from kconflict.testing._check.intrusion import Intrusion
 from kconflict.testing._check.run import Run
 from kconflict.testing._check.runner import Runner, ServerParts
-from kconflict.testing._check.snapshot import ObjectName, ObjectReader
+from kconflict.testing._check.snapshot import ObjectReader
 from kconflict.testing._check.steps import Step, StepKey
 from kconflict.testing._check.trials import Race, Trial
 from kconflict.testing._faults import Aim, check_rival
@@ -19,7 +19,7 @@ from kconflict.testing._rival import Edit
 
 _MOST_WRITES = 200
 # A finding has to come in this many runs with the rival, and in none of this many without. A field
-# that flips like a coin gets through the second test once in 128 checks.
+# that flips like a coin comes out the same in all of the latter once in 128 checks.
 _RUNS_WITH_RIVAL = 3
 _RUNS_WITHOUT_RIVAL = 8
 _SLOW = 3  # Progress is shown after this many seconds, and no more often.
@@ -53,7 +53,8 @@ class ConflictCheck:
         with scenario.interruptible():
             writes = self._learn_writes()
             suspects = list(self._try_each(writes))
-            # A clock cannot show the same time before and after those runs, and another between.
+            # One more undisturbed run shows up a slow clock. If that has moved on during the
+            # trials, it now differs from the first two runs.
             self._run_undisturbed_until(3)
             for case in suspects:
                 self._investigate(case)
@@ -76,7 +77,7 @@ class ConflictCheck:
         writes = [
             step
             for step in self.runner.undisturbed[0].steps
-            if (step.is_create or step.changes_existing) and not self._is_skipped(step)
+            if (step.is_create or step.is_for_existing_object) and not self._is_skipped(step)
         ]
         if len(writes) > _MOST_WRITES:
             raise ValueError(
@@ -93,9 +94,6 @@ class ConflictCheck:
         steps = self.runner.undisturbed[0].steps
         return steps[: steps.index(write)]
 
-    def _has_fixed_name(self, write: Step) -> bool:
-        return write.target not in self.runner.made_up
-
     def _try_each(self, writes: list[Step]) -> Iterator[Case]:
         """Make one run for each trial of each write, and yield those that look wrong."""
         # What only one undisturbed run writes varies by itself, so its loss would not show.
@@ -108,7 +106,7 @@ class ConflictCheck:
                     write,
                     self._steps_before(write),
                     self._users_rival,
-                    has_fixed_name=self._has_fixed_name(write),
+                    has_fixed_name=write.target not in self.runner.made_up,
                 )
                 yield from filter(None, map(self._try, fitting))
             if write.key not in self.checked:
@@ -131,45 +129,70 @@ class ConflictCheck:
         if not case.is_suspect():
             return
         self._show_progress(f"taking a closer look at {write.method} {write.at}")
-        if order := self._order_to_come_first(case):
-            case.first = self._run_with_rival_first(order)
-            if case.first.error or not case.first.rival_got_in:
+        if plan := self._plan_to_come_first(case):
+            case.rival_first = self._run_with_rival_first(plan)
+            if not self._has_digested(case.rival_first):
                 self._try_simpler(case.trial)
                 return
             if case.erases_label():
                 self._record(Finding.of_erased_label(case))
-        if case.touched and not case.has_raised:
-            for order in trials.rival_between(case.trial, self._steps_before(write), case.touched):
-                if case.is_suspect():
-                    run = self.runner.run(order, waits_for_retry=case.disturbed[0].was_retried)
-                    case.between += [run] if run.rival_got_in and not run.error else []
+        if case.touched:
+            earlier = trials.rival_earlier(
+                case.trial, self._steps_before(write), case.touched, case.write.status
+            )
+            run = self._run_between(case, earlier) if earlier else None
+            if run and run.error and not self._has_digested(run):
+                self._try_simpler(case.trial)
+                return
+            if not case.has_raised:
+                self._run_between(case, trials.rival_after(case.trial))
         if self._is_confirmed(case):
-            self._record(Finding.of(case, has_fixed_name=self._has_fixed_name(write)))
+            self._record(Finding.of(case))
 
-    def _order_to_come_first(self, case: Case) -> Intrusion | None:
+    def _plan_to_come_first(self, case: Case) -> Intrusion | None:
         run = case.disturbed[0]
         if run.raced_create:
             return trials.created_from_the_start(
                 case.trial, run.steps_before_rival, run.raced_create
             )
         if run.made_edits and run.made_edits.has_changed_anything:
-            order = trials.rival_first(case.trial, run.steps_before_rival, case.touched)
-            return order._replace(edits=run.made_edits.edits)
+            plan = trials.rival_first(case.trial, run.steps_before_rival, case.touched)
+            return plan._replace(edits=run.made_edits.edits)
         return None
 
-    def _run_with_rival_first(self, order: Intrusion) -> Run:
+    def _run_with_rival_first(self, plan: Intrusion) -> Run:
         """Return such a run. One serves all the writes to an object that have the same rival."""
-        for earlier_order, run in self._rival_first_runs:
-            if earlier_order == order:
+        for earlier_plan, run in self._rival_first_runs:
+            if earlier_plan == plan:
                 return run
-        self._rival_first_runs.append((order, run := self.runner.run(order)))
+        self._rival_first_runs.append((plan, run := self.runner.run(plan)))
+        return run
+
+    def _has_digested(self, run: Run) -> bool:
+        """Tell whether the rival got in, and the program did its work all the same.
+
+        It may raise after its last write, as a scenario does that asserts on the result.
+        """
+        made, usual = (
+            {step.key for step in one.steps if step.is_write and step.status < 300}
+            for one in (run, self.runner.undisturbed[0])
+        )
+        return run.rival_got_in and (not run.error or made >= usual)
+
+    def _run_between(self, case: Case, plan: Intrusion) -> Run | None:
+        """Add a run in which the rival races with nothing, if the case still needs one."""
+        if not case.is_suspect():
+            return None
+        run = self.runner.run(plan, waits_for_retry=case.disturbed[0].was_retried)
+        if self._has_digested(run):
+            case.between.append(run)
         return run
 
     def _try_simpler(self, trial: Trial) -> None:
         """Go on with less of an edit that the program fails on even with no race."""
         if not (simpler := trial.simpler()):
             write = f"{trial.write.method} {trial.write.at}"
-            self._say(f"a rival of {write} is left out, as the program fails with no race too")
+            self._say(f"a rival of {write} is left out, as a run with it fails even with no race")
         for case in filter(None, map(self._try, simpler)):
             self._investigate(case)
 
@@ -197,17 +220,15 @@ class ConflictCheck:
         """Return the fields that vary in an object on which the program conflicts with itself."""
 
         def suspects() -> list[Field]:
-            contested = {
-                ObjectName.of(step.at)
+            runs = [
+                [step for step in run.steps if not self._is_skipped(step)]
                 for run in self.runner.undisturbed
-                for step in run.steps
-                if step.changes_existing and step.status == 409 and not self._is_skipped(step)
-            }
-            return [field for field in self._varying_fields() if field.object in contested]
+            ]
+            return self_conflict.contested(self._varying_fields(), runs)
 
         if suspects():  # It takes more runs to tell a lost write from a clock.
             self._run_undisturbed_until(_RUNS_WITHOUT_RIVAL)
-        return [field for field in suspects() if not is_time_or_random(field)]
+        return [field for field in suspects() if not self_conflict.is_time_or_random(field)]
 
     def _varying_fields(self) -> list[Field]:
         """Return the fields that differ between undisturbed runs, at their end or at a wait."""
@@ -245,10 +266,10 @@ class ConflictCheck:
             )
         else:
             why = (
-                ": the program created, changed and deleted no object. Events, Leases, kopf's own "
-                "patches, `skip_resources` and the test's `load` and `delete` do not count. Check "
-                "that the program talks to this server, and that the scenario waits for its work, "
-                "as with `wait_until_quiet()`."
+                ": the program wrote no object. Events, Leases, kopf's own patches, deleting a "
+                "collection, `skip_resources`, `load` and `delete` do not count. Check that the "
+                "program talks to this server, and that the scenario waits for its work, as with "
+                "`wait_until_quiet()`."
             )
         return why
 

@@ -7,6 +7,10 @@ the program adds 1, and the rival adds 10:
     1              11            11             1            the rival's edit is lost
 
 A program that sets the counter to 1 without reading it has 1 under "rival first" too, and passes.
+
+Two more things are acceptable. One is what the field has when the rival comes between two steps of
+the program, where it races with nothing. The other is any value at all, if the field varies among
+the undisturbed runs.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +32,7 @@ class Role(Enum):
     RIVAL_FIRST = auto()
     RIVAL_BETWEEN = auto()  # The rival came during the run, but not in a race.
     DISTURBED = auto()
-    UNWRITTEN = auto()  # The objects before the program wrote them.
+    UNWRITTEN = auto()  # The objects as the test loaded them, or as the trial's write found one.
 
 
 class Version(NamedTuple):
@@ -82,13 +86,17 @@ def fields_that_differ(
             for version, snapshot in versions.items():
                 if saved := snapshot.get(name, initial.get(name)):
                     parts[version].append(Part("", name, saved.fields))
-        yield from _walk_parts(parts, None, "", are_whole=True)
+        yield from _walk_parts(parts, None, "", are_elements=True)
 
 
 def _walk_parts(
-    parts: Mapping[Version, list[Part]], name: ObjectName | None, pointer: str, *, are_whole: bool
+    parts: Mapping[Version, list[Part]],
+    name: ObjectName | None,
+    pointer: str,
+    *,
+    are_elements: bool,
 ) -> Iterator[Field]:
-    """Walk the parts of one container. Those that `are_whole` are objects or list elements."""
+    """Walk the parts of one container. Elements and objects can be missing as a whole."""
     undisturbed, last = (
         [version for version in parts if version.role is role]
         for role in (Role.UNDISTURBED, Role.RIVAL_LAST)
@@ -98,7 +106,7 @@ def _walk_parts(
         shown = next((row[v] for v in row if v.role is Role.DISTURBED), next(iter(row.values())))
         owner: Any = name or shown.identity
         path = child(pointer, shown.step) if name else ""
-        if are_whole:
+        if are_elements:
             if any(version not in row for version in parts if version.role is not Role.UNWRITTEN):
                 yield Field(owner, path, {v: v in row or ABSENT for v in parts}, count_varies)
             yield from _walk(Field(owner, path, {v: row[v].value for v in parts if v in row}))
@@ -124,7 +132,7 @@ def _walk(field: Field) -> Iterator[Field]:
         v: value if type(value) is shape else shape() for v, value in field.values.items()
     }
     for inner in _walk_parts(
-        parts_of(containers), field.object, field.pointer, are_whole=shape is list
+        parts_of(containers), field.object, field.pointer, are_elements=shape is list
     ):
         is_new_here = field.has_varying_siblings and all(
             value is ABSENT for value in field.of(Role.UNDISTURBED)
@@ -151,7 +159,9 @@ def fate_of(field: Field, disturbed_runs: int) -> Fate | None:
         return None  # It is part of an object or an element that is missing or extra as a whole.
     if any(_is_acceptable(value, field) for value in disturbed):
         return None
-    if _is_rivals(field) and _is_among(disturbed[0], field.of(Role.UNDISTURBED) or [ABSENT]):
+    if _is_touched_by_rival(field) and _is_among(
+        disturbed[0], field.of(Role.UNDISTURBED) or [ABSENT]
+    ):
         return Fate.RIVAL_UNDONE
     if disturbed[0] is ABSENT:
         return Fate.MISSING
@@ -165,7 +175,7 @@ def _is_acceptable(value: Any, field: Field) -> bool:
     # A program may react to the rival's edit, or build on it between two writes of its own.
     # That excuses nothing in which the edit has left no trace.
     if _is_among(value, field.of(Role.RIVAL_BETWEEN)):
-        return not (_is_rivals(field) and _is_among(value, undisturbed or [ABSENT]))
+        return not (_is_touched_by_rival(field) and _is_among(value, undisturbed or [ABSENT]))
     if field.varies_in(Role.UNDISTURBED) or field.varies_in(Role.RIVAL_LAST):
         # A time or a random value may be anything, so long as it was written.
         is_unwritten = value is ABSENT or _is_among(value, field.of(Role.UNWRITTEN))
@@ -181,7 +191,7 @@ def _is_acceptable(value: Any, field: Field) -> bool:
     )
 
 
-def _is_rivals(field: Field) -> bool:
+def _is_touched_by_rival(field: Field) -> bool:
     """Tell whether the rival's edit touches this field."""
     last, undisturbed = field.of(Role.RIVAL_LAST), field.of(Role.UNDISTURBED)
     return len(last) != len(undisturbed) or not all(map(same, last, undisturbed))
@@ -189,20 +199,3 @@ def _is_rivals(field: Field) -> bool:
 
 def _is_among(value: Any, others: list[Any]) -> bool:
     return any(same(value, other) for other in others)
-
-
-def is_time_or_random(field: Field) -> bool:
-    """Tell whether a field that varies by itself does so as a clock or a random text does.
-
-    Neither is ever missing, or comes back to an earlier value. Nor is either a small number, but
-    for a resourceVersion, which rises in every run.
-    """
-    values = field.of(Role.UNDISTURBED)
-    if any(value is ABSENT for value in values):
-        return False
-    texts = [canonical(value).strip('"') for value in values]
-    if all(text.isdecimal() and len(text) < 10 for text in texts):
-        numbers = list(map(int, texts))
-        return numbers == sorted(set(numbers))
-    changes = [text for text, _ in groupby(texts)]
-    return len(changes) == len(set(changes))

@@ -8,6 +8,7 @@ import base64
 import copy
 import dataclasses
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +23,7 @@ MARK = "kconflict-rival"
 FINALIZER = f"example.com/{MARK}"
 
 _MOST_EDITS = 20
+_NUMBER = re.compile(r"(-?\d{1,99})(\.\d+)?")
 _CONDITIONS = ("status", "conditions")
 _CONDITION = {
     "type": "KconflictRival",
@@ -247,8 +249,8 @@ def _altered(value: Any) -> Any:
     """Return another number or text, in a form that the program is likely to digest."""
     if not isinstance(value, str):
         return value + 10
-    if _is_whole_number(value):
-        return str(int(value) + 10)
+    if number := _NUMBER.fullmatch(value):
+        return f"{int(number[1]) + 10}{number[2] or ''}"
     document = _json_in(value)
     if isinstance(document, list):
         return json.dumps([_stranger_like(document[0]) if document else MARK, *document])
@@ -261,13 +263,9 @@ def _altered(value: Any) -> Any:
 def _code_to_alter(value: Any) -> str | None:
     if not isinstance(value, str):
         return "VALUE + 10"
-    if _is_whole_number(value):
-        return "str(int(VALUE) + 10)"
+    if number := _NUMBER.fullmatch(value):
+        return f"str({'float' if number[2] else 'int'}(VALUE) + 10)"
     return None if _json_in(value) is not None else 'VALUE.rstrip() + "-rival"'
-
-
-def _is_whole_number(text: str) -> bool:
-    return text.isdecimal() and len(text) < 100
 
 
 def _json_in(text: str) -> Json | list[Any] | None:

@@ -77,11 +77,11 @@ class Finding(NamedTuple):
     races: dict[str, str]  # What was done to the first of the writes, and how to repeat that.
 
     @classmethod
-    def of(cls, case: Case, *, has_fixed_name: bool) -> "Finding":
+    def of(cls, case: Case) -> "Finding":
         differences = case.differences()
         error = _describe_error(case.disturbed[0]) if case.has_raised else None
-        advice = _advice(case, differences, has_fixed_name)
-        repeat = _how_to_repeat(case, differences, has_fixed_name)
+        advice = _advice(case, differences)
+        repeat = _how_to_repeat(case, differences)
         return cls(advice, [case.write], error, differences, {_describe_race(case): repeat})
 
     @classmethod
@@ -224,12 +224,12 @@ def _own_edits(case: Case) -> list[FieldEdit]:
     ]
 
 
-def _advice(case: Case, differences: list[Difference], has_fixed_name: bool) -> Advice:
+def _advice(case: Case, differences: list[Difference]) -> Advice:
     race, write, steps = case.trial.race, case.write, case.disturbed[0].steps
     if race is Race.CREATED_FIRST:
         return _RACED_CREATE
     if race is Race.LOST_ANSWER:
-        return _OWN_CREATE if has_fixed_name else _SECOND_OBJECT
+        return _OWN_CREATE if case.trial.has_fixed_name else _SECOND_OBJECT
     if write.status < 300:
         return _OLD_COPY if race is Race.BEFORE_LAST_READ else _NO_VERSION
     fates = {one.fate for one in differences}
@@ -244,10 +244,10 @@ def _advice(case: Case, differences: list[Difference], has_fixed_name: bool) -> 
     return _REPEATED if case.has_raised or Fate.EXTRA in fates else _INEXACT_RETRY
 
 
-def _how_to_repeat(case: Case, differences: list[Difference], has_fixed_name: bool) -> str:
+def _how_to_repeat(case: Case, differences: list[Difference]) -> str:
     race, write = case.trial.race, case.write
     resource = f"{write.at.plural}/{write.at.subresource}".rstrip("/")
-    aim = Aim(resource, write.at.name if has_fixed_name else None)
+    aim = Aim(resource, write.at.name if case.trial.has_fixed_name else None)
     skip = sum(
         aim.matches(at) and _is_counted(race, method, status)
         for method, at, status in case.disturbed[0].writes_before_rival

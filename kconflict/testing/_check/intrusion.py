@@ -42,7 +42,7 @@ class CreateToCopy(NamedTuple):
 
 
 class Intrusion(NamedTuple):
-    """The order to a run: the rival is to edit or create `target` at this moment."""
+    """The plan for the rival in one run: to edit or create `target` at a certain moment."""
 
     timing: Timing
     step: StepKey | None

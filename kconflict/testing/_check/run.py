@@ -24,7 +24,8 @@ _RETRY_WITHIN = 5  # The seconds that a program has to come back to a write that
 class Run:
     """The record of one run. The server's threads fill it in, as they pass on each request.
 
-    The first run of a check `is_studied`: it also notes what each write changes.
+    With `notes_changes`, which the first run of a check has, it reads each object before and after
+    a write, to learn which rivals fit that write.
     """
 
     def __init__(
@@ -33,20 +34,20 @@ class Run:
         rival: Rival,
         reader: ObjectReader,
         keys: StepKeys,
-        order: Intrusion | None,
+        plan: Intrusion | None,
         *,
-        is_studied: bool,
+        notes_changes: bool,
         waits_for_retry: bool,
     ) -> None:
         self._backdoor, self._rival, self._reader = backdoor, rival, reader
-        self._order = order
-        self._is_studied = is_studied
+        self._plan = plan
+        self._notes_changes = notes_changes
         self._waits_for_retry = waits_for_retry
         self._lock = threading.Lock()
         self._object_locks: dict[ObjectName, threading.Lock] = defaultdict(threading.Lock)
         self._curtain = Curtain()
-        self._is_due = False  # A rival with the timing WITHIN has reached its step.
-        self._edits_to_make: tuple[Edit, ...] = order.edits if order else ()
+        self._has_reached_step = False  # A rival with the timing WITHIN has reached its step.
+        self._edits_to_make: tuple[Edit, ...] = plan.edits if plan else ()
         self._answered_writes: list[tuple[str, Address, int]] = []  # kopf's own too.
         self._retry_due: float | None = None
         self._retried = threading.Event()
@@ -70,12 +71,14 @@ class Run:
         self.raced_create: CreateToCopy | None = None
 
     def begin(self) -> None:
-        if self._order and self._order.step is None:
-            self._is_due = True
+        if self._plan and self._plan.step is None:
+            self._has_reached_step = True
             self._let_rival_in_early()
 
     def take_snapshot(self) -> None:
-        self.snapshots.append(self._reader.snapshot(self.written.copy(), whole=not self._order))
+        self.snapshots.append(
+            self._reader.snapshot(self.written.copy(), keep_original=not self._plan)
+        )
 
     @property
     def was_retried(self) -> bool:
@@ -98,7 +101,7 @@ class Run:
             self._curtain.wait_until_open()
             response = self._backdoor.send(request)
         self._note_answer(step, response.code)
-        has_curtain = request.is_watch and self._order and self._order.timing is Timing.WITHIN
+        has_curtain = request.is_watch and self._plan and self._plan.timing is Timing.WITHIN
         return self._curtain.in_front_of(response) if has_curtain else response
 
     def serve_write(self, request: HttpRequest, at: Address) -> HttpResponse:
@@ -121,7 +124,7 @@ class Run:
         step = self._add_step(at, request.method, at.subresource, content_type)
         step.path, step.has_version = request.path, request.has_version
         with self._rival_around(step, request):
-            with self._study(step) if self._is_studied and at.name else nullcontext():
+            with self._study(step) if self._notes_changes and at.name else nullcontext():
                 response = self._backdoor.send(request).whole()
                 is_new = response.code == 201 and not at.subresource
                 self._note_written(step, response.code, response.metadata if is_new else {})
@@ -131,7 +134,9 @@ class Run:
             self._note_rival_got_in(step)
             self._retry_due = time.monotonic() + _RETRY_WITHIN
             return response._replace(is_lost=True)
-        if self._is_due and self.made_edits is not edits_before:  # Show the rival's edit at once.
+        if (
+            self._has_reached_step and self.made_edits is not edits_before
+        ):  # Show the rival's edit at once.
             path = step.at.path(at.subresource)
             fresh = self._backdoor.send(HttpRequest("GET", path, request.headers)).whole()
             return fresh._replace(code=response.code) if fresh.code == 200 else response
@@ -168,13 +173,13 @@ class Run:
 
     def _note_answer(self, step: Step, status: int) -> None:
         step.status = status
-        if not (self._order and self.rival_got_in):
+        if not (self._plan and self.rival_got_in):
             return
-        target = self._order.target
+        target = self._plan.target
         if self._retry_due is None:
             if step.is_write and step.target == target and status >= 300:
                 self._retry_due = time.monotonic() + _RETRY_WITHIN
-        elif self._order.create or self._order.timing is Timing.IN_PLACE_OF_ANSWER:
+        elif self._plan.create or self._plan.timing is Timing.IN_PLACE_OF_ANSWER:
             if step.target.resource == target.resource:  # A look is enough to find it there.
                 self._retried.set()
         elif step.is_write and step.target == target and status < 300:
@@ -193,7 +198,7 @@ class Run:
                 bookkeeping.without_kopfs_finalizer(self._reader.comparable(name, item))
                 for item in (before, after)
             )
-            step.found = self._reader.saved(name, before)
+            step.object_before = self._reader.saved(name, before)
             step.fields = set(changed_fields(old, new))
             if step.method != "DELETE":
                 step.fitting_edits = edits_that_fit(old, new, is_secret=name.resource == "secrets")
@@ -213,24 +218,24 @@ class Run:
         return self._backdoor.send(request)
 
     def _is_at(self, step: Step, timing: Timing) -> bool:
-        return bool(self._order and (self._order.step, self._order.timing) == (step.key, timing))
+        return bool(self._plan and (self._plan.step, self._plan.timing) == (step.key, timing))
 
     @contextmanager
     def _rival_around(self, step: Step, request: HttpRequest | None) -> Iterator[None]:
         """Let the rival in before or after the block that carries out a step, if it is due."""
-        order = self._order
+        plan = self._plan
         if self._is_at(step, Timing.BEFORE):
             self._let_rival_in(step, request)
         is_within = self._is_at(step, Timing.WITHIN) or (
-            self._is_due
+            self._has_reached_step
             and bool(self._edits_to_make)
             and step.method != "GET"
-            and step.target == (order and order.target)
+            and step.target == (plan and plan.target)
         )
         with self._curtain.closed() if is_within else nullcontext():
             yield
             if is_within:
-                self._is_due = True
+                self._has_reached_step = True
                 self._let_rival_in_early()
         if self._is_at(step, Timing.AFTER):
             self._let_rival_in(step, request)
@@ -238,13 +243,13 @@ class Run:
             self._release_finalizer()
 
     def _let_rival_in(self, step: Step, request: HttpRequest | None) -> None:
-        assert self._order
-        if self._order.create and request:
+        assert self._plan
+        if self._plan.create and request:
             self.raced_create = CreateToCopy(request, self._uids())
             got_in = self._create(request, step.at)
         else:
             try:
-                got_in = self._edit(self._order.edits)
+                got_in = self._edit(self._plan.edits)
             except BaseException as error:  # pytest.fail() raises no Exception.
                 self.rival_error, got_in = error, False
         if got_in:
@@ -252,11 +257,11 @@ class Run:
 
     def _let_rival_in_early(self) -> None:
         """Do as much of the rival's work as can be done by now."""
-        assert self._order
-        if isinstance(create := self._order.create, CreateToCopy):
-            at = self._reader.address_of(self._order.target)
+        assert self._plan
+        if isinstance(create := self._plan.create, CreateToCopy):
+            at = self._reader.address_of(self._plan.target)
             self.rival_got_in = self._create(create.with_uids(self._uids()), at)
-        elif item := self._reader.read(self.keys.name_of(self._order.target)):
+        elif item := self._reader.read(self.keys.name_of(self._plan.target)):
             ready = tuple(edit for edit in self._edits_to_make if intrusion.has_effect(edit, item))
             if ready and self._edit(ready) and self.made_edits:
                 self.rival_got_in = True
@@ -271,8 +276,8 @@ class Run:
         self.rival_got_in = True
 
     def _edit(self, edits: tuple[Edit, ...]) -> bool:
-        assert self._order
-        name = self.keys.name_of(self._order.target)
+        assert self._plan
+        name = self.keys.name_of(self._plan.target)
         self.written.add(name)
         made = intrusion.make_edits(self._rival, self._reader.address_of(name), edits)
         self.made_edits = made or self.made_edits
@@ -288,6 +293,6 @@ class Run:
 
     def _release_finalizer(self) -> None:
         made = self.made_edits
-        if self._order and made and FINALIZER in made.after["metadata"].get("finalizers", ()):
-            name = self.keys.name_of(self._order.target)
+        if self._plan and made and FINALIZER in made.after["metadata"].get("finalizers", ()):
+            name = self.keys.name_of(self._plan.target)
             intrusion.release_finalizer(self._rival, self._reader.address_of(name))

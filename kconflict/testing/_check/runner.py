@@ -59,15 +59,15 @@ class Runner:
             self._known = list(dict.fromkeys(step.target for step in run.steps))
         self.made_up |= {step.target for step in run.steps if ObjectName.of(step.at) != step.target}
 
-    def run(self, order: Intrusion | None, *, waits_for_retry: bool = True) -> Run:
+    def run(self, plan: Intrusion | None, *, waits_for_retry: bool = True) -> Run:
         server = self._server
         run = Run(
             server.backdoor,
             server.rival,
             self._reader,
             StepKeys(self._known, self.made_up),
-            order,
-            is_studied=not self.undisturbed,
+            plan,
+            notes_changes=not self.undisturbed,
             waits_for_retry=waits_for_retry,
         )
         server.activity.failed_handlers.clear()
@@ -77,7 +77,7 @@ class Runner:
                 run.begin()
                 run.error = scenario.call(self._function)
                 self._finish(run)
-                if not (order or run.error):
+                if not (plan or run.error):
                     server.faults.assert_all_spent()
             finally:
                 self.current = None

@@ -48,7 +48,7 @@ class SavedObject(NamedTuple):
 
     uid: str
     fields: Json  # Those that are compared.
-    whole: Json | None = None  # Kept of undisturbed runs only, for a rival that comes last.
+    original: Json | None = None  # Kept of undisturbed runs only, for a rival that comes last.
 
 
 # The objects that a run has written so far. None stands for one that does not exist.
@@ -82,20 +82,24 @@ class ObjectReader:
             raise RuntimeError(f"The server answered {code} to a read of {name}.")
         return item if code == 200 else None
 
-    def snapshot(self, names: Iterable[ObjectName], *, whole: bool = False) -> Snapshot:
-        return {name: self.saved(name, self.read(name), whole=whole) for name in names}
+    def snapshot(self, names: Iterable[ObjectName], *, keep_original: bool = False) -> Snapshot:
+        return {
+            name: self.saved(name, self.read(name), keep_original=keep_original) for name in names
+        }
 
     def note_initial(self, names: Iterable[ObjectName]) -> None:
         """Read the objects that a run was the first to write. Call this between runs."""
-        self.initial |= self.snapshot((one for one in names if one not in self.initial), whole=True)
+        self.initial |= self.snapshot(
+            (one for one in names if one not in self.initial), keep_original=True
+        )
 
     def saved(
-        self, name: ObjectName, item: Json | None, *, whole: bool = False
+        self, name: ObjectName, item: Json | None, *, keep_original: bool = False
     ) -> SavedObject | None:
         if item is None:
             return None
         fields = _with_short_texts(self.comparable(name, item))
-        return SavedObject(item["metadata"]["uid"], fields, item if whole else None)
+        return SavedObject(item["metadata"]["uid"], fields, item if keep_original else None)
 
     def comparable(self, name: ObjectName, item: Json) -> Json:
         """Return an object without the fields of the server and of kopf, and those to ignore."""

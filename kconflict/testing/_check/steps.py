@@ -11,6 +11,7 @@ from kconflict.testing._check.edits import FieldEdit
 from kconflict.testing._check.snapshot import ObjectName, SavedObject
 
 BY_THE_TEST = "TEST"  # Stands for the method of a `load` or a `delete` of the test's own.
+_GENERATED = "*"  # The server's generated names go by this and a number, as in `*1`.
 
 
 class StepKey(NamedTuple):
@@ -33,7 +34,7 @@ class Step:
     created_uid: str = ""  # Set if the step made an object.
     fields: set[Path] = dataclasses.field(default_factory=set)  # Those that it set.
     # Only the first run notes these for a write, and its `fields`.
-    found: SavedObject | None = None
+    object_before: SavedObject | None = None
     fitting_edits: tuple[FieldEdit, ...] = ()
 
     @property
@@ -45,6 +46,10 @@ class Step:
         return self.key.target
 
     @property
+    def has_generated_name(self) -> bool:
+        return self.target.name.startswith(_GENERATED)
+
+    @property
     def is_write(self) -> bool:
         return self.method not in ("GET", BY_THE_TEST)
 
@@ -53,7 +58,7 @@ class Step:
         return self.is_write and bool(self.created_uid)
 
     @property
-    def changes_existing(self) -> bool:
+    def is_for_existing_object(self) -> bool:
         """Tell whether this is a write, refused or not, to an object that was there."""
         return self.method in ("PUT", "PATCH", "DELETE") and self.status not in (201, 404)
 
@@ -81,7 +86,7 @@ class StepKeys:
         name = ObjectName.of(at)
         if not name.name and manner[0] != "GET":  # The server is to generate one.
             self._counts[name] += 1
-            name = name._replace(name=f"*{self._counts[name]}")
+            name = name._replace(name=f"{_GENERATED}{self._counts[name]}")
         target = self._target_of(name)
         self._counts[target, manner] += 1
         return StepKey(target, manner, self._counts[target, manner] - 1)

@@ -16,7 +16,7 @@ from kconflict.testing._rival import Edit
 class Race(Enum):
     """The ways in which a write is disturbed."""
 
-    LABEL = auto()  # A rival adds a label just before the write.
+    LABEL = auto()  # A rival adds a label just before the write, and marks a status too.
     USERS_RIVAL = auto()
     SAME_FIELDS = auto()  # A rival changes what a write without a version changes.
     BEFORE_LAST_READ = auto()  # That rival gets in before the read that gives a write its version.
@@ -30,6 +30,7 @@ class Trial(NamedTuple):
     write: Step
     race: Race
     intrusion: Intrusion
+    has_fixed_name: bool  # False if the object has another name in each run.
 
     def simpler(self) -> list["Trial"]:
         """Return the trials to make if the program cannot digest this one's edits at all."""
@@ -50,23 +51,26 @@ def trials_for(
     def before(step: Step, *edits: Edit) -> Intrusion:
         return Intrusion(Timing.BEFORE, step.key, write.target, edits)
 
+    def trial(race: Race, intrusion: Intrusion) -> Trial:
+        return Trial(write, race, intrusion, has_fixed_name)
+
     if write.is_create:
         if has_fixed_name and _was_looked_for(write.target, earlier):
-            yield Trial(write, Race.CREATED_FIRST, before(write)._replace(create=True))
+            yield trial(Race.CREATED_FIRST, before(write)._replace(create=True))
         lost = Intrusion(Timing.IN_PLACE_OF_ANSWER, write.key, write.target)
-        yield Trial(write, Race.LOST_ANSWER, lost)
+        yield trial(Race.LOST_ANSWER, lost)
         return
     marks = (ADD_LABEL, *(ADD_TO_STATUS if write.at.subresource == "status" else ()))
-    yield Trial(write, Race.LABEL, before(write, *marks))
+    yield trial(Race.LABEL, before(write, *marks))
     if users_rival:
-        yield Trial(write, Race.USERS_RIVAL, before(write, users_rival))
+        yield trial(Race.USERS_RIVAL, before(write, users_rival))
     if not write.has_version:
         if write.fitting_edits:
-            yield Trial(write, Race.SAME_FIELDS, before(write, *write.fitting_edits))
+            yield trial(Race.SAME_FIELDS, before(write, *write.fitting_edits))
     elif write.method != "DELETE" and (read := _last_of_several_reads(write, earlier)):
         fitted = {edit.route for edit in write.fitting_edits}
         edits = (*(mark for mark in marks if mark.route not in fitted), *write.fitting_edits)
-        yield Trial(write, Race.BEFORE_LAST_READ, before(read, *edits))
+        yield trial(Race.BEFORE_LAST_READ, before(read, *edits))
 
 
 def _was_looked_for(target: ObjectName, earlier: list[Step]) -> bool:
@@ -100,7 +104,7 @@ def _last_of_several_reads(write: Step, earlier: list[Step]) -> Step | None:
 
 
 def rival_first(trial: Trial, earlier: list[Step], touched: set[Path]) -> Intrusion:
-    """Return the order to make the trial's edits before the program can see the object.
+    """Return the plan to make the trial's edits before the program can see the object.
 
     That is when it is made, or when the test last loads the `touched` fields over it.
     """
@@ -113,31 +117,43 @@ def rival_first(trial: Trial, earlier: list[Step], touched: set[Path]) -> Intrus
     return trial.intrusion._replace(timing=Timing.WITHIN, step=origins[-1] if origins else None)
 
 
-def rival_between(trial: Trial, earlier: list[Step], touched: set[Path]) -> Iterator[Intrusion]:
-    """Yield the orders to make the trial's edits where they race with nothing.
+def rival_earlier(
+    trial: Trial, earlier: list[Step], touched: set[Path], status: int
+) -> Intrusion | None:
+    """Return the plan to make the rival's edits after the program's last change of those fields.
 
-    One is just after the write. The other is for a program that has itself changed the `touched`
-    fields earlier: just before it reads them again.
+    That races with nothing if the program then reads them again, or if its write is guarded, which
+    shows in the `status` that the write got. Otherwise there is no such plan.
     """
-    yield trial.intrusion._replace(timing=Timing.AFTER, step=trial.write.key)
     next_read = None
     for step in reversed(earlier):
         if step.is_read_of(trial.write.target):
             next_read = step
         elif step.is_write and step.target == trial.write.target and step.fields & touched:
-            if next_read and next_read.key != trial.intrusion.step:
-                yield trial.intrusion._replace(step=next_read.key)
-            return
+            if next_read:
+                return trial.intrusion._replace(step=next_read.key)
+            after = trial.intrusion._replace(timing=Timing.AFTER, step=step.key)
+            return after if status == 422 else None
+    return None
+
+
+def rival_after(trial: Trial) -> Intrusion:
+    """Return the plan to make the trial's edits just after its write, as the program runs on."""
+    return trial.intrusion._replace(timing=Timing.AFTER, step=trial.write.key)
 
 
 def created_from_the_start(trial: Trial, earlier: list[Step], create: CreateToCopy) -> Intrusion:
-    """Return the order to create the object as soon as its namespace, CRD and owner exist."""
+    """Return the plan to create the object as early as it can be there.
+
+    That is when its namespace, its CRD and its owner exist, and the test has deleted any old one.
+    """
     resource, namespace, _ = trial.write.target
     containers = {ObjectName("namespaces", None, namespace or ""), ObjectName(CRDS, None, resource)}
     needed = [
         step.key
         for step in earlier
-        if step.created_uid
-        and (step.target in containers or step.created_uid.encode() in create.request.body)
+        if (step.method, step.target) == (BY_THE_TEST, trial.write.target)
+        or (step.created_uid and step.target in containers)
+        or (step.created_uid and step.created_uid.encode() in create.request.body)
     ]
     return Intrusion(Timing.WITHIN, needed[-1] if needed else None, trial.write.target, (), create)

@@ -220,6 +220,18 @@ def counts_what_the_test_loads_a_second_time(k):
     counts_without_a_version(k)
 
 
+@faulty("/data/visits was written by the rival")
+def counts_and_asserts_on_the_result(k):
+    counts_without_a_version(k)
+    assert k.read().data["visits"] == "1"
+
+
+@faulty("/data/price was written by the rival")
+def raises_a_decimal(k):
+    k.server.load(CONFIG_MAP.manifest("settings") | {"data": {"price": "1.5"}})
+    k.patch({"data": {"price": str(float(k.read().data["price"]) * 2)}})
+
+
 @faulty("/status/")
 def replaces_the_status_with_an_old_copy(k):
     widget = k.widget()
@@ -313,6 +325,14 @@ def guards_each_append_with_a_test(k):
 
 
 @sound
+def compares_and_swaps_twice(k):
+    for old, new in (("slow", "medium"), ("medium", "fast")):
+        test = {"op": "test", "path": "/data/mode", "value": old}
+        with ignoring(422):
+            k.patch([test, test | {"op": "replace", "value": new}])
+
+
+@sound
 def waits_until_its_object_is_gone(k):
     k.create(CHILD)
     k.patch([{"op": "add", "path": "/metadata/finalizers", "value": [OURS]}], "child")
@@ -376,6 +396,25 @@ def looks_and_then_updates(k):
 
 
 @sound
+def moves_through_states(k):
+    def finish(settings):
+        if settings.data["mode"] == "running":
+            settings.data.update(mode="done", result="1")
+
+    k.ref().update(lambda settings: settings.data.update(mode="running"))
+    k.ref().update(finish)
+
+
+@sound
+def cannot_digest_a_change_of_its_own_state(k):
+    def finish(settings):
+        settings.data.update(mode={"running": "done"}[settings.data["mode"]], result="1")
+
+    k.ref().update(lambda settings: settings.data.update(mode="running"))
+    k.ref().update(finish)
+
+
+@sound
 def uses_every_method_of_a_ref(k):
     ref = k.widget_ref()
     ref.add_finalizer(OURS)
@@ -430,6 +469,23 @@ def looks_for_the_child_of_a_new_owner_in_a_new_namespace(k):
     )
 
 
+@faulty("A rival created the object first", "/data/mode is changed")
+def takes_already_exists_for_a_failure(k):
+    mode = "found"
+    if not k.exists("child"):
+        mode = "failed"
+        with ignoring(409):
+            mode = k.create(CHILD) and "created"
+    k.patch({"data": {"mode": mode}})
+
+
+@faulty("A rival created the object first")
+def looks_for_what_the_test_has_deleted(k):
+    k.server.load(CONFIG_MAP.manifest("child"))
+    k.server.delete(CONFIG_MAP.manifest("child"))
+    looks_and_then_creates(k)
+
+
 @faulty("the answer was lost", "/data/mode is changed", "lose_next_response(")
 @as_a_handler
 def is_stuck_on_its_own_create(k):
@@ -453,6 +509,15 @@ def makes_up_a_name(k):
 def reports_a_failed_create_and_stops(k):
     k.create(CHILD)
     k.patch({"data": {"mode": "fast"}})
+
+
+@sound
+def reports_a_failed_create_in_another_object(k):
+    for child in (CHILD, {"metadata": {"generateName": "job-"}}):
+        try:
+            k.create(child)
+        except HTTPError:
+            k.create({"metadata": {"name": "report"}})
 
 
 @sound

@@ -89,9 +89,9 @@ def test_a_rival_of_the_users_own_does_not_switch_the_label_off(fake, fake_k):
 def test_a_scenario_that_cannot_digest_the_label_still_meets_a_conflict(fake, fake_k):
     def scenario():
         races.visit(settings := fake_k.read())
+        assert settings.metadata.labels is None
         with races.ignoring(409):
             fake_k.replace(settings)
-        assert fake_k.read().metadata.labels is None
 
     assert "a rival moved the version" in failure(fake, scenario)
 

@@ -63,6 +63,26 @@ def test_a_program_that_loses_writes_to_itself_fails(fake, fake_api):
     assert 'configmaps "default/a": /data/count varies' in message
 
 
+def test_a_program_that_loses_counts_to_itself_without_a_409_fails(fake, fake_api):
+    def scenario():
+        overlaps = next(fake_api.runs) % 2
+        first = fake_api.get(MAP)
+        second = overlaps and fake_api.get(MAP)
+        for item in (first, second):
+            count = int((item or fake_api.get(MAP))["data"]["count"])
+            fake_api.merge(MAP, {"data": {"count": str(count + 1)}})
+
+    assert "conflicts with itself" in failure(fake, scenario)
+
+
+def test_a_number_that_no_write_changes_may_vary_beside_a_conflict(fake, fake_api):
+    def scenario():
+        fake.load(CONFIG_MAP.manifest("a") | {"data": {"port": str(next(fake_api.runs) % 3)}})
+        conflicts_with_itself(fake_api, True, {})
+
+    assert len(fake.check_conflicts(scenario)) == 4
+
+
 def test_a_program_that_retries_its_own_conflicts_may_write_the_time(fake, fake_api):
     def scenario():
         conflicts_with_itself(fake_api, True, {"at": f"12:00:{next(fake_api.runs) // 2:02}"})
