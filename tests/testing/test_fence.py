@@ -162,6 +162,7 @@ def test_kr8s_is_let_through_while_it_logs_in_again(fake_api_server):
     fake_api_server.load(CONFIG_MAP.manifest("a"))
     api = kr8s.api(kubeconfig=fake_api_server.kubeconfig)
     config_map = kr8s.objects.ConfigMap("a", namespace="default", api=api)
+    config_map.refresh()
     api.auth.server = ""  # As another task's login leaves it for a moment.
     config_map.refresh()
     assert config_map.data == {"count": "0"}
