@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from kconflict import _pickles
 from kconflict._errors import KConflictError, ObjectReplaced, OutcomeUnknown, RetriesExhausted
 from kconflict._guard.guard import ReconcileGuard, ReconcileOutcome
 from kconflict._guard.watchdog import Health
@@ -45,7 +44,6 @@ __all__ = [
 # So that pickles, tracebacks and reprs name no private module, which is then free to move.
 for _name in __all__:
     globals()[_name].__module__ = __name__
-_pickles.register_released_names()
 
 if TYPE_CHECKING:
     from kconflict import testing as testing

@@ -47,10 +47,6 @@ class Escalation:
         # Streaks are by this process's hashes and clock, so a copy starts without any.
         return {name: value for name, value in vars(self).items() if name != "_streaks"}
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        vars(self).pop("_streaks", None)  # A pickle of 1.0.0 has them.
-
 
 DEFAULT_ESCALATION = Escalation()
 

@@ -1,19 +1,14 @@
-"""Pickles name only public modules, and those that a release has made still load."""
+"""Public objects survive a pickle, as they must to cross between processes."""
 
-import base64
 import logging
 import pickle
-import subprocess
-import sys
 
 import pytest
 
 import kconflict as k
-from tests.support.errors import STALE, conflict, rows
+from kconflict.kopf import requeue_on_conflict
+from tests.support.errors import STALE, conflict
 
-PICKLES = {
-    (row["release"], row["name"]): base64.b64decode(row["base64"]) for row in rows("pickles")
-}
 VALUES = {
     "Outcome": k.Outcome.UPDATED,
     "WriteResult": k.WriteResult({"a": 1}, k.Outcome.CREATED, 2),
@@ -29,9 +24,8 @@ VALUES = {
 }
 
 
-@pytest.fixture(params=["1.0.0", "1.1.0"])
-def pickles(request):
-    return {name: data for (release, name), data in PICKLES.items() if release == request.param}
+def copied(value):
+    return pickle.loads(pickle.dumps(value))
 
 
 def state(value):
@@ -39,44 +33,40 @@ def state(value):
 
 
 @pytest.mark.parametrize("name", VALUES)
-def test_released_pickle_loads_and_a_new_one_is_public(pickles, name):
-    released, fresh = pickle.loads(pickles[name]), pickle.dumps(VALUES[name])
-    assert isinstance(released, getattr(k, name))
-    assert state(released) == state(pickle.loads(fresh)) == state(VALUES[name])
-    assert b"kconflict._" not in fresh
+def test_value_is_the_same_afterwards(name):
+    copy = copied(VALUES[name])
+    assert (type(copy), state(copy)) == (getattr(k, name), state(VALUES[name]))
 
 
-def test_released_filter_and_processor_still_work(pickles, caplog, monkeypatch):
-    old = [pickle.loads(pickles[name]) for name in ("ConflictFilter", "DowngradeConflicts")]
-    conflict_filter, processor = pickle.loads(pickle.dumps(old))
-    assert (type(conflict_filter), type(processor)) == (k.ConflictFilter, k.DowngradeConflicts)
+def test_filter_and_processor_keep_their_options_but_not_their_streaks(caplog, monkeypatch):
+    options = {"level": "info", "escalation": k.Escalation(after=2, lasting=0)}
+    processor = k.DowngradeConflicts(**options)
+    processor(None, "error", {"event": STALE})
+    assert copied(processor)(None, "error", {"event": STALE})["level"] == "info"
+
+    logger = logging.getLogger("pickled")
     caplog.set_level(logging.INFO, "pickled")
-    monkeypatch.setattr(logging.getLogger("pickled"), "filters", [conflict_filter])
-    for _ in "ab":
-        logging.getLogger("pickled").error(STALE)
+    monkeypatch.setattr(logger, "filters", [copied(k.ConflictFilter(**options))])
+    for _ in range(2):
+        logger.error(STALE)
     assert [record.levelname for record in caplog.records] == ["INFO", "ERROR"]
-    assert processor(None, "error", {"event": STALE})["level"] == "info"
 
 
-def test_released_pickle_of_install_loads(pickles):
-    assert pickle.loads(pickles["install"]) is k.install
+@pytest.mark.parametrize(
+    "function", [k.install, k.classify, k.is_conflict, k.retry_on_conflict, k.testing.fast_retries]
+)
+def test_function_is_found_again(function):
+    assert copied(function) is function
 
 
-@pytest.mark.parametrize("name", ["classify", "is_conflict", "retry_on_conflict", "fast_retries"])
-def test_released_pickle_of_a_function_loads(name):
-    home = k.testing if name == "fast_retries" else k
-    assert pickle.loads(PICKLES["1.1.0", name]) is getattr(home, name)
+def test_requeue_keeps_its_delay():
+    @requeue_on_conflict
+    def handler():
+        raise conflict()
 
-
-def test_released_pickle_of_a_requeue_loads():
-    assert pickle.loads(PICKLES["1.1.0", "TemporaryError"]).delay <= 0.2
-
-
-@pytest.mark.parametrize("key", [("1.0.0", "ConflictFilter"), ("1.1.0", "install")])
-def test_released_pickle_loads_before_kconflict_is_imported(key):
-    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).__module__)"
-    done = subprocess.run([sys.executable, "-c", program], input=PICKLES[key], capture_output=True)
-    assert done.stdout == b"kconflict\n"
+    with pytest.raises(Exception, match="modified") as raised:
+        handler()
+    assert copied(raised.value).delay == raised.value.delay
 
 
 def test_every_public_class_names_its_public_module():

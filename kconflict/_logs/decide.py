@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kconflict import _checks, _telemetry
 from kconflict._follow_up import watch
@@ -58,8 +58,6 @@ class FailedRun(NamedTuple):
 
 class DowngradePolicy:
     """A policy has the options of a processor, a filter or `install()`, and decides by them."""
-
-    retry_within: float | None = 120  # Also of one that release 1.0.0 pickled.
 
     def __init__(
         self,
@@ -151,9 +149,3 @@ def _is_nameless_text(found: list[FoundConflict]) -> bool:
 
 # It has the options of install(), and decides for whatever has none of its own.
 DEFAULT_POLICY = DowngradePolicy()
-
-
-def restore_options(filter_or_processor: object, state: dict[str, Any]) -> None:
-    """Unpickle it. Up to release 1.1.0, its policy was called `_judge`."""
-    for name, value in state.items():
-        setattr(filter_or_processor, "_policy" if name == "_judge" else name, value)

@@ -9,7 +9,7 @@ from structlog.typing import EventDict
 
 from kconflict import _stack
 from kconflict._follow_up.report import Origin
-from kconflict._logs.decide import Decision, DowngradePolicy, restore_options
+from kconflict._logs.decide import Decision, DowngradePolicy
 from kconflict._logs.entry import event_entry, record_entry
 from kconflict._logs.integrations.stdlib import record_origin, registered_logger, relabel
 from kconflict._logs.integrations.structlog_call import StructlogCall, call_site, find_call
@@ -48,9 +48,6 @@ class DowngradeConflicts:
     ) -> None:
         self._policy = DowngradePolicy(level, match_text, escalation, retry_within)
         self._policy.watch()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        restore_options(self, state)
 
     def __call__(self, logger: Any, method_name: str, event_dict: EventDict) -> EventDict:
         if method_name not in _ERROR_METHODS:

@@ -8,7 +8,7 @@ from kconflict import _stack
 from kconflict._concurrency import Lock
 from kconflict._follow_up import watch
 from kconflict._follow_up.report import Origin
-from kconflict._logs.decide import DEFAULT_POLICY, Decision, DowngradePolicy, restore_options
+from kconflict._logs.decide import DEFAULT_POLICY, Decision, DowngradePolicy
 from kconflict._logs.entry import record_entry, record_fields
 from kconflict._logs.integrations.structlog_call import find_call
 from kconflict._logs.kopf_lines import users_site
@@ -43,9 +43,6 @@ class ConflictFilter(logging.Filter):
         super().__init__()
         self._policy = DowngradePolicy(level, match_text, escalation, retry_within)
         self._policy.watch()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        restore_options(self, state)
 
     def filter(self, record: logging.LogRecord) -> bool:
         """Downgrade `record` if it is harmless. False if its logger then no longer takes it."""
