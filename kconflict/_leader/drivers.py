@@ -16,7 +16,7 @@ from typing import cast
 
 from kconflict._clients.registry import is_pending, refuse_pending
 from kconflict._concurrency import TaskGate, ThreadGate, run_sync, wait_until
-from kconflict._leader.interrupts import EXITS, abandon, rescue_lost_tasks
+from kconflict._leader.interrupts import EXITS
 
 # A job is a part of the election that runs in the background.
 Job = Callable[[], Coroutine[object, None, None]]
@@ -25,7 +25,6 @@ Callback = Callable[[], object]
 _NAME = "kconflict-leader"
 _LONGEST_SLEEP = 1  # A forked child that closes its copy of the event loop takes away the wake-ups.
 _TIME_TO_CANCEL = 1
-_RESCUE_EVERY = 1
 
 
 class Driver(ABC):
@@ -109,7 +108,6 @@ class TaskDriver(Driver):
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
         self._is_closed = False  # The block has ended, so no job is restarted any more.
         self._in_callback: set[object] = set()  # These tasks are running code of the user's.
-        self._next_rescue: asyncio.TimerHandle | None = None
 
     def notify(self) -> None:
         # Also from the loop's own thread: after a signal handler, the loop would sleep on.
@@ -129,8 +127,6 @@ class TaskDriver(Driver):
             if not was_stopped:
                 task.result()  # Has the loop report an exception.
 
-        if self._next_rescue is None:
-            self._keep_rescuing()
         task = self._loop.create_task(job(), name=_NAME)
         task.add_done_callback(ended)
         self._tasks.add(task)
@@ -171,18 +167,9 @@ class TaskDriver(Driver):
         # A client that was interrupted can ignore every cancellation, and asyncio.run would wait
         # for it. A callback that takes its time is left to finish.
         for task in self._tasks - self._in_callback:
-            abandon(task)
-        if self._next_rescue is not None:
-            self._next_rescue.cancel()
-        rescue_lost_tasks(self._loop)
+            asyncio.Future.cancel(task)  # Marks it as cancelled without asking its coroutine.
         if interruption:
             raise interruption
-
-    def _keep_rescuing(self) -> None:
-        """All through the block: if the task that is in it is lost, it never gets to the end."""
-        if not self.is_forked:
-            self._next_rescue = self._loop.call_later(_RESCUE_EVERY, self._keep_rescuing)
-            rescue_lost_tasks(self._loop)
 
 
 async def outlast(

@@ -1,4 +1,4 @@
-"""A leader exits wherever the exception of a signal handler lands. Each test picks the place."""
+"""A leader exits if a signal handler raises in the elector's code. Each test picks the place."""
 
 import signal
 from textwrap import dedent
@@ -34,8 +34,10 @@ def strike(owner, name, when=lambda *args: True):
 def is_named(task, name):
     return isinstance(task, asyncio.Task) and task.get_name() == name
 
-def is_step(callback, name):
-    return is_named(getattr(callback, "__self__", None), name) and has_begun.is_set()
+def is_campaigns_step(callback):
+    task = getattr(callback, "__self__", None)
+    is_campaign = is_named(task, "kconflict-leader") and task.get_coro().__name__ == "_campaign"
+    return is_campaign and has_begun.is_set()
 
 has_begun = asyncio.Event()
 
@@ -43,7 +45,7 @@ async def work():
     has_begun.set()
     try:
         while True:
-            await asyncio.sleep({pause})
+            await asyncio.sleep(0.01)
     finally:
         await asyncio.sleep(0.2)  # A second cancellation would cut this short.
         lease = lightkube.Client().get(Lease, {name!r}, namespace={namespace!r})
@@ -78,8 +80,8 @@ asyncio.run(main())
 """
 ERRORS = {"SystemExit(3)": 3, "KeyboardInterrupt": -signal.SIGINT}
 LOST_STEPS = {
-    "queued": "strike(asyncio.BaseEventLoop, 'call_soon', lambda _, f, *a: is_step(f, {!r}))",
-    "taken": "strike(asyncio.Handle, '_run', lambda handle: is_step(handle._callback, {!r}))",
+    "queued": "strike(asyncio.BaseEventLoop, 'call_soon', lambda _, f, *a: is_campaigns_step(f))",
+    "taken": "strike(asyncio.Handle, '_run', lambda handle: is_campaigns_step(handle._callback))",
 }
 
 
@@ -87,13 +89,12 @@ LOST_STEPS = {
 def exits(plane, lease):
     """Runs a leader that meets `mishap`, and checks that it exits as the handler wants."""
 
-    def exits(mishap, body="work()", error="SystemExit(3)", renew_deadline=600, pause=0.01):
+    def exits(mishap, body="work()", error="SystemExit(3)", renew_deadline=600):
         code = PROGRAM.format(
             mishap=dedent(mishap).strip().replace("\n", "\n    "),
             body=body,
             error=error,
             renew_deadline=renew_deadline,
-            pause=pause,
             name=lease.name,
             namespace=lease.namespace,
         )
@@ -106,16 +107,9 @@ def exits(plane, lease):
 
 
 @pytest.mark.parametrize("step", LOST_STEPS)
-@pytest.mark.parametrize("task", ["kconflict-leader", "kconflict-work", "main"])
-def test_task_that_loses_its_next_step(exits, lease, task, step):
-    body = "elector.run(work)" if task == "kconflict-work" else "work()"
-    process = exits(LOST_STEPS[step].format(task), body)
-    assert (process.saying("work stopped"), holder(lease)) == (["work stopped under a"], "")
-
-
-def test_task_that_loses_its_step_while_it_only_yields(exits, lease):
-    process = exits(LOST_STEPS["taken"].format("main"), error="KeyboardInterrupt", pause=0)
-    assert (process.saying("work stopped"), holder(lease)) == (["work stopped under a"], "")
+def test_deadline_ends_the_block_if_the_campaign_loses_its_next_step(exits, step):
+    process = exits(LOST_STEPS[step], renew_deadline=1)
+    assert process.saying("work stopped") == ["work stopped under a"]
 
 
 def test_in_the_callback_of_a_task_that_has_ended(exits, lease):
