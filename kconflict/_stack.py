@@ -41,10 +41,6 @@ class Frame:
         return Site(self.raw.f_code.co_filename, self.raw.f_lineno, self.raw.f_code.co_name)
 
     @property
-    def module(self) -> str:
-        return self.raw.f_globals.get("__name__") or ""
-
-    @property
     def package(self) -> str:
         return self.raw.f_globals.get("__package__") or ""
 

@@ -2,14 +2,12 @@
 
 import atexit
 import contextlib
-import logging
 import math
 import queue
 import sys
 import time
 from collections.abc import Callable
 
-from kconflict import _stack
 from kconflict._concurrency import in_forked_child
 from kconflict._worker import Worker
 
@@ -45,7 +43,6 @@ class Alarm:
     def _hook_into_exit(self) -> None:
         # The last hook to be registered runs first, so these come before any that stop logging.
         atexit.register(self._exit)
-        self._on_logging_shutdown = _OnShutdown(self._on_exit)  # logging holds it only weakly.
         if processes := sys.modules.get("multiprocessing.util"):  # Its children skip atexit.
             processes.Finalize(None, self._exit, exitpriority=100)
 
@@ -66,23 +63,3 @@ class Alarm:
         self._worker.send(None)
         self._worker.join(_LONGEST_JOIN)  # It may be in the middle of a report.
         self._on_exit()
-
-
-class _OnShutdown(logging.Handler):
-    """Calls back when `logging.shutdown()` begins, while the program's handlers still work.
-
-    It is attached to no logger. `shutdown` closes every handler there is, the youngest first.
-    """
-
-    def __init__(self, callback: Callable[[], None]) -> None:
-        super().__init__()
-        self._callback = callback
-
-    def createLock(self) -> None:
-        self.lock = None  # It would be held while the reports are logged.
-
-    def close(self) -> None:
-        caller = _stack.caller().caller
-        # dictConfig calls shutdown() too, and the program goes on.
-        if caller is None or caller.module != "logging.config":
-            self._callback()

@@ -43,8 +43,6 @@ def test_one_thread_starts_on_first_need_and_reports_by_itself():
     "program",
     [
         "drop(); sys.exit(1)",
-        "drop(); logging.shutdown(); os._exit(1)",
-        "drop(); logging.shutdown()",
         """
         import logging.handlers, queue
         listener = logging.handlers.QueueListener(queue.Queue(), logging.root.handlers.pop())
@@ -57,7 +55,7 @@ def test_one_thread_starts_on_first_need_and_reports_by_itself():
         multiprocessing.get_context("fork").Process(target=drop).start()
         """,
     ],
-    ids=["exit", "hard exit", "shutdown", "queue", "multiprocessing"],
+    ids=["exit", "queue", "multiprocessing"],
 )
 def test_open_conflict_is_reported_at_exit(program):
     assert run("kconflict.install()\n" + textwrap.dedent(program)) == [f"{REPORT}demo"]
