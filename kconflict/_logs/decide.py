@@ -59,13 +59,17 @@ class FailedRun(NamedTuple):
 class DowngradePolicy:
     """A policy has the options of a processor, a filter or `install()`, and decides by them."""
 
-    def __init__(
+    def __init__(self) -> None:
+        self.configure()
+
+    def configure(
         self,
         level: str | int = "debug",
         match_text: bool = True,
         escalation: Escalation | None = DEFAULT_ESCALATION,
         retry_within: float | None = 120,
     ) -> None:
+        """Replace all options. If one is bad, raise and change nothing."""
         name = logging.getLevelName(level) if isinstance(level, int) else level
         if not isinstance(name, str) or name.lower() not in _LEVELS:
             raise ValueError(f'level must be "debug", "info" or "warning"; got {level!r}.')

@@ -46,7 +46,8 @@ class DowngradeConflicts:
         escalation: Escalation | None = DEFAULT_ESCALATION,
         retry_within: float | None = 120,
     ) -> None:
-        self._policy = DowngradePolicy(level, match_text, escalation, retry_within)
+        self._policy = DowngradePolicy()
+        self._policy.configure(level, match_text, escalation, retry_within)
         self._policy.watch()
 
     def __call__(self, logger: Any, method_name: str, event_dict: EventDict) -> EventDict:

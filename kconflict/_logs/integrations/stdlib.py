@@ -41,7 +41,8 @@ class ConflictFilter(logging.Filter):
         retry_within: float | None = 120,
     ) -> None:
         super().__init__()
-        self._policy = DowngradePolicy(level, match_text, escalation, retry_within)
+        self._policy = DowngradePolicy()
+        self._policy.configure(level, match_text, escalation, retry_within)
         self._policy.watch()
 
     def filter(self, record: logging.LogRecord) -> bool:
@@ -176,7 +177,7 @@ class _Installation:
             if _installation is not self:
                 return
             _installation = None
-            vars(DEFAULT_POLICY).update(vars(DowngradePolicy()))
+            DEFAULT_POLICY.configure()
             watch.stop(DEFAULT_POLICY)
             # A factory that was chained on later has to stay. Ours then only passes through.
             if logging.getLogRecordFactory() is self._factory:
@@ -203,9 +204,8 @@ def install(
         TypeError, ValueError: A bad option.
     """
     global _installation
-    policy = DowngradePolicy(level, match_text, escalation, retry_within)
     with _lock:
-        vars(DEFAULT_POLICY).update(vars(policy))
+        DEFAULT_POLICY.configure(level, match_text, escalation, retry_within)
         DEFAULT_POLICY.watch()
         if retry_within is None:
             watch.stop(DEFAULT_POLICY)
