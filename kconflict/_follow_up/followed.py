@@ -87,6 +87,10 @@ class FollowedObject:
     def owes(self, key: Hashable) -> bool:
         return any(debt.key == key for debt in self.debts)
 
+    def has_just_escalated(self, escalation: Escalation | None, now: float) -> bool:
+        pause = escalation.lasting if escalation else 0
+        return self.state is EntryState.ESCALATED and now - self.since < pause
+
     def is_stuck(self, conflicts: int, now: float) -> bool:
         _, within, escalation = self.policy
         past_burst = now - self.since - within * _BURST
@@ -110,6 +114,11 @@ class FollowedObject:
         if found := lists.finding(self.address, self.mark):
             return found
         return Finding.NO_RERUN if self.is_left_to_the_next_process else Finding.NOTHING
+
+    @property
+    def may_have_been_written(self) -> bool:
+        """Whether other code has written the object, or a write could have gone unseen."""
+        return self.other_write > 0 or self.blind_spot is Finding.UNWATCHED
 
     @property
     def is_left_to_the_next_process(self) -> bool:

@@ -26,9 +26,9 @@ from kconflict._follow_up.callers import Writer, interned
 from kconflict._follow_up.followed import OPEN, Debt, EntryState, FollowedObject, FollowUpPolicy
 from kconflict._follow_up.lists import MOMENTS
 from kconflict._follow_up.refusals import LocatedConflict
-from kconflict._follow_up.report import RUNNING_HANDLER, Finding, Origin, Report
+from kconflict._follow_up.report import RUNNING_HANDLER, Origin, Report
 from kconflict._recognise.classify import cause_of, classify
-from kconflict._streaks import StreakCount, end_streaks
+from kconflict._streaks import end_streaks
 
 _Shared = TypeVar("_Shared", bound=Hashable)
 
@@ -44,6 +44,14 @@ class Rerun(NamedTuple):
     delay: float = 0
     is_announced: bool = True  # So the next process takes it up, if this one ends.
     handler: str | None = None  # The id of the kopf handler, for a report.
+
+
+class Standing(NamedTuple):
+    """What the table knows of an object when a conflict is logged. The caller escalates by it."""
+
+    entry: FollowedObject
+    has_had_error: bool  # The user has just seen an ERROR about this object.
+    is_stuck: bool
 
 
 class _Index(dict[Hashable, tuple[FollowedObject, ...]]):
@@ -65,7 +73,7 @@ class FollowUpTable:
         self._entries: dict[FollowedObject, None] = {}
         self._closed: dict[FollowedObject, None] = {}  # These make room, oldest first.
         self._by_object = _Index()
-        self._by_owed = _Index()
+        self._by_debt = _Index()
         self._alarm = Alarm(self.report_overdue, self._report_at_exit)
         in_forked_child(self.forget)  # They are the parent's to report.
 
@@ -75,48 +83,45 @@ class FollowUpTable:
         self,
         conflict: LocatedConflict,
         policy: FollowUpPolicy,
-        streak: StreakCount,
         rerun: Rerun | None,
         origin: Callable[[], Origin],
-    ) -> StreakCount | None:
-        """Wait for the retry of a conflict. Says whether it escalates; None if it does not fit."""
-        if conflict.was_settled:
-            return streak
+    ) -> Standing | None:
+        """Start waiting for the retry of a logged conflict, and return how its object stands.
+
+        Returns None if no report could follow, because the table is full or the process is ending.
+        `origin` is a function because it is slow, and only a new or reopened entry needs it.
+        """
         with self._lock:
             if self._alarm.exited:
                 return None
             now = time.monotonic()
-            quiet = streak._replace(escalated=False) if streak.escalated else streak
-            if rerun and (logged_already := self._by_owed.get(conflict.identity)):
+            if rerun and (logged_already := self._by_debt.get(conflict.identity)):
                 entry = logged_already[-1]  # Logged and then raised, it is still one conflict.
-                pause = policy.escalation.lasting if policy.escalation else 0
-                if entry.state is EntryState.ESCALATED and now - entry.since < pause:
-                    streak = quiet  # It has had its ERROR.
-            elif (found := self._find(conflict.address, policy)) is not None:
-                entry = found
+                has_had_error = entry.has_just_escalated(policy.escalation, now)
+            elif found := self._find(conflict.address, policy):
+                entry, has_had_error = found, found.state is EntryState.REPORTED
                 entry.logged += 1
+                if entry.state not in OPEN:
+                    self._reopen(entry, policy, _with_handler(origin(), rerun), now)
             elif self._make_room():
-                entry = self._add(conflict, policy, _held(origin(), rerun), now)
+                entry = self._add(conflict, policy, _with_handler(origin(), rerun), now)
+                has_had_error = False
             else:
                 return None
-            if entry.state not in OPEN:
-                if entry.state is EntryState.REPORTED:  # Its deadline does the work of escalation.
-                    entry.since, streak = now, quiet
-                self._alarm.set(now + policy.within)
-                entry.state, entry.origin = EntryState.WAITING, _held(origin(), rerun)
-                del self._closed[entry]
             entry.note_logged(conflict)
-            self._owe(entry, conflict, rerun)
+            self._add_debt(entry, conflict, rerun)
             entry.extend(now + policy.within + (rerun.delay if rerun else 0))
-            if not streak.escalated and entry.is_stuck(entry.logged, now):
-                # Writes came between the conflicts, or may have, so warn now instead.
-                if entry.other_write or entry.blind_spot is Finding.UNWATCHED:
-                    self._expire(entry, now)
-                else:
-                    streak = StreakCount(entry.logged, escalated=True)
-            if streak.escalated:
-                entry.state, entry.since = EntryState.ESCALATED, now
-            return streak
+            is_stuck = entry.is_stuck(entry.logged, now)
+            if is_stuck and entry.may_have_been_written:
+                self._expire(entry, now)  # Not known to be stuck, but its WARNING waits no longer.
+                is_stuck = False
+            return Standing(entry, has_had_error, is_stuck)
+
+    def escalated(self, entry: FollowedObject) -> None:
+        """Note that a record of this entry has stayed an ERROR, so that it needs no report."""
+        with self._lock:
+            if entry.state in OPEN:
+                entry.state, entry.since = EntryState.ESCALATED, time.monotonic()
 
     # What becomes of runs.
 
@@ -133,13 +138,13 @@ class FollowUpTable:
             for entry in self._open_at(conflict.address):
                 if entry.swallowed_by is not None or entry.owes(conflict.identity):
                     entry.swallowed_by = None
-                    self._owe(entry, conflict, rerun)
+                    self._add_debt(entry, conflict, rerun)
                     entry.extend(time.monotonic() + entry.policy.within + rerun.delay)
 
     def succeeded(self, run: Hashable) -> None:
-        if run in self._by_owed:
+        if run in self._by_debt:
             with self._lock:
-                for entry in self._by_owed.get(run, ()):
+                for entry in self._by_debt.get(run, ()):
                     self._set_debts(entry, [debt for debt in entry.debts if debt.key != run])
                     if not entry.debts and entry.swallowed_by is None:
                         self._remove(entry)
@@ -244,8 +249,7 @@ class FollowUpTable:
         entry.state = EntryState.REPORTED if finding.is_error else EntryState.WARNED
         self._set_debts(entry, ())
         self._closed[entry] = None
-        # Its count is of conflicts with no write between them, which these may have had.
-        if entry.other_write or finding is Finding.UNWATCHED:
+        if entry.may_have_been_written:  # It would only stay to count conflicts with no write.
             self._remove(entry)
         return Report(entry.address, entry.origin, finding)
 
@@ -290,6 +294,16 @@ class FollowUpTable:
         self._by_object.add(_object_key(address), entry)
         return entry
 
+    def _reopen(
+        self, entry: FollowedObject, policy: FollowUpPolicy, origin: Origin, now: float
+    ) -> None:
+        """Put an entry that was reported back to WAITING, as its object has conflicted again."""
+        self._alarm.set(now + policy.within)
+        if entry.state is EntryState.REPORTED:
+            entry.since = now
+        entry.state, entry.origin = EntryState.WAITING, origin
+        del self._closed[entry]
+
     def _remove(self, entry: FollowedObject) -> None:
         self._entries.pop(entry, None)
         self._closed.pop(entry, None)
@@ -300,7 +314,9 @@ class FollowUpTable:
         entry.deadline = now
         self._alarm.set(now)
 
-    def _owe(self, entry: FollowedObject, conflict: LocatedConflict, rerun: Rerun | None) -> None:
+    def _add_debt(
+        self, entry: FollowedObject, conflict: LocatedConflict, rerun: Rerun | None
+    ) -> None:
         """Give `entry` a debt for `conflict`. A run's replaces the one from when it was logged."""
         key = rerun.run if rerun else conflict.identity
         if rerun:
@@ -310,7 +326,7 @@ class FollowUpTable:
                 return
         new = Debt(key, interned(conflict.met_by), rerun is not None and rerun.is_announced)
         debts = [*entry.debts, new]
-        if len(debts) > _MAX_DEBTS or (not rerun and len(self._by_owed) >= 2 * MAX_ENTRIES):
+        if len(debts) > _MAX_DEBTS or (not rerun and len(self._by_debt) >= 2 * MAX_ENTRIES):
             debts = list(dict.fromkeys(Debt(_MERGED, debt.met_by) for debt in debts))
         self._set_debts(entry, debts[:_MAX_DEBTS])
 
@@ -328,12 +344,12 @@ class FollowUpTable:
         entry.debts = tuple(debts)
         new = {debt.key for debt in entry.debts}
         for key in old - new:
-            self._by_owed.discard(key, entry)
+            self._by_debt.discard(key, entry)
         for key in new - old - {_MERGED}:
-            self._by_owed.add(key, entry)
+            self._by_debt.add(key, entry)
 
 
-def _held(origin: Origin, rerun: Rerun | None) -> Origin:
+def _with_handler(origin: Origin, rerun: Rerun | None) -> Origin:
     """`origin` as an entry holds it, with the kopf handler that has failed or that runs now."""
     handler = rerun.handler if rerun and rerun.handler else RUNNING_HANDLER.get()
     return origin._replace(site=_shared(origin.site), handler=handler and _shared(handler))

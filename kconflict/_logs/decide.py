@@ -7,9 +7,9 @@ from typing import NamedTuple
 from kconflict import _checks, _telemetry
 from kconflict._follow_up import watch
 from kconflict._follow_up.followed import FollowUpPolicy
-from kconflict._follow_up.refusals import locate, whereabouts
+from kconflict._follow_up.refusals import LocatedConflict, locate, whereabouts
 from kconflict._follow_up.report import Origin
-from kconflict._follow_up.table import TABLE, Rerun
+from kconflict._follow_up.table import TABLE, Rerun, Standing
 from kconflict._logs import kopf_lines
 from kconflict._logs.chains import FoundConflict
 from kconflict._logs.entry import LogEntry
@@ -114,26 +114,26 @@ class DowngradePolicy:
         origin: Callable[[], Origin],
         run: FailedRun | None,
     ) -> Decision | None:
-        """Count each conflict, and await its retry. None if there is no room to."""
+        """Count each conflict in its streak, wait for its retry, and decide on the record.
+
+        Returns None, so that the record keeps its level, if the table has no room for a conflict.
+        """
         if self.retry_within is not None:
             watch.keep_up(self)
-        rerun, own_streak, escalation = run or (None, None, self.escalation)
-        follow_up = FollowUpPolicy(
-            self, self.retry_within or 0, escalation if own_streak else self.escalation
-        )
         decisions: dict[Hashable, Decision] = {}
         for conflict, error, caught in found:
             located = locate(conflict, error, caught, fields)
             key = streak_key(located.address) if located else (origin().site, *whereabouts(fields))
-            if key not in decisions:
-                streak: StreakCount | None = own_streak or add_to_streak(self.escalation, key)
-                if streak and located and follow_up.within:
-                    if not located.address.server:
-                        watch.mend(self)
-                    streak = TABLE.follow(located, follow_up, streak, rerun, origin)
-                if streak is None:
+            if key in decisions:
+                continue
+            streak = run.streak if run and run.streak else add_to_streak(self.escalation, key)
+            if located and self.retry_within is not None and not located.was_settled:
+                if (standing := self._follow(located, self.retry_within, origin, run)) is None:
                     return None
-                decisions[key] = Decision(conflict, streak)
+                streak = _escalation_for(streak, standing)
+                if streak.escalated:
+                    TABLE.escalated(standing.entry)
+            decisions[key] = Decision(conflict, streak)
         for decision in decisions.values():
             if decision.streak.escalated:
                 _telemetry.count_escalation(decision.conflict.resource)
@@ -141,6 +141,32 @@ class DowngradePolicy:
         decision = next(iter(decisions.values()))
         _telemetry.count_downgrade(decision.conflict.resource)
         return decision
+
+    def _follow(
+        self,
+        conflict: LocatedConflict,
+        within: float,
+        origin: Callable[[], Origin],
+        run: FailedRun | None,
+    ) -> Standing | None:
+        if not conflict.address.server:  # Its request got past the wrappers.
+            watch.mend(self)
+        escalation = run.escalation if run and run.streak else self.escalation
+        rerun = run.rerun if run else None
+        return TABLE.follow(conflict, FollowUpPolicy(self, within, escalation), rerun, origin)
+
+
+def _escalation_for(streak: StreakCount, standing: Standing) -> StreakCount:
+    """Decide whether a record stays an ERROR, from its streak and from the follow-up's count.
+
+    It does if its streak says so, unless the user has just had an ERROR about the object. It also
+    does if the object is stuck, which catches conflicts that are too far apart to form a streak.
+    """
+    if streak.escalated and not standing.has_had_error:
+        return streak
+    if standing.is_stuck:
+        return StreakCount(standing.entry.logged, escalated=True)
+    return streak._replace(escalated=False) if streak.escalated else streak
 
 
 def _is_nameless_text(found: list[FoundConflict]) -> bool:
