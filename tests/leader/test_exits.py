@@ -5,7 +5,7 @@ from textwrap import dedent
 
 import pytest
 
-from tests.loops.leases import holder
+from tests.leader.leases import holder
 from tests.support.process import python
 
 # `strike(owner, name, when)` has the signal arrive at the start of that function, once.

@@ -11,8 +11,8 @@ import lightkube
 import pytest
 
 from kconflict import AsyncLeaderElector
-from tests.loops.conftest import TIMINGS
-from tests.loops.leases import holder, renewals, usurp, vacate
+from tests.leader.conftest import TIMINGS
+from tests.leader.leases import holder, renewals, usurp, vacate
 from tests.support.helpers import eventually
 from tests.support.private import Lease
 

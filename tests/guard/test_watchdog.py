@@ -7,8 +7,8 @@ import pytest
 import structlog
 
 from kconflict import ReconcileGuard
-from tests.loops.mishaps import blocked_log, failing_threads
 from tests.support.helpers import eventually
+from tests.support.mishaps import blocked_log, failing_threads
 from tests.support.process import python
 
 PRELUDE = """

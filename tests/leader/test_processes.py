@@ -6,7 +6,7 @@ from textwrap import dedent, indent
 
 import pytest
 
-from tests.loops.leases import holder, renewals, usurp, vacate
+from tests.leader.leases import holder, renewals, usurp, vacate
 from tests.support.helpers import eventually
 from tests.support.objects import LEASE, WIDGET, Thing
 from tests.support.process import ROOT, python

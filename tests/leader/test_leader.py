@@ -12,10 +12,10 @@ from kubernetes import stream
 from kubernetes.client import CoordinationV1Api, CoreV1Api
 
 from kconflict import AsyncLeaderElector, LeaderElector
-from tests.loops.leases import holder, renewals, usurp, vacate
-from tests.loops.mishaps import blocked_log, busy_server, failing_threads
+from tests.leader.leases import holder, renewals, usurp, vacate
 from tests.support.clients import NAMES
 from tests.support.helpers import eventually
+from tests.support.mishaps import blocked_log, busy_server, failing_threads
 from tests.support.private import Lease
 from tests.support.process import Process
 
