@@ -53,7 +53,7 @@ def test_rolling_the_replicas_leaves_no_object_behind(replica, thing, stop, leas
     items = [thing(CONFIG_MAP, f"item-{n}").create(labels={CHECKSUM: "yes"}) for n in range(5)]
     leader = replica(lease_duration=lease_duration)
     leader.wait_for("Became leader")
-    for generation in "12":
+    for generation in ("1", "2"):
         standby = replica(lease_duration=lease_duration)
         assert (health(standby), standby.saying("Became leader")) == (200, [])
         items[0].merge({"data": {"count": generation}})

@@ -6,6 +6,7 @@ import gc
 import inspect
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from kubernetes.client import ApiException
@@ -286,7 +287,7 @@ def test_each_piece_of_code_retries_only_its_own_conflict(web, reports):
         assert reports() == expected
 
 
-def test_so_it_is_past_the_limit_on_conflicts(web, reports, monkeypatch):
+def test_conflicts_past_the_limit_are_still_told_apart_by_their_code(web, reports, monkeypatch):
     monkeypatch.setattr(table_module, "_MAX_DEBTS", 2)
     raises_again(web, "1")
     for _ in range(3):
@@ -386,17 +387,17 @@ def test_no_frame_is_held(web):
 
 def test_stack_is_looked_at_only_while_a_conflict_is_open(web, thing, monkeypatch):
     other = Writes(web.core, thing(CONFIG_MAP, "other").create())
-    looks, current_caller = [], callers.current_caller
-    monkeypatch.setattr(callers, "current_caller", lambda: looks.append(1) or current_caller())
+    look = mock.Mock(wraps=callers.current_caller)
+    monkeypatch.setattr(callers, "current_caller", look)
     web.write()
-    assert looks == []
+    assert look.call_count == 0
     web.log_conflict()
     other.write()
     web.read()
-    assert len(looks) == 1
+    assert look.call_count == 1
     web.retry()
     web.write()
-    assert len(looks) == 2
+    assert look.call_count == 2
 
 
 @pytest.mark.parametrize(("retry_within", "expected"), [(120, ["ERROR"] * 2), (None, [])])

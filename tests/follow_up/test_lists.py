@@ -129,6 +129,9 @@ def pykube_(client, namespace):
     return lambda: list(query.all()), lambda: iter(query.watch())
 
 
+LISTS_AND_WATCHES = {one.__name__: one for one in (typed, dynamic, lightkube, kr8s_, pykube_)}
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_every_client(name, thing, namespace, plane, tmp_path, reported):
     web = thing(CONFIG_MAP, "web").create()
@@ -137,7 +140,7 @@ def test_every_client(name, thing, namespace, plane, tmp_path, reported):
     web.touch()
     client = clients.Client(name.replace("pykube", "pykube:sync"), plane.kubeconfig, tmp_path)
     write, read = CALLS[name](client, "web", namespace, plane.kubeconfig)
-    list_them, events = globals()[CALLS[name].__name__](client, namespace)
+    list_them, events = LISTS_AND_WATCHES[CALLS[name].__name__](client, namespace)
     address = Address(refusals.server_of(plane.url), "", "v1", "configmaps", namespace, "web")
 
     def drop():
@@ -237,7 +240,11 @@ def failing(call):
 
 
 def once_gone(call):
-    return lambda web: (web.thing.delete(), failing(call)(web))
+    def then(web):
+        web.thing.delete()
+        failing(call)(web)
+
+    return then
 
 
 AFTERWARDS = {
@@ -378,8 +385,12 @@ def test_end_of_the_object_settles_any_subresource(api, thing, reported, end, lo
         apps.delete_namespaced_deployment(*where)
     else:
         web.delete()
+        reads = {
+            "read": apps.read_namespaced_deployment,
+            "read the status": apps.read_namespaced_deployment_status,
+        }
         with pytest.raises(ApiException, match="NotFound"):
-            getattr(apps, "read_namespaced_deployment" + "_status" * (end != "read"))(*where)
+            reads[end](*where)
     if logged_late:
         log.error("failed", exc_info=raised.value)
     assert reported() is None

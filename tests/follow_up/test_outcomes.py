@@ -248,8 +248,10 @@ def test_run_that_swallows_a_conflict_has_retried_nothing(web, wait, loud):
 
 def test_rerun_that_swallows_a_conflict_in_silence_has_retried_nothing(web, wait, loud):
     with kconflict.ReconcileGuard() as guard:
-        for step in (web.conflict, lambda: (web.read(), web.error())):
-            reconcile(guard, step)
+        reconcile(guard, web.conflict)
+        with guard.reconciling("web"):
+            web.read()
+            web.error()
         wait(130)
     assert loud() == ["ERROR"]
 
@@ -275,11 +277,11 @@ def test_rerun_whose_own_retry_finds_nothing_to_do_is_a_retry(web, wait, loud):
     assert loud() == []
 
 
-@pytest.mark.parametrize(("rerun", "expected"), [("abc", []), ("ab", ["ERROR"])])
+@pytest.mark.parametrize(("rerun", "expected"), [([0, 1, 2], []), ([0, 1], ["ERROR"])])
 def test_runs_that_overlap_on_one_object_each_settle_their_own(web, wait, loud, rerun, expected):
     with kconflict.ReconcileGuard() as guard:
         with ExitStack() as running:
-            errors = {key: web.error() for key in "abc"}
+            errors = {key: web.error() for key in range(3)}
             for key, error in errors.items():
                 log.error("failed", exc_info=error)
                 running.enter_context(guard.reconciling(key))
@@ -332,7 +334,7 @@ def test_later_attempt_settles_what_an_earlier_one_logged(web, wait, loud, is_as
 
 def test_conflict_that_does_not_fit_keeps_its_level(wait, caplog, monkeypatch):
     monkeypatch.setattr(table_module, "MAX_ENTRIES", 2)
-    for name in "abca":
+    for name in ("a", "b", "c", "a"):
         log.error(name, exc_info=conflict(name))
     assert caplog.messages == ["c"]
     wait()

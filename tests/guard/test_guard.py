@@ -117,7 +117,12 @@ def test_hung_thread_is_logged_with_its_stack_though_nobody_polls(logged):
         thread = threading.Thread(target=hang_in_here)
         thread.start()
         # Other work goes on, and does not cover for it.
-        eventually(lambda: guard.heartbeat() or logged("ERROR"))
+
+        def is_logged_in_spite_of_heartbeats():
+            guard.heartbeat()
+            return logged("ERROR")
+
+        eventually(is_logged_in_spite_of_heartbeats)
         assert "default/web" in guard.health().reason
         release.set()
         thread.join()

@@ -155,7 +155,7 @@ def test_async_wrapper_around_a_sync_handler_is_an_error():
 
 
 def test_patch_filled_before_a_conflict_is_reported_once(logged):
-    for _ in "ab":
+    for _ in range(2):
         run_like_kopf(requeue_on_conflict(fail), error=conflict(), patch=kopf.Patch())
     [warning] = logged("WARNING")
     assert "`patch`" in warning

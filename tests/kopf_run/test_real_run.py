@@ -69,7 +69,7 @@ def test_conflicts_go_quiet_and_failures_stay_loud(
         Path(__file__).with_name("handlers.py"),
         namespace,
         f"--log-format={log_format}",
-        *["--verbose"] * verbose,
+        *(["--verbose"] if verbose else []),
         MODE=mode,
         KUBECONFIG=plane.kubeconfig,
         KUBECONFIG_NOBODY=plane.kubeconfig_nobody,

@@ -10,7 +10,12 @@ def holder(lease):
 def renewals(lease, count):
     """Wait until the lease was renewed that many more times."""
     seen = set()
-    eventually(lambda: seen.add(lease.get()["spec"]["renewTime"]) or len(seen) > count)
+
+    def has_been_renewed():
+        seen.add(lease.get()["spec"]["renewTime"])
+        return len(seen) > count
+
+    eventually(has_been_renewed)
 
 
 def usurp(lease):

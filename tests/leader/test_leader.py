@@ -58,7 +58,8 @@ def test_short_outage_changes_nothing(relay, campaign, lease, terms, logged, fau
         relay.once("PUT", fault)
     else:
         relay.begin_outage(fault)
-    eventually(lambda: sum("request failed" in line for line in logged("DEBUG")) > 9 * (not hangs))
+    failures = 1 if hangs else 10
+    eventually(lambda: sum("request failed" in line for line in logged("DEBUG")) >= failures)
     relay.end_outage()
     renewals(lease, 3)
     assert (leader.is_leader, terms) == (True, ["a started"])
@@ -160,7 +161,12 @@ def test_deleted_lease_can_give_two_leaders_until_the_next_renewal(relay, campai
     first = campaign("a", relay.kubeconfig)
     assert first.wait_until_leader()
     renewing, may_renew = threading.Event(), threading.Event()
-    relay.once("PUT", lambda: renewing.set() or may_renew.wait(60))
+
+    def hold_the_renewal():
+        renewing.set()
+        may_renew.wait(60)
+
+    relay.once("PUT", hold_the_renewal)
     assert renewing.wait(60)
     lease.delete()
     newcomer = campaign("b")  # It has never seen the Lease, so it has no expiry to wait for.
@@ -248,7 +254,7 @@ def test_term_that_ends_behind_a_slow_on_stopped_never_starts(campaign, lease, t
     release = threading.Event()
     leader = campaign("a", on_stopped=release.wait)
     eventually(lambda: terms)
-    for _ in "ab":
+    for _ in range(2):
         assert leader.wait_until_leader()
         usurp(lease)
         eventually(lambda: not leader.is_leader)
@@ -290,7 +296,11 @@ def test_on_started_that_gives_up_lets_the_standby_in(campaign, terms, logged, h
     eventually(lambda: terms == ["a stopped", "b started"])
     assert not leader.is_leader
     leader.leave()
-    assert ["callback=on_started" in line for line in logged("ERROR")] == [True] * (how != "resign")
+    if how == "resign":
+        assert logged("ERROR") == []
+    else:
+        [error] = logged("ERROR")
+        assert "callback=on_started" in error
 
 
 def test_campaigns_again_one_lease_duration_after_resigning(campaign, lease, terms, logged):

@@ -61,7 +61,7 @@ def test_nameless_conflicts_are_keyed_by_call_site(clock):
     def event():
         return {"event": "failed", "level": "error", "exc_info": ApiException(409)}
 
-    first = [processor(None, "error", event())["level"] for _ in "ab"]
+    first = [processor(None, "error", event())["level"] for _ in range(2)]
     second = processor(None, "error", event())["level"]
     assert (first, second) == (["debug", "error"], "debug")
 

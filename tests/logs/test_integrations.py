@@ -188,7 +188,7 @@ def test_unregistered_logger_and_escalation_as_a_mapping():
     logger = logging.Logger("own", logging.INFO)
     logger.addHandler(sink := Sink())
     logger.addFilter(ConflictFilter("info", escalation={"after": 2, "lasting": 0}))
-    for _ in "ab":
+    for _ in range(2):
         logger.error(STALE)
     assert levels(sink) == ["INFO", "ERROR"]
 
