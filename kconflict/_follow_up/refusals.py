@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kconflict._address import Address, usual_plural
-from kconflict._clients.registry import library_of
+from kconflict._clients.registry import answer_of, library_of
 from kconflict._concurrency import BoundedMap, Lock
 from kconflict._follow_up import callers, lists
 from kconflict._follow_up.callers import UNSEEN_WRITER, Writer
@@ -164,10 +164,12 @@ def _current_writer(address: Address) -> Writer:
     path, handled = callers.current_caller()
     handling = []
     for error in chained(handled):
+        if (conflict := classify(error)) is None or answer_of(error) is None:
+            continue
         if (refusal := _refusal_behind(error)) is not None:
             if refusal.address.identity == address.identity:
                 handling.append(refusal.path)
-        elif (conflict := classify(error)) and conflict.name == address.name:
+        elif conflict.name == address.name:
             handling.append(callers.line_that_called_client(error))
     return Writer(path, tuple(handling))
 

@@ -371,6 +371,20 @@ def test_rerun_whose_ref_gets_over_a_conflict_has_swallowed_nothing(web, reports
     assert reports() == []
 
 
+def test_write_succeeds_whatever_exception_is_being_handled(web):
+    class Awkward(Exception):
+        @property
+        def headers(self):
+            raise KeyError("headers")
+
+    ref = kconflict.ObjectRef(web.core.read_namespaced_config_map, *web.where)
+    web.log_conflict()
+    try:
+        raise Awkward
+    except Awkward:
+        assert ref.add_finalizer("example.com/a").outcome == "updated"
+
+
 def test_no_frame_is_held(web):
     class Local:
         pass
