@@ -41,7 +41,7 @@ __all__ = [
     "retry_on_conflict",
 ]
 
-# So that pickles, tracebacks and reprs name no private module, which is then free to move.
+# Make tracebacks, reprs and pickles say `kconflict.X`, and not the private module that defines it.
 for _name in __all__:
     globals()[_name].__module__ = __name__
 
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # On first use, so that an operator does not load an HTTP server.
+        # Import it on first use, so that an operator does not load an HTTP server.
         if name == "testing":
             return importlib.import_module("kconflict.testing")
         raise AttributeError(f"module 'kconflict' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The library's own log lines: a constant message plus fields."""
+"""Write the library's own log lines, each a constant message with fields."""
 
 import logging
 from typing import Any
@@ -17,7 +17,7 @@ def log(
     exc_info: BaseException | None = None,
     **fields: object,
 ) -> None:
-    """Write to a stdlib, structlog or loguru logger."""
+    """Log a line from the caller's site, to a stdlib, structlog or loguru logger."""
     if not isinstance(to, logging.Logger) or to.isEnabledFor(level):
         log_at(_stack.caller().site, to, level, message, fields, exc_info)
 
@@ -33,7 +33,7 @@ def log_at(
 ) -> None:
     """Log as if from `site`. The `unprinted` fields go on the record, but not into its text."""
     everything = fields | (unprinted or {})
-    # The usual formats of the stdlib and loguru print no extras, so these go into the text too.
+    # The usual formats of the stdlib and loguru print no extras, so put the fields in the text too.
     template = message + "".join(f" {name}=%s" for name in fields)
     values = tuple(fields.values())
     if isinstance(to, logging.Logger | logging.LoggerAdapter):
@@ -56,6 +56,7 @@ def _to_stdlib(
     error: BaseException | None,
     fields: dict[str, object],
 ) -> None:
+    """Make and handle the record by hand, so that it names `site` and keeps its fields."""
     if not to.isEnabledFor(level):
         return
     keywords: Any = {"extra": dict(fields)}

@@ -1,4 +1,4 @@
-"""All that looks at the stack or at the frames of a traceback."""
+"""Everything in kconflict that looks at the stack, or at the frames of a traceback."""
 
 import gc
 import inspect
@@ -10,7 +10,7 @@ from itertools import dropwhile, islice
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-# A stack is its frames, outermost first, each with the line that it was at.
+# Frames, outermost first, each with the line that it was at.
 Stack = list[tuple[FrameType, int]]
 # A file, a line number and a function's qualified name. Unlike a frame, it keeps nothing alive.
 CodeLine = tuple[str, int, str]
@@ -21,7 +21,7 @@ _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class Site(NamedTuple):
-    """A site is a line of code."""
+    """A line of code, as a log record names it."""
 
     file: str
     line: int
@@ -29,7 +29,7 @@ class Site(NamedTuple):
 
 
 class Frame:
-    """A frame is one call of a function, which is running or which an exception has left."""
+    """A wrapper for a frame, so that no other module touches its attributes."""
 
     __slots__ = ("raw",)
 
@@ -53,19 +53,22 @@ class Frame:
         return self.raw.f_back and Frame(self.raw.f_back)
 
     def outwards(self) -> Iterator["Frame"]:
-        """This frame, its caller, and so on."""
+        """Yield this frame, its caller, and so on."""
         return (Frame(raw) for raw, _ in traceback.walk_stack(self.raw))
 
 
 def caller() -> Frame:
-    """The caller of the function that asks."""
+    """Return the frame that called the function which is calling this one."""
     return Frame(sys._getframe(2))
 
 
 def running(
     code: CodeType | None, within: int, *, marker: CodeType | None
 ) -> tuple[Frame | None, bool]:
-    """Any call of `code` `within` so many frames, and whether `marker` runs below that."""
+    """Search the nearest `within` frames for a call of `code`.
+
+    Returns its frame or None, and whether a call of `marker` was passed on the way.
+    """
     raw: FrameType | None = sys._getframe(2)
     is_marked = False
     for _ in range(within):
@@ -79,21 +82,24 @@ def running(
 
 
 def site_outside(packages: Container[str], frame: Frame) -> Site:
-    """The nearest line from `frame` outwards that is in none of `packages`, else the outermost."""
+    """Return the nearest line from `frame` outwards that is in none of `packages`.
+
+    If every line is in them, return the outermost.
+    """
     while frame.package in packages and (outer := frame.caller):
         frame = outer
     return frame.site
 
 
 def site_that_called(file: str, *, through: str) -> Site | None:
-    """The line that has called into `file`, which is running, perhaps `through` another file."""
+    """Return the line that called into `file`, directly or `through` another file."""
     sites = (frame.site for frame in caller().outwards())
     from_file = dropwhile(lambda site: site.file != file, sites)
     return next(dropwhile(lambda site: site.file in (file, through), from_file), None)
 
 
 def call_path(frame: Frame, skipped_packages: Container[str]) -> CallPath:
-    """Return the lines that are running, from `frame` outwards."""
+    """Return the lines that are running, from `frame` outwards, without those of some packages."""
     path = []
     raw: FrameType | None = frame.raw
     while raw is not None:
@@ -151,7 +157,7 @@ def chained(error: BaseException | None, but_not: object = None) -> Iterator[Bas
 
 
 def catcher_of(error: BaseException) -> Frame | None:
-    """The frame that `error` has risen to. None if it was never raised."""
+    """Return the frame that has caught `error`, or None if it was never raised."""
     return error.__traceback__ and Frame(error.__traceback__.tb_frame)
 
 
@@ -164,18 +170,19 @@ def catching_function(error: BaseException | None) -> tuple[str, str]:
 
 
 def site_below_catcher(error: BaseException) -> Site:
-    """The line from which `error` rose to the frame that has caught it."""
+    """Return the line from which `error` rose into the frame that has caught it."""
     raw, line = list(islice(traceback.walk_tb(error.__traceback__), 2))[-1]
     return Frame(raw).site._replace(line=line)
 
 
 def of_threads() -> dict[int, Stack]:
+    """Return the current stack of every thread, by the thread's id."""
     frames = sys._current_frames().items()
     return {ident: list(traceback.walk_stack(raw))[::-1] for ident, raw in frames}
 
 
 def of_coroutine(coroutine: Any) -> Stack:
-    """Where it waits. `Task.get_stack()` would give only its outermost frame."""
+    """Return the stack of a waiting coroutine. `Task.get_stack()` gives only its first frame."""
     stack = []
     while (raw := getattr(coroutine, "cr_frame", None)) is not None:
         stack.append((raw, raw.f_lineno))
@@ -184,7 +191,7 @@ def of_coroutine(coroutine: Any) -> Stack:
 
 
 def clear_locals(error: BaseException, *, but_not: BaseException | None) -> None:
-    """Empty the frames of `error`, and of all that is chained to it up to `but_not`."""
+    """Clear the variables in the frames of `error` and its chain, stopping at `but_not`."""
     for one in chained(error, but_not):
         for frame, _ in traceback.walk_tb(one.__traceback__):
             # Only a finished frame is tracked. Clearing a suspended one would end its coroutine.

@@ -14,12 +14,12 @@ from kconflict._concurrency import BoundedMap, Lock
 
 MAX_STREAKS = 30_000
 
-_lock = Lock()  # One for all tables.
+_lock = Lock()  # Shared by all tables.
 
 
 @dataclass(frozen=True)
 class Escalation:
-    """This says when conflicts that do not stop become a real failure.
+    """Says when conflicts that do not stop become a real failure.
 
     Conflicts on one object form a streak. Once it has `after` conflicts and has lasted `lasting`
     seconds, one record per `lasting` seconds keeps its ERROR level. A streak ends with a
@@ -44,7 +44,7 @@ class Escalation:
         return object_streaks(self.forget_after)
 
     def __getstate__(self) -> dict[str, object]:
-        # Streaks are by this process's hashes and clock, so a copy starts without any.
+        # Leave the streaks out: they rely on this process's hashes and clock.
         return {name: value for name, value in vars(self).items() if name != "_streaks"}
 
 
@@ -57,7 +57,7 @@ def check_escalation(escalation: object) -> None:
 
 
 class StreakCount(NamedTuple):
-    """This is where a streak stands after one more conflict."""
+    """Where a streak stands after one more conflict."""
 
     length: int
     escalated: bool  # Whether the record of this conflict is to stay an error.
@@ -65,7 +65,7 @@ class StreakCount(NamedTuple):
 
 @dataclass(slots=True)
 class _Streak:
-    """A streak is a row of conflicts with no success in between."""
+    """Conflicts in a row, with no success in between."""
 
     started: float
     seen: float  # The time of its last conflict.
@@ -74,14 +74,15 @@ class _Streak:
 
 
 class Streaks:
-    """This is a bounded, thread-safe table of streaks. The longest unseen one makes room."""
+    """A bounded, thread-safe table of streaks. When it is full, the longest idle one is evicted."""
 
     def __init__(self, forget_after: float = math.inf) -> None:
         self._forget_after = forget_after
-        # By the key's hash, so that an entry has a fixed size and keeps nothing alive.
+        # Keyed by the key's hash, so that an entry has a fixed size and keeps nothing alive.
         self._table = BoundedMap[int, _Streak](MAX_STREAKS)
 
     def add(self, key: Hashable, escalation: Escalation | None = None) -> StreakCount:
+        """Count one more conflict for `key`, and return whether its record escalates."""
         slot = hash(key)
         with _lock:
             now = time.monotonic()
@@ -113,7 +114,7 @@ _object_streaks: weakref.WeakSet[Streaks] = weakref.WeakSet()
 
 
 def object_streaks(forget_after: float = math.inf) -> Streaks:
-    """A table by `streak_key`, whose streaks a write ends."""
+    """Return a new table that is keyed by `streak_key`, and that `end_streaks` reaches."""
     streaks = Streaks(forget_after)
     with _lock:
         _object_streaks.add(streaks)
@@ -121,19 +122,20 @@ def object_streaks(forget_after: float = math.inf) -> Streaks:
 
 
 def add_to_streak(escalation: Escalation | None, key: Hashable) -> StreakCount:
+    """Count a conflict in the table that belongs to `escalation`. With None, count nothing."""
     return (
         escalation._streaks.add(key, escalation) if escalation else StreakCount(1, escalated=False)
     )
 
 
 def streak_key(address: Address) -> tuple[str | None, ...]:
-    """Where no request was seen, the server is unknown, and so is the subresource."""
+    """Return the key of an object's streak. Its subresource is None if the request was not seen."""
     subresource = address.subresource if address.server else None
     return address.resource, address.namespace, address.name, subresource
 
 
 def end_streaks(address: Address) -> None:
-    """The object was written, so whatever conflicted with it before was not stuck."""
+    """End the object's streaks in every table, because a write has shown that it is not stuck."""
     resource, namespace, name, _ = key = streak_key(address)
     # A conflict whose request was not seen has no subresource, and perhaps no namespace.
     keys = key, (resource, namespace, name, None), (resource, None, name, None)

@@ -48,9 +48,9 @@ def count_unretried(resource: str | None, level: str) -> None:
 
 
 class Span:
-    """This records one span and one duration around a block. `subject` goes on the span alone.
+    """Records one span and one duration around a block. `subject` goes on the span alone.
 
-    It is no @contextmanager, which cannot pass on an exception that is a frozen dataclass.
+    This is a class because a @contextmanager cannot pass on a frozen dataclass as an exception.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Span:
     def __enter__(self) -> Self:
         self._started = time.monotonic()
         self._span = _tracer.start_span(self._span_name, attributes=self._attributes)
-        # Without an SDK there is no span, and to make that the current one is the larger cost.
+        # Without an SDK there is no real span, so skip the cost of making it the current one.
         self._scope: AbstractContextManager[object] = (
             nullcontext()
             if self._span is trace.INVALID_SPAN
@@ -81,7 +81,7 @@ class Span:
             self._span.set_attributes({**self._labels, "kconflict.conflict_count": self._conflicts})
             if "error.type" in self._labels:
                 self._span.set_status(trace.StatusCode.ERROR)
-        # Not shown the exception: it would record the text, which can quote the object.
+        # Hide the exception from OpenTelemetry: its text can quote the object.
         self._scope.__exit__(None, None, None)
 
     def conflicted(self, resource: str | None) -> None:
@@ -89,8 +89,9 @@ class Span:
         _conflicts.add(1, self._labels | _labels(resource))
 
     def ended(self, outcome: str) -> None:
-        """Name the outcome. An exception that follows it is control flow, not a failure."""
+        """Set the outcome. An exception that follows it is control flow, and no failure."""
         self._labels["kconflict.outcome"] = outcome
 
     def failed(self, error: BaseException) -> None:
+        """Mark the span as failed, with the error's class and never its text."""
         self._labels["error.type"] = type(error).__name__

@@ -20,14 +20,14 @@ class Worker(Generic[M]):
         self._name = name
         self._serve = serve
         self._has_complained = False
-        # Unlike an Event or a Queue, this has no lock that a signal handler could find held.
+        # Unlike an Event or a Queue, a SimpleQueue has no lock for a signal handler to block on.
         self._inbox = queue.SimpleQueue[M]()
-        # Whoever serves the inbox holds this, so that there is only one. Nobody waits for it.
+        # Held by the one thread that serves the inbox. Nobody ever waits for it.
         self._serving = threading.Lock()
         self._thread: threading.Thread | None = None
 
     def successor(self) -> "Worker[M]":
-        """The same worker with no thread and an empty inbox, as a forked child needs."""
+        """Return a copy with no thread and an empty inbox, for a forked child or a restart."""
         successor = Worker(self._name, self._serve)
         successor._has_complained = self._has_complained
         return successor
@@ -40,7 +40,10 @@ class Worker(Generic[M]):
         self._inbox.put(message)
 
     def start(self) -> bool:
-        """Start the thread, and return True, unless there is one. Raises if none can be had."""
+        """Start the thread unless one is serving, and return whether it was started.
+
+        Raises if the process cannot start a thread.
+        """
         if not self._serving.acquire(blocking=False):
             return False
         try:
@@ -54,7 +57,7 @@ class Worker(Generic[M]):
         return True
 
     def start_or(self, complain: Callable[[Exception], None]) -> None:
-        """`start`, for an owner that can go on without a thread. It complains only once."""
+        """Start the thread. If that fails, call `complain`, but only the first time."""
         try:
             self.start()
         except Exception as error:
@@ -63,12 +66,12 @@ class Worker(Generic[M]):
                 complain(error)
 
     def serve_here(self) -> None:
-        """Run the loop in the caller's thread, unless another thread has it."""
+        """Run the loop in the caller's thread, unless another thread is running it."""
         if self._serving.acquire(blocking=False):
             self._serve(self._inbox)
 
     def retire(self) -> None:
-        """The loop calls this as it ends, if a later `start` is to make a new thread."""
+        """Allow a later `start` to make a new thread. The loop calls this as it ends."""
         self._serving.release()
 
     def join(self, timeout: float) -> None:

@@ -46,44 +46,45 @@ R = TypeVar("R")
 
 
 class _Default(Enum):
-    """This marks an option that was not given, where None has a meaning of its own."""
+    """Marks an option that was not given, where None has a meaning of its own."""
 
     FROM_FILTER = "the escalation of install()"
 
 
 _FIRST_DELAY = 0.2
 _OBJECTS_LOGGER = logging.getLogger("kopf.objects")
-# A handler's id and `errors=` are not among its arguments. Without this, they count as unset.
+# kopf's own variable for the running handler, which has its id and `errors=`. If a release of kopf
+# lacks it, both count as unset.
 _running_handler: ContextVar[Any] = getattr(
     inspect.getmodule(kopf.TemporaryError), "handler_var", ContextVar("unused")
 )
-# Not on the wrapper: a sub-handler is decorated anew each time its parent runs.
+# Streaks by handler and object. They are global, as a sub-handler gets a new wrapper in every run.
 _streaks = Streaks()
 # A healthy daemon never returns, so its streak is its object's, and a write ends it.
 _daemon_streaks = object_streaks()
-# Where its writes are not seen, only a quiet time can.
+# If a daemon's writes cannot be seen, its streak ends after a quiet time instead.
 _unwatched_daemon_streaks = object_streaks(DEFAULT_ESCALATION.forget_after)
-# kopf runs a function once per event, however often it is registered, by its identity.
+# One wrapper per handler and options, because kopf recognises a repeated function by identity.
 _wrappers = weakref.WeakValueDictionary[tuple[object, ...], Callable[..., Any]]()
 _warned: set[tuple[str, str]] = set()
 _DECORATED = "_kconflict_requeues"  # functools.wraps passes it on to any wrapper around ours.
 
 
 class _Requeue(CountedRequeue, kopf.TemporaryError):
-    """A handler raises this in place of its conflict, so that kopf runs it again soon."""
+    """Raised in place of a handler's conflict, so that kopf runs the handler again soon."""
 
 
 class _RequeueOptions(NamedTuple):
-    """These are the options of `requeue_on_conflict` for one handler."""
+    """The options of `requeue_on_conflict` for one handler."""
 
     max_wait: float
     escalation: Escalation | _Default | None
-    pins_filter: bool = True  # install() has a filter on every logger, and takes it off again.
+    pins_filter: bool = True  # False under install(), whose filters have to go with its undo.
 
 
 @dataclasses.dataclass
 class _KopfInstallation:
-    """This is what `install()` has set up, and can undo."""
+    """The state of `install()`, and the way to undo it."""
 
     max_wait: float
     undo_filter: Callable[[], None]
@@ -131,7 +132,10 @@ def install(
 
 
 def _with_requeuing(handler: Any) -> Any:
-    """What kopf is to run in place of `handler`. After an undo, that is `handler` itself."""
+    """Return a copy of kopf's `handler` that requeues on a conflict.
+
+    Returns `handler` itself if it has the decorator, or if `install()` was undone.
+    """
     if (installation := _installation) is None or _is_decorated(handler.fn):
         return handler
     options = _RequeueOptions(installation.max_wait, _Default.FROM_FILTER, pins_filter=False)
@@ -178,6 +182,7 @@ def requeue_on_conflict(
 
 
 def _decorate(options: _RequeueOptions, handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Apply the decorator: check its position, and return the handler's one wrapper."""
     _checks.function("@requeue_on_conflict", handler)
     pin_filter(_OBJECTS_LOGGER)
     policy_of(_OBJECTS_LOGGER).watch()
@@ -200,6 +205,7 @@ def _decorate(options: _RequeueOptions, handler: Callable[..., Any]) -> Callable
 
 
 def _wrap(handler: Callable[..., Any], options: _RequeueOptions) -> Callable[..., Any]:
+    """Return a wrapper, async only if `handler` is, that runs it inside a `_HandlerRun`."""
     name, inner = _name_of(handler), _innermost(handler)
     module = getattr(inner, "__module__", None) or type(inner).__module__
     requeuing = functools.partial(_HandlerRun, module, name, options)
@@ -227,7 +233,7 @@ def _wrap(handler: Callable[..., Any], options: _RequeueOptions) -> Callable[...
 
 
 class _HandlerRun(_telemetry.Span):
-    """This goes around one run of a handler, and turns its conflict into a requeue."""
+    """A span around one run of a handler, which also turns its conflict into a requeue."""
 
     def __init__(
         self, module: str, name: str, options: _RequeueOptions, kwargs: Mapping[str, Any]
@@ -248,7 +254,7 @@ class _HandlerRun(_telemetry.Span):
             if error is None:
                 _streaks.end(self._key)
             elif type(error).__name__ in ("_Requeue", "HandlerChildrenRetry"):
-                self.ended("requeued")  # By something that this handler called.
+                self.ended("requeued")  # By a sub-handler, or a nested wrapper.
             # Any other TemporaryError has a delay that the user chose.
             elif not isinstance(error, kopf.TemporaryError):
                 found = explain(error)
@@ -258,6 +264,7 @@ class _HandlerRun(_telemetry.Span):
             super().__exit__(_type, error, _traceback)
 
     def _requeue(self, found: FoundConflict, error: BaseException) -> _Requeue:
+        """Count the conflict, and return the exception that asks kopf for a quick retry."""
         self.conflicted(found.conflict.resource)
         self.ended("requeued")
         if _snapshot(self._kwargs.get("patch")) != self._patch:
@@ -281,6 +288,7 @@ class _HandlerRun(_telemetry.Span):
         return requeue
 
     def _add_to_streak(self, found: FoundConflict, escalation: Escalation | None) -> StreakCount:
+        """Count the conflict in the handler's streak, or for a daemon in the object's."""
         is_daemon = type(self._handler).__name__ == "DaemonHandler"
         if is_daemon and (located := locate(*found, self._kwargs)):
             streaks = _unwatched_daemon_streaks if located.blind_spot else _daemon_streaks
@@ -289,6 +297,7 @@ class _HandlerRun(_telemetry.Span):
 
 
 def _will_run_again(running: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Return whether kopf would retry the `running` handler after a `TemporaryError`."""
     if getattr(running, "errors", None) in (kopf.ErrorsMode.PERMANENT, kopf.ErrorsMode.IGNORED):
         return False
     if "dryrun" in kwargs or ("event" in kwargs and "type" in kwargs):  # Admission; on.event.
@@ -301,6 +310,7 @@ def _will_run_again(running: Any, kwargs: Mapping[str, Any]) -> bool:
 
 
 def _snapshot(patch: Any) -> object:
+    """Return a value that changes whenever the handler adds to its `patch`."""
     if not isinstance(patch, dict):
         return None
     return repr(dict(patch)), len(getattr(patch, "fns", ()))
@@ -311,12 +321,14 @@ def _name_of(handler: object) -> str:
 
 
 def _innermost(function: Any) -> Any:
+    """Return the function behind any decorators and partials."""
     while isinstance(function := inspect.unwrap(function), functools.partial):
         function = function.func
     return function
 
 
 def _registered_functions() -> Iterator[object]:
+    """Yield the function of every handler in kopf's default registry."""
     for registry in vars(kopf.get_default_registry()).values():
         for handler in getattr(registry, "get_all_handlers", tuple)():
             yield handler.fn

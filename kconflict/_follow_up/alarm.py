@@ -11,8 +11,8 @@ from collections.abc import Callable
 from kconflict._concurrency import in_forked_child
 from kconflict._worker import Worker
 
-_LEAST_WAIT = 0.05  # Deadlines that are close together share one pass over the table.
-_LONGEST_JOIN = 5
+_LEAST_WAIT = 0.05  # Seconds. Deadlines that are close together share one pass over the table.
+_LONGEST_JOIN = 5  # Seconds for which the exit waits for the thread.
 
 
 class Alarm:
@@ -33,7 +33,10 @@ class Alarm:
         self._worker = Worker[None]("kconflict-follow-up", self._keep_time)
 
     def set(self, due: float) -> None:
-        """The caller holds the table's lock. Raises if no thread can be started."""
+        """Make sure that `on_time` is called no later than `due`, by the monotonic clock.
+
+        The caller holds the table's lock. Raises if no thread can be started.
+        """
         if self._worker.start():
             self._hook_into_exit()
         if due < self._due:
@@ -41,12 +44,16 @@ class Alarm:
             self._worker.send(None)
 
     def _hook_into_exit(self) -> None:
-        # The last hook to be registered runs first, so these come before any that stop logging.
+        """Register the exit hook again, now that the program has registered its own.
+
+        The last hook to be registered runs first, so the reports come before logging is stopped.
+        """
         atexit.register(self._exit)
         if processes := sys.modules.get("multiprocessing.util"):  # Its children skip atexit.
             processes.Finalize(None, self._exit, exitpriority=100)
 
     def _keep_time(self, wake_ups: queue.SimpleQueue[None]) -> None:
+        """Sleep until the due time, call `on_time`, and repeat. Runs in the alarm's thread."""
         while not self.exited:
             wait = min(max(self._due - time.monotonic(), _LEAST_WAIT), 1)
             with contextlib.suppress(queue.Empty):
@@ -57,9 +64,10 @@ class Alarm:
                 self._on_time()
 
     def _exit(self) -> None:
+        """Stop the thread and call `on_exit`, once."""
         if self.exited:
             return
         self.exited = True
         self._worker.send(None)
-        self._worker.join(_LONGEST_JOIN)  # It may be in the middle of a report.
+        self._worker.join(_LONGEST_JOIN)  # The thread may be in the middle of a report.
         self._on_exit()

@@ -42,19 +42,20 @@ class Writer(NamedTuple):
     """The code behind a successful write."""
 
     path: CallPath
-    handling: tuple[CallPath, ...] = ()  # Paths of the object's 409s that it is now handling.
+    handling: tuple[CallPath, ...] = ()  # The paths of the object's 409s that it is handling.
 
     def retries(self, met_by: CallPath) -> bool:
         """Return whether this write counts as the retry of a conflict that `met_by` has met.
 
-        If the code of either cannot be seen, it does. `met_by` is then empty.
+        It also counts if either code cannot be seen: the write has no frame of the user's, or
+        `met_by` is empty.
         """
         if self.path == _NO_USER_CODE:
             return True
         return any(path[: len(met_by)] == met_by for path in (self.path, *self.handling))
 
 
-UNSEEN_WRITER = Writer(_NO_USER_CODE)
+UNSEEN_WRITER = Writer(_NO_USER_CODE)  # Counts as the retry of every conflict.
 
 
 def current_caller() -> tuple[CallPath, BaseException | None]:

@@ -1,7 +1,7 @@
-"""The lists and watches of this process, through which it may look at an object again.
+"""Remember the lists and watches of this process, which may lead it back to an object.
 
-No body is read, so they never show that a conflict was made up for, only that it may have been.
-Nothing here takes a lock, as the table asks while it holds its own.
+No response body is read, so a list shows only that a conflict may have been made up for. Nothing
+here takes a lock, because the table calls in while it holds its own.
 """
 
 import itertools
@@ -16,8 +16,8 @@ from kconflict._concurrency import BoundedMap, in_forked_child
 from kconflict._follow_up.report import Finding
 
 MAX_COLLECTIONS = 5_000
-MOMENTS = itertools.count(1)  # Unlike a clock, this orders any two events.
-_POLLS_AFTER = 3  # Lists. One or two are how a program starts up.
+MOMENTS = itertools.count(1)  # Numbers events. Unlike a clock, it never gives two the same.
+_POLLS_AFTER = 3  # This many lists count as polling. Start-up alone can make one or two.
 
 # The server, the resource, the namespace or None for all, and the name if only one is selected.
 _Key = tuple[str, str, str | None, str]
@@ -25,43 +25,45 @@ _Key = tuple[str, str, str | None, str]
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class _Collection:
-    """This says how the process has asked for the objects of one resource, as a whole."""
+    """How and when the process has listed, watched or deleted all objects of one resource."""
 
     key: _Key
-    wider: "_Collection | None"  # The one for all namespaces. Only held so that it is kept.
-    lists: int = 0  # How many there have been.
-    # These are the moments of the last list, of the last watch's start, and of deleting them all.
+    wider: "_Collection | None"  # The same for all namespaces, held to keep it alive.
+    lists: int = 0  # How often it was listed.
+    # The moments of the last list, of the last watch's start, and of deleting them all.
     listed: int = 0
     watched: int = 0
     emptied: int = 0
 
     def may_hold(self, address: Address) -> bool:
+        """Return whether the object at `address` could be in this collection."""
         server, resource, namespace, name = self.key
         if resource != address.resource or name not in ("", address.name):
             return False
-        if not address.server:  # Its request was not seen, so it may lack its namespace too.
+        if not address.server:  # The request was not seen, so the namespace may be unknown too.
             return None in (namespace, address.namespace) or namespace == address.namespace
         return server == address.server and namespace in (None, address.namespace)
 
 
 class Mark(NamedTuple):
-    """A mark is made at a 409, so that what comes after it can be told from what came before."""
+    """The point in time of a 409, to tell later requests from earlier ones."""
 
     moment: int
-    was_watched: bool  # A watch was open, so it got the rival's change, however soon it ended.
-    collection: _Collection | None  # Only held so that it is kept, however many others come.
+    was_watched: bool  # A watch was open at the 409, so it has received the rival's change.
+    collection: _Collection | None  # Held to keep it alive while the conflict is followed.
 
 
 # A collection lives while it is among the recent ones, or a watch or a mark holds it.
 _collections = weakref.WeakValueDictionary[_Key, _Collection]()
 _recent = BoundedMap[_Key, _Collection](MAX_COLLECTIONS)
-_watches: dict[weakref.ref[object], _Collection] = {}  # By the response, for as long as that lives.
+_watches: dict[weakref.ref[object], _Collection] = {}  # Keyed by the watch's response.
 
 
 def selection(collection: Address, parameters: Mapping[str, Any]) -> tuple[Address, bool]:
-    """What a request's selectors leave of `collection`, and whether all of that is selected.
+    """Narrow `collection` by a request's selectors on the name and the namespace.
 
-    Only a name and a namespace can be told apart, as an object's labels and fields are not known.
+    Also returns whether the request covers all of the result. It does not if there is any other
+    selector, as an object's labels and fields are not known.
     """
     is_whole = not parameters.get("labelSelector")
     for term in filter(None, (parameters.get("fieldSelector") or "").split(",")):
@@ -83,6 +85,7 @@ def note_list(selected: Address) -> None:
 
 
 def note_watch(selected: Address, stream: object) -> None:
+    """Record a watch. It counts as open for as long as its response, `stream`, is."""
     collection = _used(selected)
     collection.watched = next(MOMENTS)
     if is_open(stream):
@@ -90,10 +93,12 @@ def note_watch(selected: Address, stream: object) -> None:
 
 
 def note_emptied(selected: Address) -> None:
+    """Record that every object in the collection was deleted."""
     _used(selected).emptied = next(MOMENTS)
 
 
 def mark(address: Address) -> Mark:
+    """Return the mark for a 409 that the object at `address` has met just now."""
     was_watched = any(
         collection.may_hold(address) and is_open(stream())
         for stream, collection in _watches.copy().items()
@@ -103,12 +108,13 @@ def mark(address: Address) -> Mark:
 
 
 def was_emptied(address: Address, since: Mark) -> bool:
+    """Return whether the object's collection was deleted after the mark."""
     # Without the request, the object may be in any other namespace or cluster.
     return bool(address.server) and any(one.emptied > since.moment for one in _holding(address))
 
 
 def finding(address: Address, since: Mark) -> Finding | None:
-    """How the process may have come upon the object again, or still will, if it may."""
+    """Return how a list or a watch may bring the object to the process again, or None."""
     holding = _holding(address)
     if any(one.listed > since.moment for one in holding):
         return Finding.LISTED
@@ -122,10 +128,11 @@ def forget() -> None:
         table.clear()
 
 
-in_forked_child(forget)  # They are the parent's, and so is whatever they lead to.
+in_forked_child(forget)  # A child does not act on its parent's lists and watches.
 
 
 def _holding(address: Address) -> list[_Collection]:
+    """Return the known collections that may contain the object."""
     server, resource, namespace, name = address.identity
     if server:
         keys = itertools.product([server], [resource], {namespace, None}, ["", name])
@@ -136,6 +143,7 @@ def _holding(address: Address) -> list[_Collection]:
 
 
 def _used(selected: Address) -> _Collection:
+    """Return the collection for a request, and keep it among the recent ones."""
     collection = _collection(selected.identity)
     _recent.put(collection.key, collection)
     return collection

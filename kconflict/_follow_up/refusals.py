@@ -1,7 +1,9 @@
-"""Which write a logged conflict belongs to.
+"""Find the request that a logged conflict belongs to.
 
-A Status names no namespace or subresource, and not always the object that was being written.
-Only the request does, so the latest 409s are remembered until one of them is logged.
+A 409's body names no namespace or subresource, and not always the object that was being written.
+Only the request has these. So each 409 that a seam sees is remembered as a "refusal", and `locate`
+looks it up when a record arrives. The record can come late, even after the retry, so what happens
+to the object in between is remembered too.
 """
 
 import functools
@@ -26,7 +28,7 @@ from kconflict._recognise.classify import classify
 from kconflict._recognise.kinds import ConflictInfo
 from kconflict._stack import CallPath, chained
 
-_QUOTAS = "resourcequotas"  # A create under a quota conflicts on that.
+_QUOTAS = "resourcequotas"  # The 409 of a create under a quota names the quota, not the object.
 _MAX_AGE = 30  # Seconds after a 409 within which its log record is expected.
 _MAX_WRITERS = 50  # How many different writers are remembered for one object.
 _SCHEME_AND_DEFAULT_PORT = re.compile(r"^https?://|:(?:80|443)(?=/|$)")
@@ -35,30 +37,31 @@ _ROOT = re.compile(r"(.*)((?<!/namespaces)/(?:api/v1|apis/[^/]+/[^/]+)/.+)")
 
 
 class LocatedConflict(NamedTuple):
-    """This is a logged conflict, with as much as is known of the write that met it."""
+    """A logged conflict, with all that is known of the write that met it."""
 
-    # If no request was seen, it has no server, and could be in any subresource. It then has a
-    # namespace only if the record does.
+    # If the request was not seen, the address has no server and stands for any subresource. It
+    # then has a namespace only if the record gives one.
     address: Address
     identity: Hashable  # Equal for two records of one 409. It keeps no exception alive.
     mark: Mark
-    is_create: bool  # Then it is no news that the object is missing.
+    is_create: bool  # If so, a later NotFound is expected, and settles nothing.
     met_by: CallPath  # The code whose write is the retry. If it is empty, any write is.
     blind_spot: Finding | None = None  # Why its retry would not be seen, if it would not.
-    # Between the 409 and the record, the write was made after all, or the object has gone.
-    was_settled: bool = False
-    was_requested: bool = False  # In that time, there was some request for the object.
-    other_write: int = 0  # The moment of the last write in that time, if it was not the retry.
+    # The rest is what happened between the 409 and the record.
+    was_settled: bool = False  # The write was retried, or the object has gone.
+    was_requested: bool = False  # There was some request for the object.
+    other_write: int = 0  # The moment of the last write, or 0.
 
 
 @dataclass(slots=True, weakref_slot=True)
 class _History:
-    """This says what has last happened to an object that has met a 409, and at which moment."""
+    """The moments of the latest requests for an object that has met a 409."""
 
     requested: int = 0
     deleted: int = 0
-    written: dict[tuple[str, Writer], int] = field(default_factory=dict)  # By subresource too.
-    not_found: dict[Address, int] = field(default_factory=dict)  # By where it was asked for.
+    # By subresource and writer.
+    written: dict[tuple[str, Writer], int] = field(default_factory=dict)
+    not_found: dict[Address, int] = field(default_factory=dict)  # By the request's address.
     # The paths of its 409s that were neither logged nor retried, each with the time of the last.
     unlogged: dict[CallPath, float] = field(default_factory=dict)
 
@@ -72,20 +75,20 @@ class _History:
 
 @dataclass(slots=True)
 class _Refusal:
-    """A refusal is a 409 that a client's seam has seen, whether or not it is ever logged."""
+    """A 409 that a client's seam has seen, whether or not it is ever logged."""
 
     address: Address
     is_create: bool
-    headers: object  # Only held so that its id stays its own.
+    headers: object  # Held so that no other object reuses its id, which is this refusal's key.
     history: _History
-    path: CallPath  # Of the code that sent the request.
+    path: CallPath  # The user's code that sent the request.
     mark: Mark
     time: float
     thread: int
     is_logged: bool = False
 
     def later_writes(self) -> dict[Writer, int]:
-        """Return who has written the same subresource since, each with the moment."""
+        """Return the writers of the same subresource since this 409, each with its moment."""
         return {
             writer: moment
             for (subresource, writer), moment in self.history.written.copy().items()
@@ -93,6 +96,7 @@ class _Refusal:
         }
 
     def was_settled(self, met_by: CallPath = ()) -> bool:
+        """Return whether the write has been retried since, or the object has gone."""
         history, since = self.history, self.mark.moment
         if history.requested < since:
             return False
@@ -106,17 +110,18 @@ class _Refusal:
 
 _lock = Lock()
 _refusals = BoundedMap[int, _Refusal](1000)  # By the id of the response's headers.
-_histories = weakref.WeakValueDictionary[Hashable, _History]()  # Each lives with its refusals.
+_histories = weakref.WeakValueDictionary[Hashable, _History]()  # Kept alive by the refusals.
 
 
 @functools.lru_cache(maxsize=64)
 def server_of(url: str) -> str:
-    """One spelling for a server's URL, whichever client it comes from."""
+    """Normalise a server's URL, as each client spells it differently."""
     return _SCHEME_AND_DEFAULT_PORT.sub("", url.lower()).rstrip("/")
 
 
 @functools.lru_cache(maxsize=512)
 def address_in(url: str) -> Address | None:
+    """Return the object or collection that a request's URL names, or None if it names none."""
     split = _ROOT.fullmatch(url.replace("/namespaces//", "/"))  # An empty one means all.
     return Address.parse(split[2], server_of(split[1])) if split else None
 
@@ -161,6 +166,7 @@ def note_write(address: Address, *, has_open_conflict: bool) -> Writer:
 
 
 def _current_writer(address: Address) -> Writer:
+    """Describe the code that is writing now, and the object's 409s that it is handling."""
     path, handled = callers.current_caller()
     handling = []
     for error in chained(handled):
@@ -175,10 +181,12 @@ def _current_writer(address: Address) -> Writer:
 
 
 def _refusal_behind(error: BaseException | None) -> _Refusal | None:
+    """Return the refusal whose response a client's exception was made from, if it was seen."""
     return None if error is None else _refusals.get(id(library_of(error).headers_in(error)))
 
 
 def note_gone(address: Address, *, deleted: bool) -> None:
+    """Remember that the object was deleted, or else that a request for it got a NotFound."""
     if (history := _histories.get(address.identity)) is not None:
         history.requested = next(MOMENTS)
         if deleted:
@@ -188,9 +196,10 @@ def note_gone(address: Address, *, deleted: bool) -> None:
 
 
 def shows_gone(asked: Address, refused: Address) -> bool:
-    """Whether a 404 at `asked` shows that the object is gone whose write to `refused` failed.
+    """Return whether a 404 at `asked` proves that the object of a refused write is gone.
 
-    A version or a subresource that is not served is a 404 too. Those of the 409 are served.
+    A version or a subresource that is not served gives a 404 too. The refused write's own are known
+    to be served, so only a 404 from those, or from the object itself, is proof.
     """
     return (
         asked.namespace == refused.namespace
@@ -238,7 +247,7 @@ def locate(
 def _locate_unseen(
     conflict: ConflictInfo, error: BaseException | None, fields: Mapping[str, object]
 ) -> LocatedConflict | None:
-    """As far as the Status, the exception and the record tell."""
+    """Locate a conflict with no known request, from its Status, its exception and the record."""
     if not conflict.resource or not conflict.name:
         return None
     address = _address_in_status(conflict.resource, whereabouts(fields)[0], conflict.name)
@@ -256,7 +265,7 @@ def _locate_unseen(
 
 
 def whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
-    """The namespace, which no Status gives, and the name of the object that kopf is handling."""
+    """Return the namespace that a record's fields give, and the name of kopf's object if any."""
     handled = fields.get("k8s_ref")
     if isinstance(handled, dict):
         return handled.get("namespace"), handled.get("name")
@@ -267,7 +276,11 @@ def whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
 
 
 def _likeliest(named: Address) -> _Refusal | None:
-    """The recent 409 that a text is about. One that was retried is no guess worth making."""
+    """Guess which recent 409 a conflict is about, when only the object's name is known.
+
+    A 409 that was already retried is never chosen. A wrong guess then gives a false report, and not
+    silence.
+    """
     oldest, thread = time.monotonic() - _MAX_AGE, threading.get_ident()
     on_quota = named.resource == _QUOTAS
     with _lock:
@@ -286,6 +299,7 @@ def _likeliest(named: Address) -> _Refusal | None:
 
 
 def _address_in_status(resource: str, namespace: str | None, name: str) -> Address:
+    """Build an address from the resource and the name in a Status. Its server is unknown."""
     plural, _, group = resource.lower().partition(".")
     if not resource.islower():  # A failed precondition names the kind, as in `Deployment.apps`.
         plural = usual_plural(plural)

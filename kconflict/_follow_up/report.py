@@ -1,4 +1,4 @@
-"""Say that a conflict was not retried, where its own record would have gone."""
+"""Log that a conflict was not retried, to the logger that made the original record."""
 
 import contextlib
 import logging
@@ -11,14 +11,15 @@ from kconflict._address import Address
 from kconflict._own_log import log_at
 from kconflict._stack import Site
 
-_STDERR = logging.Logger("kconflict")  # It has no parent, so it writes to `logging.lastResort`.
-RUNNING_HANDLER: ContextVar[str | None] = ContextVar("kconflict.handler", default=None)  # kopf's.
+_STDERR = logging.Logger("kconflict")  # With no parent, it writes to `logging.lastResort`.
+# The id of the kopf handler that is running.
+RUNNING_HANDLER: ContextVar[str | None] = ContextVar("kconflict.handler", default=None)
 
 
 class Finding(Enum):
-    """A finding is what was seen of a conflict by its deadline. Its value is a report's reason."""
+    """What the process was seen to do after a conflict. The value is the report's `reason`."""
 
-    # Nothing can have made up for the conflict.
+    # ERROR: nothing can have made up for the conflict.
     NOTHING = (
         "the process has not written, read, listed or watched the object since; "
         "retry the write, as ObjectRef and retry_on_conflict do"
@@ -31,7 +32,7 @@ class Finding(Enum):
         "every retry has met a further conflict; "
         "read the object anew before each write, or find out what else keeps writing it"
     )
-    # Something may have.
+    # WARNING: something may have made up for it.
     ONLY_TEXT = (
         "only its text was seen, so a retry would not be; check that the write is made again"
     )
@@ -66,22 +67,23 @@ class Finding(Enum):
 
 
 class Origin(NamedTuple):
-    """The origin is where a record was logged. It holds nothing of what the record said."""
+    """Where a record was logged, so that its report can go there. It has none of the contents."""
 
-    logger: object  # Of the stdlib, structlog or loguru.
+    logger: object  # A stdlib, structlog or loguru logger.
     site: Site
     k8s_ref: dict[str, Any] | None = None  # The object that kopf was handling.
-    handler: str | None = None  # The id of the handler. For kopf's own lines, `site` is in kopf.
+    handler: str | None = None  # The kopf handler's id, as `site` may be inside kopf.
 
 
 class Report(NamedTuple):
-    """A report tells the user that a downgraded conflict has had no retry in time."""
+    """The log line for a downgraded conflict that has had no retry in time."""
 
     address: Address
     origin: Origin
     finding: Finding
 
     def send(self) -> None:
+        """Log and count the report. Never raises."""
         address, origin = self.address, self.origin
         fields: dict[str, object] = {
             "conflict_resource": address.resource,
@@ -102,7 +104,7 @@ class Report(NamedTuple):
             unprinted |= {"k8s_ref": origin.k8s_ref, "k8s_skip": True}
         with contextlib.suppress(Exception):
             _telemetry.count_unretried(address.resource, logging.getLevelName(level).lower())
-        # A processor or a filter may need context that only the original record had.
+        # Fall back to stderr: a processor or a filter may raise without the original's context.
         for logger in (origin.logger, _STDERR):
             with contextlib.suppress(Exception):
                 log_at(origin.site, logger, level, message, fields, unprinted=unprinted)

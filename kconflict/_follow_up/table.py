@@ -33,21 +33,21 @@ from kconflict._streaks import end_streaks
 _Shared = TypeVar("_Shared", bound=Hashable)
 
 MAX_ENTRIES = 10_000
-_MAX_DEBTS = 200  # Of one entry. Past that they are merged, and only a write pays them.
+_MAX_DEBTS = 200  # Per entry. Past that they are merged, and only a write pays them.
 _MERGED = object()  # The key of a merged debt.
 
 
 class Rerun(NamedTuple):
-    """A conflict has failed a run, which is to be made again. Its success counts as the retry."""
+    """The coming retry of a run that a conflict has failed. Its success settles the conflict."""
 
-    run: Hashable  # A kopf handler's on one object, a guard key's, or a decorated call's.
-    delay: float = 0
-    is_announced: bool = True  # So the next process takes it up, if this one ends.
+    run: Hashable  # Identifies a kopf handler and its object, a guard's key, or a decorated call.
+    delay: float = 0  # Seconds until the retry.
+    is_announced: bool = True  # kopf or the guard has scheduled it, so a restart makes it too.
     handler: str | None = None  # The id of the kopf handler, for a report.
 
 
 class Standing(NamedTuple):
-    """What the table knows of an object when a conflict is logged. The caller escalates by it."""
+    """What the table knows of an object whose conflict was logged, to decide on escalation."""
 
     entry: FollowedObject
     has_had_error: bool  # The user has just seen an ERROR about this object.
@@ -55,7 +55,7 @@ class Standing(NamedTuple):
 
 
 class _Index(dict[Hashable, tuple[FollowedObject, ...]]):
-    """An index finds the entries that have a key in common."""
+    """A map from a key to the entries that have it."""
 
     def add(self, key: Hashable, entry: FollowedObject) -> None:
         self[key] = (*self.get(key, ()), entry)
@@ -66,18 +66,18 @@ class _Index(dict[Hashable, tuple[FollowedObject, ...]]):
 
 
 class FollowUpTable:
-    """The table holds the entries, moves them from state to state, and reports them in time."""
+    """Holds the entries, updates them from records, runs and requests, and reports them."""
 
     def __init__(self) -> None:
         self._lock = Lock()
         self._entries: dict[FollowedObject, None] = {}
-        self._closed: dict[FollowedObject, None] = {}  # These make room, oldest first.
+        self._closed: dict[FollowedObject, None] = {}  # Reported entries, oldest first.
         self._by_object = _Index()
-        self._by_debt = _Index()
+        self._by_debt = _Index()  # By `Debt.key`.
         self._alarm = Alarm(self.report_overdue, self._report_at_exit)
-        in_forked_child(self.forget)  # They are the parent's to report.
+        in_forked_child(self.forget)  # The parent reports its own conflicts.
 
-    # What is logged.
+    # Log records.
 
     def follow(
         self,
@@ -113,7 +113,8 @@ class FollowUpTable:
             entry.extend(now + policy.within + (rerun.delay if rerun else 0))
             is_stuck = entry.is_stuck(entry.logged, now)
             if is_stuck and entry.may_have_been_written:
-                self._expire(entry, now)  # Not known to be stuck, but its WARNING waits no longer.
+                # Writes may have come between the conflicts, so warn now and do not escalate.
+                self._expire(entry, now)
                 is_stuck = False
             return Standing(entry, has_had_error, is_stuck)
 
@@ -123,10 +124,13 @@ class FollowUpTable:
             if entry.state in OPEN:
                 entry.state, entry.since = EntryState.ESCALATED, time.monotonic()
 
-    # What becomes of runs.
+    # Runs.
 
     def failed(self, error: BaseException, rerun: Rerun) -> None:
-        """A run has raised `error`. If that is a conflict in the table, its rerun can settle it."""
+        """Note that a run has raised `error`, and will be made again.
+
+        If `error` is a conflict on a followed object, the run's later success now settles it.
+        """
         if not self._entries or (info := classify(error)) is None:
             return
         caught = error
@@ -142,6 +146,10 @@ class FollowUpTable:
                     entry.extend(time.monotonic() + entry.policy.within + rerun.delay)
 
     def succeeded(self, run: Hashable) -> None:
+        """Pay the debts of a run that has succeeded.
+
+        An entry stays if the object's last 409 was swallowed, as that is another dropped write.
+        """
         if run in self._by_debt:
             with self._lock:
                 for entry in self._by_debt.get(run, ()):
@@ -149,10 +157,10 @@ class FollowUpTable:
                     if not entry.debts and entry.swallowed_by is None:
                         self._remove(entry)
 
-    # What is requested.
+    # Requests.
 
     def ref_wrote(self, address: Address) -> None:
-        """An `ObjectRef` write ended well, or found nothing to do."""
+        """Note that an `ObjectRef` write has succeeded, or has found nothing to do."""
         self.wrote(address._replace(server=refusals.server_of(address.server)))
 
     def ref_read(self, address: Address) -> None:
@@ -182,7 +190,7 @@ class FollowUpTable:
                     entry.other_write = next(MOMENTS)
 
     def gone(self, address: Address, *, deleted: bool) -> None:
-        """The object was deleted, or not found. Then no subresource of it is left to write."""
+        """Settle the conflicts of an object that was deleted or not found, in all subresources."""
         refusals.note_gone(address, deleted=deleted)
         ended = [address] if deleted else []
         if self._entries:
@@ -198,13 +206,13 @@ class FollowUpTable:
             end_streaks(one)
 
     def refused(self, address: Address, headers: object, *, is_create: bool) -> None:
-        """A write got a 409. A further one shows that something retries, even if it is unlogged."""
+        """Note a 409. If the object is followed, something is retrying, so extend its deadline."""
         mark, path = refusals.note_refusal(address, headers, is_create=is_create)
         with self._lock:
             now = time.monotonic()
             for entry in self._open_at(address):
                 entry.unlogged += 1
-                if not is_create:  # Code branches on AlreadyExists.
+                if not is_create:  # A create's 409 is usually an AlreadyExists that was expected.
                     entry.swallowed_by, entry.was_requested = path[:1], False
                     entry.mark, entry.blind_spot = mark, None
                 if entry.is_stuck(entry.unlogged + 1, now):
@@ -212,13 +220,15 @@ class FollowUpTable:
                 else:
                     entry.extend(now + entry.policy.within)
 
-    # The end of the wait.
+    # Deadlines.
 
     def report_overdue(self) -> None:
+        """Report every entry whose deadline has passed. The alarm's thread calls this."""
         now = time.monotonic()
         self._report(lambda entry: entry.deadline <= now)
 
     def _report_at_exit(self) -> None:
+        """Report the open entries early, except those that the next process will retry."""
         now = time.monotonic()
         self._report(lambda entry: entry.deadline <= now or not entry.is_left_to_the_next_process)
 
@@ -230,6 +240,7 @@ class FollowUpTable:
                     self._remove(entry)
 
     def _report(self, is_due: Callable[[FollowedObject], bool]) -> None:
+        """Close and report the open entries that are due, and set the alarm for the rest."""
         reports = []
         with self._lock:
             for entry in filter(is_due, list(self._entries)):
@@ -245,37 +256,40 @@ class FollowUpTable:
             report.send()
 
     def _close(self, entry: FollowedObject) -> Report:
+        """End the wait of an entry, and return its report."""
         finding = entry.finding(time.monotonic())
         entry.state = EntryState.REPORTED if finding.is_error else EntryState.WARNED
         self._set_debts(entry, ())
         self._closed[entry] = None
-        if entry.may_have_been_written:  # It would only stay to count conflicts with no write.
+        if entry.may_have_been_written:  # Closed entries only count conflicts with no write.
             self._remove(entry)
         return Report(entry.address, entry.origin, finding)
 
     # The entries and their indexes. The caller holds the lock.
 
     def _about(self, address: Address) -> list[FollowedObject]:
-        """The entries for an object, with those that do not know its server or its namespace."""
+        """Return the entries for an object, including any with an unknown server or namespace."""
         resource, _, name = key = _object_key(address)
         keys = {key, (resource, None, name)}
         found = [entry for key in keys for entry in self._by_object.get(key, ())]
         return [entry for entry in found if entry.address.server in ("", address.server)]
 
     def _open_at(self, address: Address) -> list[FollowedObject]:
+        """Return the open entries for an object and the subresource in `address`."""
         about = self._about(address)
         return [one for one in about if one.state in OPEN and one.may_be_in(address.subresource)]
 
     def _find(self, address: Address, policy: FollowUpPolicy) -> FollowedObject | None:
+        """Return the entry that this policy's owner has for exactly this address, if any."""
         for entry in self._by_object.get(_object_key(address), ()):
             if entry.policy.owner is policy.owner and (
-                entry.address == address or entry.address.key == address.key  # The first is quick.
+                entry.address == address or entry.address.key == address.key  # `key` is slower.
             ):
                 return entry
         return None
 
     def _make_room(self) -> bool:
-        """False if the table is full of entries that still wait."""
+        """If the table is full, evict the oldest closed entry. Return False if all are open."""
         if len(self._entries) >= MAX_ENTRIES:
             if not self._closed:
                 return False
@@ -285,9 +299,9 @@ class FollowUpTable:
     def _add(
         self, conflict: LocatedConflict, policy: FollowUpPolicy, origin: Origin, now: float
     ) -> FollowedObject:
-        self._alarm.set(now + policy.within)  # First, as it raises if there is no thread for it.
+        self._alarm.set(now + policy.within)  # First, as it raises if no thread can be started.
         if (newest := next(reversed(self._entries), None)) and newest.policy == policy:
-            policy = newest.policy  # Nearly all have the same, so they share one.
+            policy = newest.policy  # Share one tuple, to save memory.
         address = conflict.address
         entry = FollowedObject(address, policy, origin, now, conflict.mark, conflict.blind_spot)
         self._entries[entry] = None
@@ -311,13 +325,18 @@ class FollowUpTable:
         self._by_object.discard(_object_key(entry.address), entry)
 
     def _expire(self, entry: FollowedObject, now: float) -> None:
+        """Bring the entry's deadline forward to now."""
         entry.deadline = now
         self._alarm.set(now)
 
     def _add_debt(
         self, entry: FollowedObject, conflict: LocatedConflict, rerun: Rerun | None
     ) -> None:
-        """Give `entry` a debt for `conflict`. A run's replaces the one from when it was logged."""
+        """Record on `entry` what would make up for `conflict`.
+
+        A conflict is often logged first and then raised. The debt of the run that it fails then
+        replaces the one from the record.
+        """
         key = rerun.run if rerun else conflict.identity
         if rerun:
             self._set_debts(entry, [debt for debt in entry.debts if debt.key != conflict.identity])
@@ -331,7 +350,11 @@ class FollowUpTable:
         self._set_debts(entry, debts[:_MAX_DEBTS])
 
     def _pay(self, entry: FollowedObject, writer: Writer) -> bool:
-        """Drop the debts that this write is the retry of. Return whether that settles `entry`."""
+        """Drop the debts that this write is the retry of. Return whether that settles `entry`.
+
+        An entry with no debts is open only because of a swallowed 409, so it takes the retry of
+        that to settle it.
+        """
         had_debts = bool(entry.debts)
         self._set_debts(entry, [debt for debt in entry.debts if not writer.retries(debt.met_by)])
         if entry.swallowed_by is not None and writer.retries(entry.swallowed_by):
@@ -350,14 +373,14 @@ class FollowUpTable:
 
 
 def _with_handler(origin: Origin, rerun: Rerun | None) -> Origin:
-    """`origin` as an entry holds it, with the kopf handler that has failed or that runs now."""
+    """Return `origin` with the id of the kopf handler that has failed, or that is running."""
     handler = rerun.handler if rerun and rerun.handler else RUNNING_HANDLER.get()
     return origin._replace(site=_shared(origin.site), handler=handler and _shared(handler))
 
 
 @functools.lru_cache(maxsize=256)
 def _shared(value: _Shared) -> _Shared:
-    """An equal value that is held already, as thousands of entries come from one line."""
+    """Return a shared copy of `value`, as thousands of entries can come from one line."""
     return value
 
 
@@ -369,7 +392,10 @@ TABLE = FollowUpTable()
 
 
 class FollowedAttempts:
-    """This goes around each attempt of one decorated call, which to the table is a run."""
+    """Tells the table how each attempt of one `retry_on_conflict` call ends.
+
+    The instance itself identifies the run, so only a later attempt of that call settles anything.
+    """
 
     def __init__(self, delay: float) -> None:
         self._delay = delay

@@ -1,4 +1,4 @@
-"""Work out what each request that passes a seam means for the conflicts that are followed."""
+"""Sort each request that passes a seam, and tell the follow-up's table what it was."""
 
 import json
 import weakref
@@ -11,19 +11,25 @@ from kconflict._clients.base import SeenRequest
 from kconflict._follow_up import lists, refusals
 from kconflict._follow_up.table import TABLE
 
-WATCHERS: weakref.WeakSet[Any] = weakref.WeakSet()  # With none, the wrappers are inert.
+# The policies that have the follow-up on. While there are none, the wrappers do nothing.
+WATCHERS: weakref.WeakSet[Any] = weakref.WeakSet()
 _WRITES = ("POST", "PUT", "PATCH", "DELETE")
 
 
 def look(describe: Callable[[], SeenRequest]) -> None:
+    """Examine one finished request. Every client's wrapper calls this, and it never raises.
+
+    `describe` is called only if some conflict could be followed, so an idle wrapper costs little.
+    """
     if WATCHERS:
         try:
             _saw(describe())
-        except Exception:  # Never the request's problem. At worst, a retry goes unseen.
+        except Exception:  # Never fail the user's request. At worst, a retry goes unseen.
             return
 
 
 def _saw(request: SeenRequest) -> None:
+    """Report a request as a 409, a NotFound, a deletion, a write or a read. Ignore the rest."""
     method, url, query, body, code, headers, _ = request
     if not (200 <= code < 300 or code == 404 or (code == 409 and method in _WRITES)):
         return
@@ -57,7 +63,8 @@ def _is_dry_run(request: SeenRequest, parameters: dict[str, Any]) -> bool:
 
 
 def _saw_404(request: SeenRequest, address: Address) -> None:
-    if request.method == "POST":  # It is the namespace that is missing.
+    """Report the object as gone, if the 404 is the API server's own NotFound."""
+    if request.method == "POST":  # A create's 404 means that the namespace is missing.
         return
     # A path that is not served gets plain text, and a proxy with no server behind it a web page.
     if request.headers and request.headers.get("Content-Type", "").startswith("application/"):
@@ -67,6 +74,7 @@ def _saw_404(request: SeenRequest, address: Address) -> None:
 
 
 def _saw_collection(request: SeenRequest, address: Address, parameters: dict[str, Any]) -> None:
+    """Report a list, a watch or the deletion of a collection."""
     is_watch = str(parameters.get("watch") or "0").lower() not in ("0", "false")
     if address.plural == "watch":  # The older form, as in /api/v1/watch/namespaces/x/pods.
         url = "/".join(request.url.partition("?")[0].split("/watch/", 1))
@@ -75,11 +83,11 @@ def _saw_collection(request: SeenRequest, address: Address, parameters: dict[str
     is_list = request.method == "GET" and not is_watch
     if parameters.get("continue"):  # A later page belongs to the same list.
         return
-    if is_list and selected.name:  # That is a way to read one object.
+    if is_list and selected.name:  # A list of one name is a read of that object.
         if request.code == 404 and is_whole:
             _saw_404(request, selected)
         TABLE.read(selected)
-        if not selected.namespace:  # It may have been in any.
+        if not selected.namespace:  # The object may be in any namespace.
             lists.note_list(selected)
     elif request.code >= 300:
         return
@@ -92,5 +100,6 @@ def _saw_collection(request: SeenRequest, address: Address, parameters: dict[str
 
 
 def _json(body: Any) -> dict[str, Any]:
+    """Return a request's body as a dict, which is empty if the body is no JSON object."""
     body = json.loads(body) if body and isinstance(body, str | bytes) else body
     return body if isinstance(body, dict) else {}

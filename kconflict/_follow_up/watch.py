@@ -1,6 +1,8 @@
-"""Keep a wrapper around each client's seam, and one around kopf's handlers.
+"""Wrap each client's seam, and kopf's call of a handler, so that the follow-up sees them.
 
-The wrappers import nothing. They only look, unless `kconflict.kopf.install()` adjusts handlers.
+A seam is the one method that all of a client's requests pass through. Only modules that the user
+has imported are wrapped. A wrapper changes nothing, except for `kconflict.kopf.install()`, and is
+never removed, because another library may have wrapped it in turn.
 """
 
 import functools
@@ -23,14 +25,14 @@ KOPF_SEAM = ("kopf._core.actions.execution", "invoke_handler")  # Every handler 
 
 _lock = Lock()
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
-# As of the last `start`: how many modules were loaded, and each (class, method's name, wrapper).
-_modules_seen = 0
+_modules_seen = 0  # How many modules were loaded at the last `start`.
+# For each wrapped seam: its class, its method's name, and our wrapper.
 _in_place: dict[Seam, tuple[object, str, object]] = {}
 _adjust_handler: Callable[[Any], Any] | None = None
 
 
 def start(watcher: object) -> None:
-    """Wrap the clients that are loaded, and look for as long as `watcher` lives."""
+    """Wrap the clients that are loaded, and keep the wrappers active while `watcher` lives."""
     global _modules_seen
     with _lock:
         WATCHERS.add(watcher)
@@ -40,30 +42,34 @@ def start(watcher: object) -> None:
 
 
 def keep_up(watcher: object) -> None:
-    """As `start`, but nearly free if nothing was imported since."""
+    """Wrap any client that was imported since `start`. Nearly free if nothing was imported."""
     if len(sys.modules) != _modules_seen or watcher not in WATCHERS:
         start(watcher)
 
 
 def mend(watcher: object) -> None:
-    """A conflict has come past the wrappers. The end of a test's patch may have taken one away."""
+    """Put back any wrapper that has gone, as happens when a test's `mock.patch` ends."""
     in_place = tuple(_in_place.values())
     if any(getattr(holder, name, None) is not wrapper for holder, name, wrapper in in_place):
         start(watcher)
 
 
 def stop(watcher: object) -> None:
+    """Stop following for `watcher`, and drop its open conflicts without a report."""
     WATCHERS.discard(watcher)
     TABLE.forget(watcher)
 
 
 def handler_run(handler: str, uid: object) -> Hashable:
-    """The runs of one kopf handler on one object. `handler` is as kopf prints it."""
+    """Return the key for the runs of one handler, as kopf prints it, on one object."""
     return "kopf", handler, uid
 
 
 def adjust_kopf_handlers(adjust: Callable[[Any], Any]) -> bool:
-    """Have kopf run `adjust(handler)` in place of each handler. False if this kopf has no seam."""
+    """Have kopf run `adjust(handler)` in place of each handler.
+
+    Returns False if this release of kopf lacks the function that has to be wrapped.
+    """
     global _adjust_handler
     invoke = getattr(sys.modules.get(_KOPF.module), _KOPF.method, None)
     if not inspect.isfunction(invoke) or "handler" not in inspect.signature(invoke).parameters:
@@ -75,10 +81,13 @@ def adjust_kopf_handlers(adjust: Callable[[Any], Any]) -> bool:
 
 
 def _wrap(seam: Seam) -> bool:
-    """False if it has to be tried again: its module is half imported, or a mock stands in."""
+    """Wrap one seam, unless it is wrapped already or its module is not loaded.
+
+    Returns False if it has to be tried again: the module is half imported, or a mock stands in.
+    """
     if (module := sys.modules.get(seam.module)) is None:
         return True
-    # The class, never an instance: ObjectRef copies those, and a copy would call the original.
+    # Wrap the class. A wrapper on an instance would bind ObjectRef's copies to the original.
     holder = getattr(module, seam.class_name, None) if seam.class_name else module
     method = getattr(holder, seam.method, None)
     # With `autospec`, a mock is a function too.
@@ -93,6 +102,8 @@ def _wrap(seam: Seam) -> bool:
 
 
 def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
+    """Wrap kopf's `invoke_handler`, to note which handler is running and that it succeeds."""
+
     async def watched(*args: Any, **kwargs: Any) -> Any:
         if _adjust_handler is not None:
             kwargs["handler"] = _adjust_handler(kwargs["handler"])
@@ -101,7 +112,7 @@ def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
             result = await invoke_handler(*args, **kwargs)
         finally:
             RUNNING_HANDLER.reset(running)
-        with suppress(Exception):  # Never the handler's problem.
+        with suppress(Exception):  # Never fail a handler that has succeeded.
             _saw_handler_succeed(kwargs["handler"], kwargs["cause"])
         return result
 
@@ -109,9 +120,9 @@ def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
 
 
 def _saw_handler_succeed(handler: object, cause: object) -> None:
-    # One of on.event retries nothing, but prints as a change handler of the same name does.
+    # Skip on.event handlers: they never retry, and can share a change handler's name.
     if type(handler).__name__ != "WatchingHandler":
-        body = getattr(cause, "body", {})  # An activity has none.
+        body = getattr(cause, "body", {})  # An activity has no object.
         TABLE.succeeded(handler_run(str(handler), body.get("metadata", {}).get("uid")))
 
 

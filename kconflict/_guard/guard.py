@@ -21,7 +21,7 @@ from kconflict._streaks import DEFAULT_ESCALATION, Escalation, Streaks, check_es
 
 @dataclass(slots=True)
 class ReconcileOutcome:
-    """This says what to do with a key. It is filled in when the `reconciling` block ends.
+    """What to do with a key. It is filled in when the `reconciling` block ends.
 
     Attributes:
         requeue_after: Seconds until the key should run again; None after a success.
@@ -102,6 +102,7 @@ class ReconcileGuard:
         return self._watchdog.check()
 
     def _report(self, key: Hashable, error: Exception, span: _telemetry.Span) -> float:
+        """Log a failed reconcile at the right level, and return the delay before its retry."""
         fields: dict[str, object] = {"key": key}
         level = logging.ERROR
         if found := explain(error):
@@ -125,5 +126,5 @@ class ReconcileGuard:
         return delay
 
     def _origin(self, error: Exception) -> Origin:
-        """The line of the `reconciling` block that failed. The first frame is `reconciling`'s."""
+        """Return where a report goes: the guard's logger, and the user's line that failed."""
         return Origin(self._logger, _stack.site_below_catcher(error))

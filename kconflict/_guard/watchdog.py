@@ -1,4 +1,4 @@
-"""Notice that a loop has stopped, and say where."""
+"""Notice that a reconcile loop has stalled, and log where each thread is."""
 
 import asyncio
 import logging
@@ -18,12 +18,12 @@ from kconflict._own_log import log
 from kconflict._stack import Stack
 from kconflict._worker import Worker
 
-_LONGEST_FLUSH = 5
+_LONGEST_FLUSH = 5  # Seconds for which `close` waits for the last lines.
 # The watching thread is sent calls that each log one line, and None when the guard is closed.
 _LogCall = Callable[[], None]
 _Inbox = queue.SimpleQueue[_LogCall | None]
 
-# One for all guards: a signal handler may enter it again, and a forked child finds it free.
+# Shared by all guards. A signal handler may enter it again, and a forked child finds it free.
 _lock = Lock()
 
 
@@ -64,40 +64,43 @@ class Watchdog:
         self._logger = logger
         # The reconciles that are under way, as a set that keeps the oldest first.
         self._running: dict[_Reconcile, None] = {}
-        # This is None until the loop first does something, and so long there can be no stall.
+        # None until the loop first does something. Before that, there can be no stall.
         self._last_activity: float | None = None
-        self._stalled = False  # This is the last verdict. Only a change of it is logged.
+        self._stalled = False  # The last verdict. Only a change of it is logged.
         self._closed = False
-        # In a forked child this is true until the child uses the guard itself.
+        # True in a forked child, until the child uses the guard itself.
         self._inherited = False
         self._worker = Worker[_LogCall | None]("kconflict-guard", self._watch)
         _watchdogs.add(self)
 
     def open(self) -> None:
+        """Make a closed watchdog usable again."""
         with _lock:
             if self._closed:
                 self._closed, self._last_activity = False, None
                 self._worker = self._worker.successor()
 
     def close(self) -> None:
+        """Stop the thread, once it has logged the lines that are left."""
         with _lock:
             if self._closed:
                 return
             self._closed, worker = True, self._worker
         worker.send(None)
-        worker.serve_here()  # Only for what is still to be logged.
+        worker.serve_here()  # If there was no thread, log the remaining lines here.
         worker.join(_LONGEST_FLUSH)
 
     def beat(self) -> None:
         with _lock:
             self._last_activity, self._inherited = time.monotonic(), False
-        # Started by the first activity, as is the idle clock: a standby has nothing to watch.
+        # The thread starts only now, because a standby that has never led has nothing to watch.
         self._start()
         if self._stalled:
             self.check()
 
     @contextmanager
     def running(self, key: Hashable) -> Iterator[None]:
+        """Track one reconcile for the length of a `with` block."""
         try:
             task = asyncio.current_task()
         except RuntimeError:
@@ -115,6 +118,7 @@ class Watchdog:
             self.beat()
 
     def check(self) -> Health:
+        """Return the loop's health. If that has changed, queue a log line."""
         with _lock:
             started, (quiet, oldest) = self._last_activity is not None, self._quiet()
             stalled = quiet >= self._stall_after
@@ -126,20 +130,23 @@ class Watchdog:
         return Health(True, "The loop is running." if started else "The loop has not started yet.")
 
     def after_fork(self) -> None:
-        """The child has none of its parent's threads, so their reconciles would never end."""
+        """Forget the parent's reconciles, whose threads the child lacks, and start a new thread."""
         self._running, self._stalled, self._inherited = {}, False, True
         self._worker = self._worker.successor()
         if self._last_activity is not None:
             self._start()
 
     def _quiet(self) -> tuple[float, _Reconcile | None]:
-        """The oldest reconcile and its age, else the age of the last activity."""
+        """Return the age of the oldest running reconcile, and that reconcile.
+
+        If none is running, return the time since the last activity, and None.
+        """
         oldest = next(iter(self._running), None)
         since = oldest.since if oldest else self._last_activity
         return 0 if since is None else time.monotonic() - since, oldest
 
     def _stall(self, quiet: float, oldest: _Reconcile | None) -> _LogCall:
-        """Notes where everything is now, and leaves the slow part to whoever logs it."""
+        """Capture the stacks now, and return a call that formats and logs them later."""
         threads = _stack.of_threads()
         tasks = {
             run: _stack.of_coroutine(run.task.get_coro()) for run in list(self._running) if run.task
@@ -156,7 +163,7 @@ class Watchdog:
         log(logging.INFO, "Reconcile loop recovered", to=self._logger)
 
     def _start(self) -> None:
-        """Without a thread the loop goes on, and its next activity tries again."""
+        """Start the watching thread. If that fails, the loop's next activity tries again."""
         if not self._closed:
             self._worker.start_or(self._say_no_thread)
 
@@ -164,17 +171,18 @@ class Watchdog:
         log(logging.ERROR, "Could not start a thread", to=self._logger, reason=str(error))
 
     def _watch(self, lines: _Inbox) -> None:
+        """Log each queued line until the guard is closed. Runs in the watching thread."""
         while (line := self._next(lines)) is not None:
             try:
                 line()
-            except Exception:  # As logging does for a handler. The next stall has to be seen.
+            except Exception:  # Print it, as logging does, and go on watching.
                 traceback.print_exc()
 
     def _next(self, lines: _Inbox) -> _LogCall | None:
-        """The next line to log. None once there is nothing more to watch."""
+        """Wait for the next line to log, checking for a stall meanwhile. Return None to stop."""
         while True:
             with _lock:
-                # During a stall, this is only the wait for the one after it.
+                # During a stall, wait a whole period, so as not to spin.
                 due = self._stall_after - (0 if self._stalled else self._quiet()[0])
             with suppress(queue.Empty):
                 return lines.get(timeout=min(max(due, 0), 1))
@@ -198,7 +206,7 @@ in_forked_child(_after_fork)
 
 
 def _is_worker_process() -> bool:
-    """A child of multiprocessing runs a function of its own, and not its parent's loop."""
+    """Return whether this is a `multiprocessing` child, which does not run its parent's loop."""
     multiprocessing = sys.modules.get("multiprocessing")
     return multiprocessing is not None and multiprocessing.parent_process() is not None
 
@@ -210,7 +218,7 @@ def _reason(quiet: float, oldest: _Reconcile | None) -> str:
 
 
 def _stacks(threads: dict[int, Stack], tasks: dict[_Reconcile, Stack]) -> str:
-    """Every thread's stack, and that of each reconcile which waits in a coroutine. No locals."""
+    """Format the stacks of all threads and waiting reconciles, without their variables."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     titled = [(f"Thread {names.get(ident, ident)}", stack) for ident, stack in threads.items()]
     titled += [(f"Task reconciling {run.key}", stack) for run, stack in tasks.items()]

@@ -1,4 +1,4 @@
-"""When to take, renew and release the Lease. Written once, for both drivers."""
+"""Decide when to take, renew and release the Lease. One copy serves threads and tasks."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from kconflict._leader.terms import TermKeeper
 _REPEAT_LOG_AFTER = 300
 _SHORTEST_REQUEST = 0.1
 _ATTEMPTS = 3
-_TIME_FOR_LAST_LINE = 1  # The line that says that the release was given up comes past the deadline.
+_TIME_FOR_LAST_LINE = 1  # Seconds past the deadline, to log that the release was given up.
 
 
 class Timings(NamedTuple):
@@ -47,17 +47,17 @@ class Campaign:
         self.timings = timings
         self.outbox = Outbox(driver, timings.renew_deadline, **log_fields)
         self.terms = TermKeeper(driver, self.outbox, callbacks)
-        self.work: set[asyncio.Task[object]] = set()  # These tasks run the user's work.
+        self.work: set[asyncio.Task[object]] = set()  # The tasks that run the user's work.
         self._lease = lease
         self._log = self.outbox.log
-        self._next_round = -math.inf  # The next try to take or renew the Lease is due then.
-        # We can count on the Lease until then. That goes on after a term, while the work stops.
+        self._next_round = -math.inf  # When to try next to take or renew the Lease.
+        # Until when we can count on the Lease. It is still extended while the work is stopping.
         self._held_until = -math.inf
         # The block has ended, and the release is done or given up. Nothing more is sent.
         self._is_finished = False
-        self._release_by = math.inf  # This is the one deadline of the end of the block.
-        self._failing_since = math.inf  # No round has succeeded since then.
-        # This says when each HTTP status was last logged above DEBUG. 0 stands for an outage.
+        self._release_by = math.inf  # The deadline for the end of the block.
+        self._failing_since = math.inf  # When the current row of failed rounds began.
+        # When each HTTP status was last logged above DEBUG. 0 stands for an outage.
         self._logged_at: dict[int, float] = {}
 
     @property
@@ -85,10 +85,11 @@ class Campaign:
         return self.is_leader
 
     async def wait_until_released(self) -> None:
-        """The end of the block. If it is interrupted, another call keeps to the same deadline.
+        """Wait at the end of the block until the Lease is released, or the deadline has passed.
 
         Once the work has stopped, the callbacks have one `renew_deadline` and the release another.
-        Only the clock is relied on, as an exception from a signal handler can break any job.
+        A second call, after an interruption, keeps the same deadline. Only the clock is relied on,
+        as an exception from a signal handler can break any job.
         """
         await self.driver.until(self._work_has_stopped)
         self._release_by = min(self._release_by, time.monotonic() + 2 * self.timings.renew_deadline)
@@ -99,6 +100,8 @@ class Campaign:
         await self.outbox.close(self._release_by + _TIME_FOR_LAST_LINE)
 
     async def _campaign(self) -> None:
+        """The background job: play rounds until the block ends, and hand over when asked."""
+
         def has_given_up() -> bool:
             return self.terms.given_up_at < math.inf
 
@@ -115,10 +118,11 @@ class Campaign:
 
     @property
     def _time_left(self) -> float:
+        """Seconds for which we can still count on the Lease. 0 for a standby."""
         return max(self._held_until - time.monotonic(), 0)
 
     async def _round(self) -> None:
-        """One try to take or renew the lease, which also sets the time of the next."""
+        """Try once to take or renew the Lease, and schedule the next round."""
         began, period = time.monotonic(), self.timings.retry_period
         if not self._goes_on:
             return
@@ -147,17 +151,17 @@ class Campaign:
                 self.terms.start(term, lambda: self._announce(post))
 
     def _request_timeout(self) -> float:
-        """Half of the time left, so that a request which hangs leaves room for another."""
+        """Return half of the time left, so that a request which hangs leaves room for another."""
         return max((self._time_left or self.timings.renew_deadline) / 2, _SHORTEST_REQUEST)
 
     def _affordable(self, retry_after: float) -> float:
-        """As much of the pause that a busy server asks for as the lease can bear."""
+        """Shorten the pause that a busy server asks for, so that the Lease is not lost to it."""
         if left := self._time_left:
             return retry_after if retry_after < 0.8 * left else left / 2
         return min(retry_after, self.timings.lease_duration)
 
     async def _hand_over(self) -> None:
-        """The work has to stop before a standby may start it, so renew until it has."""
+        """Renew until the work and the callbacks have stopped, and then release the Lease."""
         holds = self._time_left > 0
         while self._goes_on and not await self._stops_by(self._next_round):
             await self._round()
@@ -176,7 +180,10 @@ class Campaign:
             self.driver.notify()
 
     async def _stops_by(self, deadline: float) -> bool:
-        """Work has all the time that it needs to stop. Callbacks have `renew_deadline`."""
+        """Wait until `deadline` for the work and the callbacks. Return whether the wait is over.
+
+        The work is never given up on. The callbacks are, after `renew_deadline`.
+        """
         until, terms = self.driver.until, self.terms
         limit = terms.given_up_at + self.timings.renew_deadline
         await until(lambda: not terms.is_calling_back, min(limit, deadline) - time.monotonic())
@@ -188,13 +195,17 @@ class Campaign:
         return all(task.done() for task in self.work)
 
     async def _announce(self, post: Callable[[NextTimeout], Awaitable[object]]) -> None:
+        """Post the Event for a new leader. A failure is only a DEBUG line."""
         if failure := await self._persist(post):
             self._log(logging.DEBUG, "Could not post the Event", reason=failure.reason)
 
     async def _persist(
         self, send: Callable[[NextTimeout], Awaitable[object]]
     ) -> LeaseRequestFailed | None:
-        """A few tries within `renew_deadline`. Those that meet a 429 do not count."""
+        """Try `send` a few times within `renew_deadline`. Return the last failure, or None.
+
+        A try that meets a 429 does not count.
+        """
         deadline, tries = time.monotonic() + self.timings.renew_deadline, 0
         while self._goes_on:
             try:
@@ -215,9 +226,11 @@ class Campaign:
             self._log(logging.WARNING, message, reason=reason)
 
     def _late(self, cause: str) -> str:
+        """Return the reason to log if the term ends for lack of a renewal."""
         return f"not renewed within {self.timings.renew_deadline} s: {cause}"
 
     def _report(self, failure: LeaseRequestFailed) -> None:
+        """Log a failed round, at a level that depends on whether the failure will pass."""
         if (term := self.terms.current) and self.is_leader:
             cause = "the renewal kept conflicting" if failure.is_lost_race else failure.reason
             term.reason_if_lost = self._late(cause)
@@ -238,7 +251,7 @@ class Campaign:
         self._log(level, message, reason=failure.reason)
 
     def _sparingly(self, level: int, status: int) -> int:
-        """`level`, or DEBUG if the same was said lately."""
+        """Return `level`, or DEBUG if this status was logged in the last five minutes."""
         now = time.monotonic()
         if now - self._logged_at.get(status, -math.inf) < _REPEAT_LOG_AFTER:
             return logging.DEBUG
@@ -247,7 +260,7 @@ class Campaign:
 
 
 def _as_failure(error: Exception) -> LeaseRequestFailed:
-    """An answer that is no Lease can raise anything, and must not end the campaign either."""
+    """Turn any error into a failed request, so that a malformed answer cannot end the campaign."""
     return (
         error if isinstance(error, LeaseRequestFailed) else LeaseRequestFailed(type(error).__name__)
     )

@@ -1,4 +1,4 @@
-"""How the election's coroutines run: each in a thread, or each as a task.
+"""Run the election's coroutines, each in a thread or each as a task.
 
 There are no locks, so a signal handler, a fork or a stuck thread cannot leave one held. Whoever
 changes something calls `notify`, and everyone in `until` looks again.
@@ -23,18 +23,19 @@ Job = Callable[[], Coroutine[object, None, None]]
 Callback = Callable[[], object]
 
 _NAME = "kconflict-leader"
-_LONGEST_SLEEP = 1  # A forked child that closes its copy of the event loop takes away the wake-ups.
-_TIME_TO_CANCEL = 1
+# Waiters look again this often, as a forked child that closes the event loop breaks the wake-ups.
+_LONGEST_SLEEP = 1
+_TIME_TO_CANCEL = 1  # Seconds for which the end of the block waits for our cancelled tasks.
 
 
 class Driver(ABC):
     """Starts an election's jobs, and lets them wait. Only here do threads and tasks differ."""
 
-    _gate: type[ThreadGate | TaskGate]  # This is the kind of gate at which its jobs wait.
+    _gate: type[ThreadGate | TaskGate]  # The kind of gate at which jobs wait.
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._gates: set[ThreadGate | TaskGate] = set()  # There is one for each call of `until`.
+        self._gates: set[ThreadGate | TaskGate] = set()  # One for each running call of `until`.
 
     @property
     def is_forked(self) -> bool:
@@ -42,12 +43,12 @@ class Driver(ABC):
         return os.getpid() != self._pid
 
     def notify(self) -> None:
-        """Safe in any thread, and in a signal handler."""
+        """Wake every caller of `until`. Safe in any thread, and in a signal handler."""
         for gate in self._gates.copy():
             gate.wake()
 
     async def until(self, ready: Callable[[], object], timeout: float = math.inf) -> bool:
-        """Whether `ready()` became true in time."""
+        """Wait until `ready()` is true. Return False if `timeout` passes first."""
         gate = self._gate()
         try:
             self._gates.add(gate)
@@ -69,7 +70,7 @@ class Driver(ABC):
 
     @abstractmethod
     def is_interruption(self, error: BaseException) -> bool:
-        """Whether an exception in a callback came from outside, and has to pass."""
+        """Return whether an exception in a callback came from outside, and has to propagate."""
 
     def _finish(self, then: Callback) -> None:
         then()
@@ -107,10 +108,10 @@ class TaskDriver(Driver):
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
         self._is_closed = False  # The block has ended, so no job is restarted any more.
-        self._in_callback: set[object] = set()  # These tasks are running code of the user's.
+        self._in_callback: set[object] = set()  # The tasks that are running a user's callback.
 
     def notify(self) -> None:
-        # Also from the loop's own thread: after a signal handler, the loop would sleep on.
+        # Use the thread-safe call even on the loop's thread, to wake it from a signal handler.
         with suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(super().notify)
 
@@ -125,7 +126,7 @@ class TaskDriver(Driver):
                 return
             self._finish(then)
             if not was_stopped:
-                task.result()  # Has the loop report an exception.
+                task.result()  # Raise any exception, so that the loop reports it.
 
         task = self._loop.create_task(job(), name=_NAME)
         task.add_done_callback(ended)
@@ -133,7 +134,7 @@ class TaskDriver(Driver):
 
     async def call(self, name: str, callback: Callback) -> None:
         result = callback()
-        # A task that it has started, as in `lambda: create_task(...)`, is not part of the call.
+        # Do not wait for a task that the callback returns, as in `lambda: create_task(...)`.
         if is_pending(result) and not isinstance(result, asyncio.Task):
             self._in_callback.add(task := asyncio.current_task())
             try:
@@ -175,9 +176,10 @@ class TaskDriver(Driver):
 async def outlast(
     wait: Callable[[], Awaitable[object]], interruption: BaseException | None = None
 ) -> BaseException | None:
-    """Await `wait()`, anew after each cancellation or exit. Returns that, for the caller to raise.
+    """Await `wait()` to its end, starting it again after each cancellation or exit.
 
-    `interruption` is one that the caller has put off already. An exit outranks a cancellation.
+    Returns that interruption, for the caller to raise. `interruption` is one that the caller has
+    put off already. An exit outranks a cancellation.
     """
     while True:
         try:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class _Elector:
-    """What the two electors share: their arguments, and all that needs no waiting."""
+    """The base of both electors, with their arguments and every method that does not wait."""
 
     _is_async: ClassVar[bool]
 
@@ -38,17 +38,17 @@ class _Elector:
     ) -> None:
         self._timings = _timings(lease_duration, renew_deadline, retry_period)
         self.identity = _new_identity() if identity is None else identity
-        # The process that made up the identity is noted, as a forked child needs another.
+        # Note which process generated the identity, as a forked child needs its own.
         self._named_in = os.getpid() if identity is None else None
         for label, value in (("identity", self.identity), ("name", name), ("namespace", namespace)):
             _checks.text(label, value)
         handle = _handle(coordination_api, name, namespace, is_async=self._is_async)
         self._adapter = handle.adapter
-        self._address = run_sync(handle.locate(0))  # These clients need no request for it.
+        self._address = run_sync(handle.locate(0))  # Locating a Lease sends no request.
         self._callbacks = {"on_started": on_started, "on_stopped": on_stopped}
         for label, callback in self._callbacks.items():
             _check_callback(label, callback, is_async=self._is_async)
-        self._campaign: Campaign | None = None  # There is none until the block is entered.
+        self._campaign: Campaign | None = None  # None until the block is entered.
 
     @property
     def is_leader(self) -> bool:
@@ -73,7 +73,7 @@ class _Elector:
         if self._campaign is not None:
             raise RuntimeError(f"Each {type(self).__name__} runs once. Make a new one.")
         if self._named_in not in (None, os.getpid()):
-            self.identity = _new_identity()  # Or all the children of a fork would lead at once.
+            self.identity = _new_identity()  # Otherwise all forked children would lead at once.
         address, timings = self._address, self._timings
         lease = Lease(self._adapter, address, self.identity, timings.lease_duration)
         fields = {"lease": f"{address.namespace}/{address.name}", "identity": self.identity}
@@ -92,7 +92,10 @@ class _Elector:
         return self._campaign
 
     def _step_down(self) -> Campaign | None:
-        """The campaign to wait for. A forked child has none: the Lease is its parent's."""
+        """Stop leading, and return the campaign whose release to wait for.
+
+        Returns None in a forked child, as the Lease is its parent's.
+        """
         if self._campaign is None or self._campaign.driver.is_forked:
             return None
         self._campaign.step_down()
@@ -204,6 +207,7 @@ def _new_identity() -> str:
 
 
 def _handle(api: Any, name: str, namespace: str, *, is_async: bool) -> BoundClient:
+    """Bind the user's client to the Lease, or raise an error that says which clients work."""
     try:
         read = library_of(api).lease_read(api)
         handle = bind_read(read, (name,), {"namespace": namespace}, is_async=is_async)
@@ -229,6 +233,7 @@ def _check_callback(name: str, callback: object, *, is_async: bool) -> None:
 
 
 def _timings(lease_duration: float, renew_deadline: float, retry_period: float) -> Timings:
+    """Check the three durations against each other, as client-go does."""
     _checks.seconds("lease_duration", lease_duration)
     _checks.seconds("renew_deadline", renew_deadline)
     _checks.seconds("retry_period", retry_period)

@@ -13,10 +13,10 @@ EXITS = (KeyboardInterrupt, SystemExit)
 
 
 def raise_swallowed_exit(error: BaseException) -> None:
-    """Raise the exit that a client has turned into `error`. Call it outside any `except`.
+    """If a client has turned an exit into `error`, raise that exit. Call it outside any `except`.
 
-    A cancel scope of anyio that was left half open raises a `RuntimeError` in its place, and a
-    task group wraps it.
+    For example, a half-open cancel scope of anyio raises a `RuntimeError` in the exit's place, and
+    a task group wraps it.
     """
     if threading.current_thread() is not threading.main_thread():
         return

@@ -22,7 +22,7 @@ NextTimeout = Callable[[], float]
 class LeaseRequestFailed(Exception):
     """A request for the Lease or its Event was refused, or got no usable answer."""
 
-    reason: str  # This is fit for a log: it has neither the reply's headers nor its body.
+    reason: str  # Safe to log: it has neither the reply's headers nor its body.
     meaning: Meaning = Meaning.UNKNOWN
     status: int = 0  # The HTTP status is 0 if no answer came.
     retry_after: float = 0  # A busy server has asked for a pause of so many seconds.
@@ -37,7 +37,7 @@ class LeaseRequestFailed(Exception):
 
     @property
     def is_lasting(self) -> bool:
-        """A refusal that time will not cure, unlike that of a server in trouble."""
+        """Whether this is a refusal that time will not cure, such as a 403."""
         return self.meaning is Meaning.REFUSED and 400 <= self.status <= 499 and self.status != 408
 
 
@@ -51,9 +51,9 @@ class Lease:
         self._address = address
         self._identity = identity
         self._duration = math.ceil(duration)  # A Lease holds whole seconds.
-        # This is the Lease as we last wrote it, if we know of nothing since. It saves a read.
+        # The Lease as we last wrote it, if we know of nothing since. It saves a read.
         self._ours: Json | None = None
-        # This is the latest spec, and when we first saw it. Another's lease expires from then.
+        # The latest spec, and when we first saw it. Another's lease expires from then.
         self._observed: Json = {}
         self._observed_at = -math.inf
 
@@ -63,21 +63,21 @@ class Lease:
 
     @property
     def free_in(self) -> float:
-        """Seconds until another's lease has expired, by our clock: its timestamps use theirs."""
+        """Seconds until another holder's lease expires, by our clock and not its timestamps."""
         if self.holder in (None, self._identity):
             return 0
         duration: int = self._observed.get("leaseDurationSeconds") or self._duration
         return max(0, self._observed_at + duration - time.monotonic())
 
     async def claim(self, timeout: NextTimeout) -> float | None:
-        """Take or renew the lease. Returns when the write was sent; None if another holds it.
+        """Take or renew the Lease. Return when the write was sent, or None if another holds it.
 
         Raises `LeaseRequestFailed`, for a lost race too.
         """
         lease, self._ours = self._ours, None
         if lease is None:
             lease = await self._read(timeout)
-        # Also if the Lease was deleted: its holder does not know that yet, and still leads.
+        # Wait even if the Lease was deleted: its holder does not know that yet, and still leads.
         if self.free_in > 0:
             return None
         spec, address = self._renewed(lease), self._address
@@ -92,6 +92,7 @@ class Lease:
         return sent
 
     async def release(self, timeout: NextTimeout) -> None:
+        """Free the Lease if we hold it, so that a standby can take it at once."""
         self._ours = None
         lease = await self._read(timeout)
         if lease is not None and self.holder == self._identity:
@@ -106,7 +107,7 @@ class Lease:
         self.may_hold = False
 
     def announcement(self) -> Callable[[NextTimeout], Awaitable[object]]:
-        """A call that posts the usual Event for the lease as it was just acquired."""
+        """Return a call that posts the "became leader" Event for the Lease just acquired."""
         address, now = self._address, _now()
         subject = {
             "apiVersion": address.api_version,
@@ -130,6 +131,7 @@ class Lease:
         return lambda timeout: self._send("POST", path, timeout, event)
 
     def _renewed(self, lease: Json | None) -> Json:
+        """Return the spec that takes or renews `lease`."""
         now = _now()
         spec = dict(lease.get("spec") or {}) if lease else {}
         if spec.get("holderIdentity") != self._identity:
@@ -140,6 +142,7 @@ class Lease:
         return spec | {"leaseDurationSeconds": self._duration, "renewTime": now}
 
     async def _read(self, timeout: NextTimeout) -> Json | None:
+        """Read and observe the Lease. Return None if it does not exist."""
         try:
             lease = await self._send("GET", self._address.path(), timeout)
         except LeaseRequestFailed as failure:
@@ -150,6 +153,7 @@ class Lease:
         return lease
 
     def _observe(self, lease: Json) -> None:
+        """Restart the expiry clock if the spec has changed."""
         spec = lease.get("spec") or {}
         if spec != self._observed:
             self._observed, self._observed_at = spec, time.monotonic()
@@ -157,6 +161,7 @@ class Lease:
     async def _send(
         self, method: str, path: str, timeout: NextTimeout, body: Json | None = None
     ) -> Json:
+        """Send one request and return its body. Raise `LeaseRequestFailed` for any failure."""
         try:
             done = await exchange(
                 self._adapter, self._address, method, path, timeout(), body, resend=False

@@ -1,4 +1,4 @@
-"""The elector's log lines. A thread of their own writes them, as a handler may block."""
+"""Write the elector's log lines from a thread of their own, because a log handler may block."""
 
 import atexit
 import logging
@@ -12,11 +12,11 @@ from kconflict._leader.drivers import Driver
 from kconflict._own_log import log
 from kconflict._worker import Worker
 
-_DEBUG_BACKLOG = 1000
+_DEBUG_BACKLOG = 1000  # With this many lines waiting, further DEBUG lines are dropped.
 
 
 class _LogLine(NamedTuple):
-    """A line of the log that waits for its turn to be written."""
+    """A log line that is waiting to be written."""
 
     level: int
     message: str
@@ -41,7 +41,7 @@ class Outbox:
         self._is_closed = False
 
     def open(self) -> None:
-        """Start the thread ahead of need, as a line may have to say that none can be started."""
+        """Start the thread early, so that it can report a later failure to start any thread."""
         if not self._driver.is_forked:
             self._worker.start_or(self._say_no_thread)  # The next line tries again.
 
@@ -57,7 +57,7 @@ class Outbox:
         self._worker.send(None)
         if self._lines:
             self.open()
-        self._worker.serve_here()  # In case there is no thread to be had.
+        self._worker.serve_here()  # If no thread could be started, write the lines here.
         timeout = min(self._longest_flush, deadline - time.monotonic())
         await self._driver.until(lambda: not self._worker.is_serving, timeout)
 
@@ -70,6 +70,7 @@ class Outbox:
             self._worker.send(None)
 
     def _write(self, wake_ups: queue.SimpleQueue[None]) -> None:
+        """Write the queued lines until the outbox is closed and empty. Runs in the thread."""
         atexit.register(self._linger)
         while self._lines or not self._is_closed:
             if not self._lines:
@@ -78,17 +79,17 @@ class Outbox:
             level, message, error, fields = self._lines[0]
             try:
                 log(level, message, exc_info=error, **self._fields | fields)
-            except BaseException:  # Whatever a handler or a filter does, the next line is due.
+            except BaseException:  # A failing handler or filter must not stop later lines.
                 traceback.print_exc()
             self._lines.popleft()
         atexit.unregister(self._linger)
         self._worker.retire()
         self._driver.notify()
-        if self._lines:  # From a callback that has outlived the election.
+        if self._lines:  # A callback that has outlived the election has logged meanwhile.
             self.open()
 
     def _linger(self) -> None:
-        """Python does not wait for a daemon thread."""
+        """At exit, give the thread time to finish, as Python does not wait for a daemon thread."""
         deadline = time.monotonic() + self._longest_flush
         while self._lines and time.monotonic() < deadline and not self._driver.is_forked:
             time.sleep(0.01)

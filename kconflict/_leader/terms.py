@@ -22,8 +22,8 @@ class Term:
     """One unbroken stretch of leadership, from taking the Lease to losing it or giving it up."""
 
     ends_at: float  # The term is lost at this time, unless it is renewed before.
-    reason_if_lost: str  # This is logged if it does end then.
-    given_up_at: float = math.inf  # The leader resigned then. Infinite means that it has not.
+    reason_if_lost: str  # What to log if the term is lost.
+    given_up_at: float = math.inf  # When the leader resigned. Infinite if it has not.
     has_begun: bool = False  # The previous on_stopped has returned, so work may start.
     is_over: bool = False  # Its end was noticed, and a late renewal cannot revive it.
     owes_on_stopped: bool = False  # on_started was called, and on_stopped has not been yet.
@@ -36,13 +36,13 @@ class TermKeeper:
         self, driver: Driver, outbox: Outbox, callbacks: Mapping[str, Callback | None]
     ) -> None:
         self.current: Term | None = None  # The latest term may have ended: ask `is_live`.
-        self.closed_at = math.inf  # The block ended then. Infinite means that it has not.
+        self.closed_at = math.inf  # When the block ended. Infinite if it has not.
         self._driver = driver
         self._log = outbox.log
         self._callbacks = callbacks
         # A term is here until its on_stopped has returned. Only the first, the oldest, may begin.
         self._unfinished: list[Term] = []
-        self._in_on_started: set[Term] = set()  # The on_started of these terms still runs.
+        self._in_on_started: set[Term] = set()  # The terms whose on_started still runs.
 
     @property
     def is_closed(self) -> bool:
@@ -56,9 +56,11 @@ class TermKeeper:
 
     @property
     def is_calling_back(self) -> bool:
+        """Whether any term still has a callback to run, or one that is running."""
         return bool(self._unfinished or self._in_on_started)
 
     def is_live(self, term: Term | None) -> bool:
+        """Return whether this process leads under `term` at this moment, by the clock."""
         if term is None or term.is_over or term.given_up_at < math.inf or self.is_closed:
             return False
         return time.monotonic() < term.ends_at
@@ -81,6 +83,7 @@ class TermKeeper:
         return new
 
     def lose(self, reason: str) -> None:
+        """End the current term now, because another candidate holds the Lease."""
         if (term := self.current) and self.is_live(term):
             term.reason_if_lost, term.ends_at = reason, time.monotonic()
             self._driver.notify()
@@ -93,7 +96,7 @@ class TermKeeper:
     def start(
         self, term: Term, job: Job, then: Callback = lambda: None, *, restart: bool = False
     ) -> bool:
-        """A process that has no thread for a job of its term had better not lead."""
+        """Start a job for `term`, and return whether that worked. If not, resign."""
         try:
             self._driver.start(job, then, restart=restart)
         except Exception as error:
@@ -113,7 +116,10 @@ class TermKeeper:
             pass  # It was renewed.
 
     async def _serve(self, term: Term) -> None:
-        """The job of one term. If it is restarted, the term's flags say where to go on."""
+        """Begin a term, wait for its end, and call `on_stopped`. This is the term's job.
+
+        If the job is restarted, the term's flags say where to go on.
+        """
         if not (term.has_begun or term.is_over) and await self._gets_its_turn(term):
             self._begin(term)
         await self.wait_out(term)
@@ -125,20 +131,23 @@ class TermKeeper:
             await self._call("on_stopped")
 
     async def _gets_its_turn(self, term: Term) -> bool:
+        """Wait for the previous term's `on_stopped`, and return whether `term` may still begin."""
         if self._unfinished[0] is term:
-            # Even if it was given up just now: whoever has seen is_leader counts on the callbacks.
+            # Begin even after a resignation: whoever has seen is_leader expects the callbacks.
             return time.monotonic() < term.ends_at and not self._driver.is_forked
-        # Or a slow on_stopped would stop this term's work.
+        # Without this wait, the previous term's slow on_stopped would stop this term's work.
         await self.wait_out(term, unless=lambda: self._unfinished[0] is term)
         return self.is_live(term)
 
     def _begin(self, term: Term) -> None:
+        """Start `on_started` in a job of its own, and let the work start."""
+
         async def on_started() -> None:
             succeeded = False
             try:
                 succeeded = await self._call("on_started")
             finally:
-                if not succeeded:  # Or it would lead for ever, doing nothing.
+                if not succeeded:  # Otherwise it would lead for ever, doing nothing.
                     self.give_up(term)
 
         self._in_on_started.add(term)
@@ -149,6 +158,7 @@ class TermKeeper:
         self._driver.notify()
 
     def _end(self, term: Term) -> None:
+        """Mark the term as over, and log why."""
         term.is_over = True
         self._driver.notify()
         if term.given_up_at < math.inf:

@@ -17,10 +17,11 @@ NO_ASYNC_FUNCTION = "work must be an async function, uncalled: `await elector.ru
 
 
 class _ExitInWork(Exception):
-    """Carries a `SystemExit` to `run`. One that leaves a task stops the event loop on the spot."""
+    """Carries an exit from the work's task to `run`, as a bare one would stop the event loop."""
 
 
 async def run(campaign: Campaign, work: Callable[[], Awaitable[T]]) -> T | None:
+    """Run `work` in each term until it ends by itself. Return None if the block ends first."""
     terms = campaign.terms
 
     def may_work() -> bool:
@@ -37,6 +38,7 @@ async def run(campaign: Campaign, work: Callable[[], Awaitable[T]]) -> T | None:
 
 
 def _result(task: asyncio.Task[T]) -> T:
+    """Return the work's result, or raise its exception or exit."""
     if not task.cancelled() and isinstance(error := task.exception(), _ExitInWork):
         raise error.args[0]
     return task.result()
@@ -55,11 +57,11 @@ class _WorkInTerm(Generic[T]):
         self._work = work
         self._task: asyncio.Task[T] | None = None
         self._is_cut_short = False  # The work was cancelled before it had ended.
-        # This comes first: kopf, when it stops, cancels every task that is younger than itself.
+        # Start the watcher before the work: when kopf stops, it cancels every younger task.
         self._watcher = asyncio.create_task(self._cancel_when_the_term_ends())
 
     async def run(self) -> asyncio.Task[T] | None:
-        """The task if it has ended by itself; None if the term did. Either way it has stopped."""
+        """Run the work until it has stopped. Return its task, or None if the term ended first."""
         self._task = task = asyncio.create_task(self._call(), name="kconflict-work")
         task.add_done_callback(lambda _: self._campaign.driver.notify())
         interruption: BaseException | None = None
@@ -81,6 +83,7 @@ class _WorkInTerm(Generic[T]):
         return task
 
     async def _call(self) -> T:
+        """Register with the campaign, and await the user's work. Runs in the work's task."""
         campaign = self._campaign
         self._task = task = cast(asyncio.Task[T], asyncio.current_task())
         campaign.work.add(task)
@@ -99,10 +102,10 @@ class _WorkInTerm(Generic[T]):
         self._cancel_once()
 
     def _cancel_once(self) -> None:
-        """A second cancellation would cut the work's clean-up short."""
+        """Cancel the work unless that was done, as a second cancellation would cut its clean-up."""
         if self._task is None or self._task.done() or self._is_cut_short:
             return
-        # Whoever has stopped the watcher, and cancelled the work too, has done it for us.
+        # If both tasks were cancelled from outside, the work has had its one cancellation.
         if not (self._task.cancelling() and (self._watcher.cancelling() or self._watcher.done())):
             self._task.cancel()
         self._is_cut_short = True
@@ -110,6 +113,7 @@ class _WorkInTerm(Generic[T]):
     async def _wait_until_stopped(
         self, task: asyncio.Task[T], interruption: BaseException | None
     ) -> BaseException | None:
+        """Wait for `task` in spite of interruptions, and return the one to raise afterwards."""
         campaign, message = self._campaign, "The work still runs after its cancellation"
         warning = task.get_loop().call_later(
             campaign.timings.renew_deadline, campaign.outbox.log, logging.WARNING, message

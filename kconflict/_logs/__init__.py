@@ -1,1 +1,15 @@
-"""Downgrade the log records that only report a harmless conflict."""
+"""Downgrade the ERROR records that report nothing but a harmless conflict.
+
+A conflict is harmless if it is stale, so that a fresh read cures it. In doubt, a record keeps its
+level. A record passes through these modules:
+
+    integrations   catch it in the stdlib or in structlog, and apply the decision
+    entry          puts it into one form for both libraries
+    harmless       decides whether conflicts explain all of it, with the help of:
+      evidence       collects its exceptions and texts
+      chains         judges an exception, with its causes
+      quoting        finds an exception's text in a message
+      fields         reads flags and counts, such as `will_retry=False`
+    kopf_lines     takes the place of `harmless` for kopf's own lines
+    decide         counts the conflicts, hands them to `_follow_up`, and downgrades or escalates
+"""

@@ -1,4 +1,4 @@
-"""Decide whether stale conflicts explain all of an exception, with its causes and members."""
+"""Decide whether stale conflicts explain all of an exception, its causes and its members."""
 
 import asyncio
 import functools
@@ -16,19 +16,22 @@ from kconflict._recognise.wording import shows_another
 
 
 class FoundConflict(NamedTuple):
-    """This is one stale conflict in a record, with the exception that it came in."""
+    """One stale conflict in a record, with the exception that carried it."""
 
     conflict: ConflictInfo
-    error: BaseException | None  # The client's own. None if there is only text.
+    error: BaseException | None  # The client's own exception. None if the record has only text.
     caught: BaseException | None = None  # The outermost exception, if that wraps `error`.
 
 
-# By id. An exception can be reached by many paths, as a cause on one and a context on another.
+# Results by the exception's id, as one exception can be reached as both a cause and a context.
 _Known = dict[int, list[FoundConflict]]
 
 
 def explain(error: BaseException) -> list[FoundConflict]:
-    """The stale conflicts behind `error`. Empty if anything else went wrong too. Never raises."""
+    """Return the stale conflicts behind `error`, or [] if anything else went wrong too.
+
+    Never raises.
+    """
     try:
         if (body := _body_of_lone_409(error)) is not None:
             conflict = _stale_conflict_in(body)
@@ -39,21 +42,25 @@ def explain(error: BaseException) -> list[FoundConflict]:
 
 
 def _body_of_lone_409(error: BaseException) -> str | None:
-    """The usual case: a client's own exception, with nothing chained or noted. A shortcut."""
+    """Return the body if `error` is a client's 409 with nothing chained to it and no notes.
+
+    This is the usual case, and a shortcut past `_explain`.
+    """
     if error.__context__ is error.__cause__ is None and "__notes__" not in vars(error):
         body = library_of(error).body_of_409(error)
         return body if body and len(body) < 1024 else None
     return None
 
 
-# A contended object gets the same 409, byte for byte, again and again.
 @functools.lru_cache(maxsize=256)
 def _stale_conflict_in(body: str) -> ConflictInfo | None:
+    """Parse a 409's body. Cached, as a contended object gets the same bytes again and again."""
     conflict = from_answer(ErrorAnswer.of(409, body))
     return conflict if conflict and conflict.kind is ConflictKind.STALE else None
 
 
 def _explain(error: BaseException, known: _Known) -> list[FoundConflict]:
+    """Return the conflicts of `error`, unless its class, notes or context show another failure."""
     if id(error) not in known:
         found = [] if is_final(error) else _conflicts_of(error, known)
         notes = getattr(error, "__notes__", None)
@@ -65,6 +72,10 @@ def _explain(error: BaseException, known: _Known) -> list[FoundConflict]:
 
 
 def _conflicts_of(error: BaseException, known: _Known) -> list[FoundConflict]:
+    """Return the conflict that `error` is, or those that it wraps or groups.
+
+    Returns [] if any member is something else, or if the wrapper reports a failure of its own.
+    """
     if answer := answer_of(error):
         conflict = from_answer(answer)
         return (
@@ -88,7 +99,10 @@ def _conflicts_of(error: BaseException, known: _Known) -> list[FoundConflict]:
 
 
 def _is_a_failure_of_its_own(error: BaseException) -> bool:
-    """Python's own classes each name a fault, but for the two that stand for anything."""
+    """Return whether `error` extends a stdlib class that names a fault, such as `KeyError`.
+
+    `Exception` and `RuntimeError` are exempt, because people wrap anything in those.
+    """
     return any(
         package in sys.stdlib_module_names and issubclass(cls, Exception)
         for (package, _), cls in lineage(error).items()
@@ -97,6 +111,7 @@ def _is_a_failure_of_its_own(error: BaseException) -> bool:
 
 
 def _only_wraps(error: BaseException, says: str, found: list[FoundConflict]) -> bool:
+    """Return whether a wrapper's text, `says`, and its class names add no other failure."""
     quotes = find_quotes(says)
     if quotes is None or shows_another(quotes.gaps, len(found), class_names([error])):
         return False
@@ -106,7 +121,7 @@ def _only_wraps(error: BaseException, says: str, found: list[FoundConflict]) -> 
 
 
 def class_names(errors: Iterable[BaseException]) -> set[str]:
-    """Those of `errors` and of what they wrap."""
+    """Return the class names of `errors` and of what they wrap, which a text may print."""
     waiting, seen = list(errors), {}
     while waiting:
         if id(error := waiting.pop()) not in seen:
@@ -116,6 +131,7 @@ def class_names(errors: Iterable[BaseException]) -> set[str]:
 
 
 def exceptions_among(values: Iterable[object]) -> Iterator[BaseException]:
+    """Yield the exceptions in `values`, looking into nested lists and tuples."""
     for value in values:
         if isinstance(value, BaseException):
             yield value
@@ -124,7 +140,7 @@ def exceptions_among(values: Iterable[object]) -> Iterator[BaseException]:
 
 
 def _follows_no_failure(error: BaseException, known: _Known) -> bool:
-    """Whether all that was being handled when `error` was raised is ordinary flow."""
+    """Return whether the cause and the context of `error` are both harmless."""
     cause, context = error.__cause__, error.__context__
     if cause is not None and not _is_ordinary(cause, error, known):
         return False
@@ -132,6 +148,7 @@ def _follows_no_failure(error: BaseException, known: _Known) -> bool:
 
 
 def _is_ordinary(earlier: BaseException, later: BaseException, known: _Known) -> bool:
+    """Return whether `earlier`, which was being handled when `later` was raised, is harmless."""
     if isinstance(later, BaseExceptionGroup) and isinstance(earlier, asyncio.CancelledError):
         return True  # A TaskGroup cancels its own block when a task fails.
     answer = answer_of(earlier)
@@ -141,7 +158,10 @@ def _is_ordinary(earlier: BaseException, later: BaseException, known: _Known) ->
 
 
 def _is_expected(answer: ErrorAnswer) -> bool:
-    """NotFound and AlreadyExists, on which code branches. A mistyped plural's 404 is neither."""
+    """Return whether the answer is a NotFound or an AlreadyExists, which code branches on.
+
+    The 404 of a mistyped plural does not count.
+    """
     if answer.code == 404:
         return "page not found" not in f"{answer.text} {answer.status.get('message')}"
     conflict = from_answer(answer)
@@ -149,7 +169,7 @@ def _is_expected(answer: ErrorAnswer) -> bool:
 
 
 def _is_same_response(earlier: BaseException, later: BaseException) -> bool:
-    """Some clients chain their HTTP library's error for the same response."""
+    """Return whether `earlier` is the HTTP library's error for the same response as `later`."""
     package = type(earlier).__module__.partition(".")[0]
     if package not in library_of(later).http_libraries or (answer := answer_of(later)) is None:
         return False

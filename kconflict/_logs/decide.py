@@ -1,4 +1,8 @@
-"""What becomes of a record of harmless conflicts: it is downgraded and followed, or escalated."""
+"""Decide what becomes of an ERROR record: it is downgraded, escalated or left as it is.
+
+A record of harmless conflicts is downgraded, and the follow-up waits for their retry. If the
+conflicts on an object do not stop, the record escalates: it stays an ERROR and gains a count.
+"""
 
 import logging
 from collections.abc import Callable, Hashable, Mapping
@@ -28,7 +32,7 @@ _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARN
 
 
 class Decision(NamedTuple):
-    """This is the verdict on a record of harmless conflicts: downgrade it, unless they escalate."""
+    """The verdict on a record of harmless conflicts: downgrade it, unless it has escalated."""
 
     conflict: ConflictInfo
     streak: StreakCount
@@ -39,6 +43,7 @@ class Decision(NamedTuple):
 
     @property
     def fields(self) -> dict[str, object]:
+        """The fields to add to the record."""
         fields: dict[str, object] = {
             "conflict_resource": self.conflict.resource,
             "conflict_name": self.conflict.name,
@@ -49,15 +54,15 @@ class Decision(NamedTuple):
 
 
 class FailedRun(NamedTuple):
-    """This is a run of a kopf handler or a guard's key that conflicts have failed."""
+    """A run of a kopf handler or a `reconciling` block that a conflict has failed."""
 
     rerun: Rerun
-    streak: StreakCount | None = None  # If the run has one of its own, with its own escalation.
-    escalation: Escalation | None = None
+    streak: StreakCount | None = None  # The run's own streak. If None, the object's is used.
+    escalation: Escalation | None = None  # Applies only with `streak`.
 
 
 class DowngradePolicy:
-    """A policy has the options of a processor, a filter or `install()`, and decides by them."""
+    """Holds the options of a processor, a filter or `install()`, and decides on records by them."""
 
     def __init__(self) -> None:
         self.configure()
@@ -75,7 +80,7 @@ class DowngradePolicy:
             raise ValueError(f'level must be "debug", "info" or "warning"; got {level!r}.')
         if not isinstance(match_text, bool):
             raise TypeError(f"match_text must be True or False, not {type(match_text).__name__}.")
-        if isinstance(escalation, Mapping):  # A dictConfig in YAML or JSON can give no more.
+        if isinstance(escalation, Mapping):  # From a dictConfig, which may be YAML or JSON.
             escalation = Escalation(**{k: v for k, v in escalation.items() if k != "()"})
         check_escalation(escalation)
         if retry_within is not None:
@@ -87,12 +92,12 @@ class DowngradePolicy:
         self.retry_within = retry_within
 
     def watch(self) -> None:
-        """Start before the first conflict, so that its request is seen."""
+        """Wrap the clients now, so that the request of the very first conflict is seen."""
         if self.retry_within is not None:
             watch.start(self)
 
     def decide(self, entry: LogEntry, origin: Callable[[], Origin]) -> Decision | None:
-        """None leaves the record as it is."""
+        """Return the decision on a record, or None to leave the record as it is."""
         # conflict_count marks a record that was escalated on its way here.
         if entry.fields.get("keep_level") or "conflict_count" in entry.fields:
             return None
@@ -149,7 +154,8 @@ class DowngradePolicy:
         origin: Callable[[], Origin],
         run: FailedRun | None,
     ) -> Standing | None:
-        if not conflict.address.server:  # Its request got past the wrappers.
+        """Hand one conflict to the follow-up's table."""
+        if not conflict.address.server:  # The request was not seen, so a wrapper may be gone.
             watch.mend(self)
         escalation = run.escalation if run and run.streak else self.escalation
         rerun = run.rerun if run else None
@@ -177,5 +183,5 @@ def _is_nameless_text(found: list[FoundConflict]) -> bool:
     return not all(one.conflict.resource and one.conflict.name for one in found)
 
 
-# It has the options of install(), and decides for whatever has none of its own.
+# The policy that install() configures. The kopf decorator and the guard use it too.
 DEFAULT_POLICY = DowngradePolicy()

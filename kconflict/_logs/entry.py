@@ -1,4 +1,4 @@
-"""A record or an event, in one form."""
+"""Put a stdlib record or a structlog event into one form, a `LogEntry`."""
 
 import logging
 import sys
@@ -10,19 +10,21 @@ _OF_EVERY_RECORD -= {"args", "exc_info"}
 
 
 class LogEntry(NamedTuple):
-    """An entry is an ERROR record or event, whichever logging library made it."""
+    """An ERROR record or event, whichever logging library made it."""
 
     logger: str
     message: object
-    fields: Mapping[str, Any]  # With `exc_info` and the `%` arguments.
-    file: str = ""  # Known of a stdlib record.
+    fields: Mapping[str, Any]  # Includes `exc_info` and the `%` arguments.
+    file: str = ""  # The source file of the log call. Empty for a structlog event.
 
 
 def record_fields(record: logging.LogRecord) -> dict[str, Any]:
+    """Return a record's `extra` fields, with its `args` and `exc_info`."""
     return {key: value for key, value in vars(record).items() if key not in _OF_EVERY_RECORD}
 
 
 def record_entry(record: logging.LogRecord) -> LogEntry:
+    """Convert a stdlib record. Its `msg` is a dict if structlog has passed an event on."""
     fields = record_fields(record)
     if isinstance(record.msg, dict):
         entry = event_entry(record, record.msg.get("event", ""), fields | record.msg)
@@ -33,6 +35,7 @@ def record_entry(record: logging.LogRecord) -> LogEntry:
 
 
 def event_entry(logger: object, event: Any, fields: Mapping[str, Any]) -> LogEntry:
+    """Convert a structlog event, filling in any `%` arguments."""
     if isinstance(event, str) and (arguments := fields.get("positional_args")):
         by_name = len(arguments) == 1 and isinstance(arguments[0], dict)
         try:
@@ -44,6 +47,7 @@ def event_entry(logger: object, event: Any, fields: Mapping[str, Any]) -> LogEnt
 
 
 def exception_in(exc_info: object) -> BaseException | None:
+    """Return the exception that an `exc_info` value stands for, in any of its forms."""
     if exc_info is True:
         return sys.exception()
     if isinstance(exc_info, (tuple, list)) and len(exc_info) == 3:

@@ -1,4 +1,4 @@
-"""The exceptions and texts that a record holds, however deep in its fields and arguments."""
+"""Collect the exceptions and texts that a record holds, however deep in its fields."""
 
 import dataclasses
 import functools
@@ -26,18 +26,18 @@ _NOT_THE_USERS = frozenset(
     {"event", "level", "timestamp", "stack", "_record", "_logger", "_name", "_from_structlog"}
 )
 _MAX_VALUES, _MAX_DEPTH = 10_000, 20
-# Any object leads to all others in the end, so only this many plain ones in a row are opened.
+# How many plain objects in a row are opened. Without a limit, one would lead to the whole heap.
 _MAX_OBJECTS = 2
 
 
 class KeepLevel(Exception):
-    """This ends the look at a record: it is too large or too deep, or shows some other failure."""
+    """Raised to stop examining a record that is too large, too deep, or shows another failure."""
 
 
 class Evidence:
-    """The evidence is all that a record holds, sorted by how likely it is to tell of a failure.
+    """Everything that a record holds, sorted by how likely it is to report a failure.
 
-    Collecting it raises `KeepLevel` where the rules need not, or cannot, look any further.
+    The rules in `harmless` read it. The constructor raises `KeepLevel` if they need not be asked.
     """
 
     def __init__(self, entry: LogEntry) -> None:
@@ -47,7 +47,7 @@ class Evidence:
         self.statuses: list[ConflictInfo] = []  # The stale Statuses in such fields.
         self.possible_errors: list[str] = []  # Other texts that stand where an error could.
         self.other_fields: list[tuple[str, object]] = []  # Every other text, number and flag.
-        # The record gives only the code, reason or body of the conflict that is being handled.
+        # Set by `harmless` if the record has only the code, reason or body of the active conflict.
         self.has_only_excerpts = False
         self._holders: set[str] = set()  # The keys that an exception was found under.
         self._budget = _MAX_VALUES  # How many more values may be looked at.
@@ -63,6 +63,7 @@ class Evidence:
 
     @functools.cached_property
     def classes(self) -> set[str]:
+        """The class names of the record's exceptions, which its texts may print."""
         return class_names(self.errors)
 
     def _visit_fields(self, fields: Mapping[str, Any]) -> None:
@@ -82,6 +83,7 @@ class Evidence:
             self._count_neighbours_as_errors(fields)
 
     def _visit_error_field(self, key: str, value: Any) -> None:
+        """Sort the value of a field such as `error=`, where all but a conflict is a failure."""
         if isinstance(value, dict) and all(isinstance(v, BaseException) for v in value.values()):
             value = list(value.values())
         members = value if isinstance(value, (list, tuple, set, frozenset)) else (value,)
@@ -99,15 +101,20 @@ class Evidence:
                 self.statuses.append(_stale_status(member))
 
     def _visit_arguments(self, arguments: tuple[object, ...]) -> None:
+        """Sort the `%` arguments. One of several words could be the text of an error."""
         for position, value in enumerate(arguments):
             if not isinstance(value, str):
                 self._visit(f"%{position}", value, 0, _MAX_OBJECTS)
-            # Before a colon, it only says what was being done.
+            # An argument before a colon only says what was being done.
             elif is_phrase(value) and value != self.message and f"{value}:" not in self.message:
                 self._spend(1 + len(self.message) // 1000)
                 self.possible_errors.append(value)
 
     def _visit(self, key: str, value: object, depth: int, objects: int) -> None:
+        """Sort any value, and whatever it contains.
+
+        `objects` is how many more plain objects may be opened on this path.
+        """
         if isinstance(value, str):
             if len(value) > 100:
                 self._spend(len(value) // 100)
@@ -142,8 +149,13 @@ class Evidence:
     def _visit_named(
         self, key: str, members: Iterable[tuple[object, object]], depth: int, objects: int
     ) -> None:
+        """Visit the members of a mapping, a named tuple or an object.
+
+        Normally each member goes by its own name. In a collection of results, such as `{"db": "disk
+        full", "cluster": conflict}`, a name says only whose result it is. There the members go by
+        the collection's key, so that a text beside a conflict counts as a failure.
+        """
         named = [(name[-60:] if isinstance(name, str) else "", member) for name, member in members]
-        # As in {"db": "disk full", "cluster": conflict}, where the names say whose result it is.
         are_results = is_error_key(key) or any(
             _is_a_failure(member) and not _is_label(name) for name, member in named
         )
@@ -157,7 +169,7 @@ class Evidence:
                 self._holders.update((name, key))
 
     def _count_neighbours_as_errors(self, fields: Mapping[str, Any]) -> None:
-        """Where one member is an exception, a text in the same position is a failure too."""
+        """Treat a text as a possible error if it stands where another value is an exception."""
         texts = [
             (key, value) for key, value in self.other_fields if value and isinstance(value, str)
         ]
@@ -168,12 +180,14 @@ class Evidence:
             self.possible_errors += filter(is_phrase, own)
 
     def _spend(self, values: int) -> None:
+        """Count values against the budget, which bounds the time that one record can take."""
         self._budget -= values
         if self._budget < 0:
             raise KeepLevel
 
 
 def _stale_status(value: Any) -> ConflictInfo:
+    """Return the stale conflict in a Status. Raise `KeepLevel` for any other value."""
     status = library_of(value).as_status(value)
     conflict = from_status(status) if isinstance(status, Mapping) else None
     if conflict is None or conflict.kind is not ConflictKind.STALE:
@@ -182,14 +196,16 @@ def _stale_status(value: Any) -> ConflictInfo:
 
 
 def _is_a_failure(value: object) -> bool:
+    """Return whether `value` is an exception, or the text of a conflict."""
     is_text = isinstance(value, str) and "the object has been modified" in value
     return is_text or isinstance(value, BaseException)
 
 
 def _has_failed(name: str, value: object) -> bool:
+    """Return whether a member marks its parent as failed, as `ok=False` does."""
     if name in ("ok", "success", "succeeded"):
         return value is False
-    if is_error_key(name) and isinstance(value, Mapping):  # As {"code": 28}, with no text.
+    if is_error_key(name) and isinstance(value, Mapping):  # Such as {"code": 28}, with no text.
         return bool(value) and not any(map(_is_a_failure, value.values()))
     is_outcome = name in ("status", "state", "outcome", "result") and isinstance(value, str)
     return is_outcome and str(value).lower() in ("failed", "error")
@@ -197,16 +213,17 @@ def _has_failed(name: str, value: object) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def is_error_key(key: str) -> bool:
+    """Return whether a key such as `rollback_error` or `errorMessage` names an error."""
     return _ERROR_KEY.search(key) is not None
 
 
 def _is_label(key: str) -> bool:
-    """Whether `key` says that its value is the error, so that the others are mere context."""
+    """Return whether `key` says that its value is the error, so its neighbours are only context."""
     return key in _HOLDS_THE_ERROR or is_error_key(key)
 
 
 def _attributes(value: object) -> dict[str, object]:
-    """Those that are stored. No property is run."""
+    """Return an object's stored attributes, without running any property."""
     if isinstance(value, type | ModuleType):
         return {}
     slots = (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()))

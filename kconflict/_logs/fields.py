@@ -1,4 +1,4 @@
-"""What a record's numbers, flags and short texts say about the work."""
+"""Read what a record's numbers, flags and short texts say about the work."""
 
 import functools
 import re
@@ -17,7 +17,10 @@ _FLAGS = {"false": False, "no": False, "true": True, "yes": True}
 
 
 def ends_the_work(fields: list[tuple[str, object]]) -> bool:
-    """As `will_retry=False` does, or `attempt=5` beside `max_attempts=5`."""
+    """Return whether the fields say that no retry will come.
+
+    Examples are `will_retry=False`, and `attempt=5` beside `max_attempts=5`.
+    """
     tries: list[float] = []
     limits: list[float] = []
     for key, value in fields:
@@ -34,7 +37,10 @@ def ends_the_work(fields: list[tuple[str, object]]) -> bool:
 
 
 def counts_another(fields: list[tuple[str, object]], held: int) -> bool:
-    """As `failed=7` does beside one conflict, or `status=500`."""
+    """Return whether the fields show more failures than the `held` conflicts.
+
+    Examples are `failed=7` beside one conflict, and `status=500`.
+    """
     for key, value in fields:
         if isinstance(value, int) and value != 409 and matters(key):
             is_error_code = key in _CODES and 400 <= value < 600
@@ -45,19 +51,20 @@ def counts_another(fields: list[tuple[str, object]], held: int) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def matters(key: str) -> bool:
-    """Few keys do, and the same ones come again and again."""
+    """Return whether a field of this name can affect a verdict. Cached, as few names do."""
     named = key in _OUTCOMES or key in _CODES or _TRIES.search(key) or _FAILURES.search(key)
     return bool(named) or _reads_as_the_end(key, True) or _reads_as_the_end(key, False)
 
 
 def _reads_as_the_end(key: str, value: object) -> bool:
-    """A field is put into words, so that one list serves for messages and fields."""
+    """Return whether one field says that the work was abandoned or has failed.
+
+    The field is turned into a phrase, so that the word lists for messages serve here too.
+    """
     if isinstance(value, str) and key in _OUTCOMES:
         return len(value) < 200 and says_gave_up_or_failed(value)
-    if says_gave_up_or_failed(key) or key.endswith(
-        ("final", "last")
-    ):  # As `gave_up`, which has to be true.
-        return value is True
+    if says_gave_up_or_failed(key) or key.endswith(("final", "last")):
+        return value is True  # A flag such as `gave_up` counts only if it is set.
     if value is False or (value == 0 and _IS_FLAG.search(key)):
         return says_gave_up_or_failed(f"{key} false") or says_gave_up_or_failed(f"non {key}")
     if isinstance(value, str):

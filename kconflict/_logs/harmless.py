@@ -1,4 +1,8 @@
-"""Do stale conflicts explain all of a record? One rule for each way in which they may not."""
+"""Decide whether stale conflicts explain all of a record.
+
+`harmless_conflicts` first finds the conflicts, in exceptions and in text. It then asks each of
+`_RULES`, which are the ways in which a record can report something more.
+"""
 
 import functools
 import re
@@ -20,7 +24,7 @@ from kconflict._recognise.text import (
 from kconflict._recognise.wording import names_exception, shows_another
 
 _MESSAGE_FIELDS = frozenset({"message", "msg", "reason"})
-# These log an exception only when it has escaped from the code that could have retried.
+# Loggers that report an exception only once it has escaped the code that could have retried.
 _LAST_RESORT_LOGGERS = (
     "aiohttp.server.",
     "aiohttp.web.",
@@ -37,16 +41,16 @@ _LAST_RESORT_LOGGERS = (
     "waitress.",
     "werkzeug.",
 )
-# And these catch one only then, though they log it on the application's logger.
+# Packages that catch such exceptions too, but log them on the application's own logger.
 _LAST_RESORT_CATCHERS = frozenset(
     {"bottle", "celery", "cherrypy", "falcon", "flask", "quart", "starlette"}
 )
-_FLASK = ("Exception on /", "Exception on request ")
+_FLASK = ("Exception on /", "Exception on request ")  # How Flask and Quart report one.
 _SPELLS_OUT = re.compile(r"[(:\[]")  # No exception is printed without one of these.
 
 
 def harmless_conflicts(entry: LogEntry, *, match_text: bool) -> list[FoundConflict]:
-    """The stale conflicts that explain all of `entry`. Empty if it has to keep its level."""
+    """Return the stale conflicts that explain all of `entry`, or [] if it must keep its level."""
     if (error := _lone_exception(entry)) is not None:
         return [] if _has_escaped(entry.logger, error) else explain(error)
     try:
@@ -76,7 +80,10 @@ def harmless_conflicts(entry: LogEntry, *, match_text: bool) -> list[FoundConfli
 
 
 def _lone_exception(entry: LogEntry) -> BaseException | None:
-    """That of the usual record, which says nothing else. A shortcut past rules that cannot hold."""
+    """Return the exception if the record holds nothing else that a rule could object to.
+
+    This is the usual record, and a shortcut past `Evidence` and the rules.
+    """
     for key, value in entry.fields.items():
         if type(value) is str and len(value) < 100:
             if not _is_neutral(key) or _SPELLS_OUT.search(value):
@@ -91,11 +98,15 @@ def _lone_exception(entry: LogEntry) -> BaseException | None:
 
 @functools.lru_cache(maxsize=256)
 def _is_neutral(key: str) -> bool:
+    """Return whether no rule cares about a short text under this key."""
     return not (key in _MESSAGE_FIELDS or is_error_key(key) or fields.matters(key))
 
 
 def _admit_active_exception(record: Evidence) -> bool:
-    """Count the exception being handled if the record repeats it. False if it rules that out."""
+    """Add the exception being handled to the evidence, if the record quotes it.
+
+    Returns False if the active exception forbids a downgrade.
+    """
     active = sys.exception()
     if active is None or id(active) in map(id, record.errors):
         return True
@@ -103,7 +114,8 @@ def _admit_active_exception(record: Evidence) -> bool:
     if any(quoting.quotes(text, active) for text in texts):
         record.errors.append(active)
     elif not (conflicts := explain(active)):
-        # A real one: the record must not name it, and needs more than text against it.
+        # A real failure is being handled. Go on only if the record has an exception of its own,
+        # and does not mention this one.
         return bool(record.errors) and not quoting.mentions(record.message, active)
     elif not record.errors and _has_excerpt(record, conflicts):
         record.errors.append(active)
@@ -112,7 +124,7 @@ def _admit_active_exception(record: Evidence) -> bool:
 
 
 def _has_excerpt(record: Evidence, found: list[FoundConflict]) -> bool:
-    """Whether the record quotes a conflict's code, reason or body."""
+    """Return whether the record quotes the code, reason or body of a conflict in `found`."""
     if any(conflict.name is None for conflict in conflicts_in(record.message)):
         return True
     # A number in any other field could be anything.
@@ -128,13 +140,14 @@ def _has_excerpt(record: Evidence, found: list[FoundConflict]) -> bool:
 def _only_in_text(
     record: Evidence, held: list[FoundConflict], match_text: bool
 ) -> list[FoundConflict]:
-    """The conflicts that the record has no exception for."""
+    """Return the conflicts that the record has as text or as a Status, and not among `held`."""
     conflicts = list(record.statuses)
     texts = [record.message, *record.error_texts]
     if match_text:
         # Any client of any API prints "(409) Reason: Conflict". That is too little to tell.
         conflicts += [one for text in texts for one in conflicts_in(text) if one.message]
-    if held or conflicts:  # These cannot lower a record, but their retries are awaited as well.
+    # A conflict in the middle of a text never causes a downgrade, but its retry is awaited too.
+    if held or conflicts:
         known = set(conflicts)
         for quotes in filter(None, map(find_quotes, (record.message, *record.possible_errors))):
             conflicts += [one for one in quotes.conflicts if one.name and one not in known]
@@ -146,12 +159,13 @@ def _only_in_text(
 
 
 def _is_last_resort(record: Evidence, found: list[FoundConflict]) -> bool:
+    """Return whether the record reports an exception that no code will retry any more."""
     errors: Iterable[BaseException | None] = record.errors or [None]
     return record.message.startswith(_FLASK) or any(_has_escaped(record.logger, e) for e in errors)
 
 
 def _has_escaped(logger: str, error: BaseException | None) -> bool:
-    """The exception has reached a framework, or ended a thread or the program."""
+    """Return whether the exception has reached a framework, or ended a thread or the program."""
     if logger and f"{logger}.".startswith(_LAST_RESORT_LOGGERS):
         return True
     if error is not None and error is sys.__dict__.get("last_value"):
@@ -161,12 +175,13 @@ def _has_escaped(logger: str, error: BaseException | None) -> bool:
 
 
 def _holds_another_error(record: Evidence, found: list[FoundConflict]) -> bool:
-    """A value that stands where an error could, and is not one of the conflicts."""
+    """Return whether a text that stands where an error could is not one of the conflicts."""
     texts = record.error_texts + record.possible_errors
     return bool(texts) and not all(_is_only_conflicts(text, record, found) for text in texts)
 
 
 def _is_only_conflicts(text: str, record: Evidence, found: list[FoundConflict]) -> bool:
+    """Return whether `text` is a conflict, or a part of one, and says nothing more."""
     if conflicts_in(text) or any(quoting.quotes(text, error) for error in record.errors):
         return not _says_more(text, record, found)
     if len(text) > MAX_TEXT or not record.errors:
@@ -177,13 +192,14 @@ def _is_only_conflicts(text: str, record: Evidence, found: list[FoundConflict]) 
 
 
 def _message_says_more(record: Evidence, found: list[FoundConflict]) -> bool:
-    """It abandons the work, counts other failures, or reports one before or after the conflict."""
+    """Return whether the message abandons the work, or reports or counts another failure."""
     if is_plain(record.message) and not record.has_only_excerpts:
         return False
     return _says_more(record.message, record, found)
 
 
 def _says_more(text: str, record: Evidence, found: list[FoundConflict]) -> bool:
+    """Return whether `text`, apart from the conflicts that it quotes, reports anything worse."""
     for error in record.errors:
         text = quoting.before_traceback(text, error)
     name, short = found[0].conflict.name, quoting.shortened(text, found)
@@ -198,7 +214,7 @@ def _says_more(text: str, record: Evidence, found: list[FoundConflict]) -> bool:
 
 
 def _fields_say_more(record: Evidence, found: list[FoundConflict]) -> bool:
-    """They say that the work is over, count other failures, or print another exception."""
+    """Return whether the fields end the work, count other failures, or print another exception."""
     telling = False
     for key, value in record.other_fields:
         telling = telling or fields.matters(key)
@@ -211,6 +227,7 @@ def _fields_say_more(record: Evidence, found: list[FoundConflict]) -> bool:
 
 
 def _text_says_more(key: str, text: str, record: Evidence, found: list[FoundConflict]) -> bool:
+    """Return whether the text of one field reports another failure."""
     if text is record.message or is_plain(text):
         return False
     if key in _MESSAGE_FIELDS or conflicts_in(text):

@@ -1,4 +1,7 @@
-"""Read kopf's failure lines. The exception is the same whether kopf retries or gives up."""
+"""Recognise the lines in which kopf says that it will retry a handler after a conflict.
+
+The exception is the same whether kopf retries or gives up, so kopf's wording has to decide.
+"""
 
 import logging
 import os
@@ -26,13 +29,16 @@ _WILL_RETRY = re.compile(
 
 
 class CountedRequeue(Exception):
-    """This is a requeue whose raiser keeps a streak of its own. Its cause is the conflict."""
+    """Base of the `TemporaryError` that `kconflict.kopf` raises in place of a conflict.
+
+    It brings the handler's own streak and escalation to the filter that sees kopf's line.
+    """
 
     streak: tuple[StreakCount, Escalation | None]
 
 
 class RetryLine(NamedTuple):
-    """This is a line in which kopf says that it will run a handler again."""
+    """A parsed line in which kopf says that it will run a handler again."""
 
     found: list[FoundConflict]  # Empty if the handler has failed for another reason.
     rerun: Rerun
@@ -40,7 +46,7 @@ class RetryLine(NamedTuple):
 
 
 def is_from_kopf(entry: LogEntry) -> bool:
-    """A handler's `logger` is one of kopf's too, but what the user says through it is not."""
+    """Return whether kopf itself wrote the record, and not a handler through kopf's `logger`."""
     if not entry.logger.startswith("kopf") or not f"{entry.logger}.".startswith("kopf."):
         return False
     if not entry.file or _ABOUT_A_HANDLER.match(str(entry.message)):
@@ -49,7 +55,10 @@ def is_from_kopf(entry: LogEntry) -> bool:
 
 
 def users_site(file: str) -> Site | None:
-    """The caller of kopf's adapter, which for some handlers gives its own file as the record's."""
+    """Return the user's line behind a record that names kopf's logger adapter as its `file`.
+
+    Returns None for any other record.
+    """
     if not _is_kopfs(file) or not file.endswith("loggers.py"):
         return None
     site = _stack.site_that_called(file, through=logging.log.__code__.co_filename)
@@ -57,12 +66,13 @@ def users_site(file: str) -> Site | None:
 
 
 def _is_kopfs(file: str) -> bool:
+    """Return whether `file` is part of the kopf package."""
     folders = getattr(sys.modules.get("kopf"), "__path__", ())
     return any(file.startswith(folder + os.sep) for folder in folders)
 
 
 def read(entry: LogEntry, *, match_text: bool) -> RetryLine | None:
-    """The conflicts that kopf says it will retry. None for a line that announces no retry."""
+    """Parse one of kopf's lines. Return None unless it announces a retry that will really come."""
     line = _WILL_RETRY.match(str(entry.message))
     # on.event handlers are never retried. Of all "Handler"s, they alone log with k8s_skip.
     if line is None or (line["kind"] == "Handler" and entry.fields.get("k8s_skip")):
@@ -89,14 +99,20 @@ def read(entry: LogEntry, *, match_text: bool) -> RetryLine | None:
 
 
 def _is_being_stopped(error: BaseException) -> bool:
-    """kopf announces a retry even for a daemon or timer that it has just told to stop."""
+    """Return whether `error` comes from a daemon or timer that kopf has told to stop.
+
+    kopf announces a retry even for those, but never makes it.
+    """
     catcher = _stack.catcher_of(error)
     stopper = getattr(catcher and catcher.variables.get("cause"), "stopper", None)
     return stopper is not None and bool(stopper.is_set())
 
 
 def _behind_temporary_error(error: BaseException, match_text: bool) -> list[FoundConflict]:
-    """It asks for a retry, whatever its text says. `from None` leaves its context in place."""
+    """Return the conflicts that led to a `TemporaryError`, or [] if anything else did.
+
+    Its own text is used only if nothing is chained. The context counts even after `from None`.
+    """
     earlier = exceptions_among((error.__cause__, error.__context__, *error.args))
     explained = [explain(one) for one in earlier]
     if not explained:
@@ -105,6 +121,7 @@ def _behind_temporary_error(error: BaseException, match_text: bool) -> list[Foun
 
 
 def _in_text(text: str, match_text: bool) -> list[FoundConflict]:
+    """Return the conflicts that make up all of `text`, if they are all stale."""
     conflicts = conflicts_in(text) if match_text else []
     return (
         [FoundConflict(one, None) for one in conflicts if one.message]

@@ -1,4 +1,7 @@
-"""Whether a text repeats an exception: in full, as a traceback, or only in part."""
+"""Find where a text repeats an exception: in full, as a traceback, or as an excerpt.
+
+An excerpt is just the code or the reason, as in "Update failed: 409".
+"""
 
 import re
 
@@ -14,6 +17,7 @@ _ONLY_EXCERPTS = re.compile(r"(?:\W*+(?:409|conflict|http|status|code|reason))++
 
 
 def quotes(text: str, error: BaseException) -> bool:
+    """Return whether `text` contains the `str`, the `repr` or the traceback of `error`."""
     if not text or len(text) > MAX_TEXT:
         return False
     if TRACEBACK in text:
@@ -25,12 +29,13 @@ def quotes(text: str, error: BaseException) -> bool:
 
 
 def mentions(text: str, error: BaseException) -> bool:
+    """Return whether `text` contains the error's text. Unlike `quotes`, a short one counts."""
     own = str(error)
     return len(own) > 3 and own in text
 
 
 def before_traceback(text: str, error: BaseException) -> str:
-    """Cut off a printed traceback of `error`, whose source lines could hold any word."""
+    """Return `text` without a printed traceback of `error`, whose source could hold any word."""
     head, _, printed = text.partition(TRACEBACK)
     if not printed:
         return text
@@ -78,5 +83,5 @@ def _printed_bodies(error: BaseException, answer: ErrorAnswer) -> list[str]:
 
 
 def is_only_excerpt(text: str) -> bool:
-    """As in `error="HTTP 409"`."""
+    """Return whether `text` is nothing but a conflict's code or reason, such as "HTTP 409"."""
     return _ONLY_EXCERPTS.fullmatch(text) is not None

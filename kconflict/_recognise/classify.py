@@ -1,4 +1,4 @@
-"""The public questions: which 409 is it, and does reading again help?"""
+"""`classify` and `is_conflict`, which tell which 409 an error is and whether to retry it."""
 
 from collections.abc import Mapping
 
@@ -39,12 +39,12 @@ def is_conflict(error: object) -> bool:
 
 
 def is_final(error: BaseException) -> bool:
-    """Whether the class of `error` says that no retry is wanted, whatever caused it."""
+    """Return whether the class of `error` says that no retry is wanted, whatever caused it."""
     return not isinstance(error, Exception) or not _FINAL.isdisjoint(lineage(error))
 
 
 def cause_of(error: BaseException) -> BaseException | None:
-    """What `error` was raised from, or else the exception being handled, if it quotes that."""
+    """Return the cause of `error`, or else its context if `error` quotes that. Otherwise None."""
     if error.__cause__ is not None or (handled := error.__context__) is None:
         return error.__cause__
     if any(argument is handled for argument in error.args):
@@ -58,6 +58,7 @@ def cause_of(error: BaseException) -> BaseException | None:
 
 
 def _from_exception(error: BaseException | None) -> ConflictInfo | None:
+    """Follow the causes of `error` to a client's exception, and classify that."""
     seen = set()
     while error is not None and id(error) not in seen and not is_final(error):
         seen.add(id(error))
@@ -71,4 +72,5 @@ def _from_exception(error: BaseException | None) -> ConflictInfo | None:
 
 
 def _worst(conflicts: list[ConflictInfo]) -> ConflictInfo | None:
+    """Return the first conflict that is not stale, else the first one."""
     return min(conflicts, key=lambda conflict: conflict.kind is ConflictKind.STALE, default=None)

@@ -10,7 +10,7 @@ from kconflict._clients.base import ErrorAnswer
 
 
 class ConflictKind(StrEnum):
-    """The kind says why the server answered 409. Only `STALE` is cured by reading again."""
+    """Why the server answered 409. Only `STALE` is cured by reading again."""
 
     STALE = "stale"
     ALREADY_EXISTS = "already_exists"
@@ -21,7 +21,7 @@ class ConflictKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ConflictInfo:
-    """This describes one 409 from the API server.
+    """One 409 from the API server.
 
     Attributes:
         kind: Why it was sent.
@@ -39,7 +39,7 @@ class ConflictInfo:
 _SUBJECT = re.compile(
     r'(?:Operation cannot be fulfilled on |object is being deleted: )?([\w./-]++) \\*+"([^"\\]*+)'
 )
-# In order: a webhook can quote any of the later ones, and a field manager's name is free text.
+# The first match wins: a webhook's denial or a field manager's name can contain a later wording.
 _WORDINGS = (
     (ConflictKind.OTHER, ("denied the request", "denied request")),
     (ConflictKind.FIELD_MANAGER, ("apply failed with",)),
@@ -61,10 +61,11 @@ _SAYS_NOTHING = ("", "conflict", "409 conflict", "operation cannot be fulfilled"
 
 
 def _kind_in(message: str) -> ConflictKind | None:
-    subject = _SUBJECT.match(message)  # Its name could be any of the wordings.
+    """Return the kind that a server's message states, or None if the wording is unknown."""
+    subject = _SUBJECT.match(message)  # Skip the object's name, which could match a wording.
     lowered = message[subject.end() if subject else 0 :].lower()
     if "uid" in lowered and _UID.search(lowered) and _NO_MATCH.search(lowered):
-        lowered += " uid mismatch"  # The server has many ways to put it.
+        lowered += " uid mismatch"  # The server words this in many ways.
     for kind, wordings in _WORDINGS:
         for wording in wordings:
             if wording in lowered:
@@ -73,14 +74,14 @@ def _kind_in(message: str) -> ConflictKind | None:
 
 
 def from_message(message: str, kind: ConflictKind | None = None) -> ConflictInfo:
-    """A 409 of which only the message is known."""
+    """Classify a 409 of which only the message is known."""
     subject = _SUBJECT.match(message)
     resource, name = subject.groups() if subject else (None, None)
     return ConflictInfo(kind or _kind_in(message) or ConflictKind.OTHER, resource, name, message)
 
 
 def from_answer(answer: ErrorAnswer) -> ConflictInfo | None:
-    """The conflict in an answer that is known to come from Kubernetes."""
+    """Classify an answer that is known to come from Kubernetes. Return None if it is no 409."""
     if answer.code != 409:
         return None
     message = str(answer.status.get("message") or "")
@@ -101,7 +102,7 @@ def from_answer(answer: ErrorAnswer) -> ConflictInfo | None:
 
 
 def from_status(status: Mapping[str, Any], code: int | None = None) -> ConflictInfo | None:
-    """The conflict in a mapping of unknown origin, which has to look like a Status."""
+    """Classify a mapping of unknown origin. Return None unless it looks like a 409 Status."""
     is_status = (
         status.get("kind") == "Status"
         or status.get("reason") in ("Conflict", "AlreadyExists")

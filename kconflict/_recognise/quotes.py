@@ -45,7 +45,7 @@ _DYNAMIC_TAIL = re.compile(r"(?:\n++Original traceback: ?(?:\n++  .*+)*+)?")
 
 
 class Quotes(NamedTuple):
-    """This is a text, split at the conflicts that it quotes.
+    """A text, split at the conflicts that it quotes.
 
     `gaps[i]` is the text before `conflicts[i]`, and the last gap is what follows them all.
     """
@@ -55,7 +55,7 @@ class Quotes(NamedTuple):
 
 
 def find_quotes(text: str) -> Quotes | None:
-    """Split `text` at its conflicts. None if it is too long or quotes any other API error."""
+    """Split `text` at its conflicts. Return None if it is too long or quotes another API error."""
     if len(text) > MAX_TEXT:
         return None
     found = Quotes([], [])
@@ -89,6 +89,7 @@ def _match(pattern: re.Pattern[str], text: str, position: int) -> re.Match[str]:
 
 
 def _status(text: str, position: int, code: int | None = None) -> tuple[ConflictInfo | None, int]:
+    """Read a Status, as JSON or as a bytes literal. Return its conflict and where it ends."""
     if text.startswith("b'", position):
         literal = _match(_BYTES, text, position)
         status, end = json.loads(ast.literal_eval(literal[0])), literal.end()
@@ -98,6 +99,7 @@ def _status(text: str, position: int, code: int | None = None) -> tuple[Conflict
 
 
 def _official(text: str, start: re.Match[str]) -> tuple[ConflictInfo | None, int]:
+    """Read the text of the official client's exception. Return its conflict and where it ends."""
     code = int(start["code"])
     head = _match(_OFFICIAL_HEAD, text, start.end())
     if text.startswith(_BODY_LABEL, head.end()):
@@ -109,6 +111,10 @@ def _official(text: str, start: re.Match[str]) -> tuple[ConflictInfo | None, int
 
 
 def _message(text: str, position: int, gap: str) -> tuple[ConflictInfo | None, int, str]:
+    """Read a server's message, bare or inside a `repr`.
+
+    Returns its conflict, where it ends, and `gap` without the opening of the `repr`.
+    """
     message = _match(_MESSAGE, text, position)
     conflict = from_message(message[0])
     opening = _REPR_OPEN.search(gap, max(0, len(gap) - 66))

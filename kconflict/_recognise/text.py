@@ -21,7 +21,10 @@ _JOINS_OR_OTHER_CODE = re.compile(r"\b(?:and|but|also|too)\b|(?<![\w./-])[45]\d\
 
 
 def conflicts_in(text: str) -> list[ConflictInfo]:
-    """The conflicts that are all of `text`: one, or a `[list]`, behind `context: ` prefixes."""
+    """Return the conflicts that make up all of `text`, or [] if it says anything else.
+
+    The text may be one conflict or a `[list]` of them, behind any `context: ` prefixes.
+    """
     if len(text) <= MAX_TEXT and (frames := _FRAMES.match(text)):
         text = text[frames.end() :]
     quotes = find_quotes(text)
@@ -40,7 +43,10 @@ def conflicts_in(text: str) -> list[ConflictInfo]:
 
 
 def reports_nothing_else(text: str, *names: str | None) -> bool:
-    """Whether free text that comes with a known conflict reports nothing worse."""
+    """Return whether free text that comes with a known conflict reports nothing worse.
+
+    `names` are the names of objects, whose words must not be read as the user's own.
+    """
     quotes = find_quotes(text)
     if quotes is None or not all_stale(quotes.conflicts) or _says_gave_up_or_failed(quotes, *names):
         return False
@@ -53,7 +59,7 @@ def reports_nothing_else(text: str, *names: str | None) -> bool:
 
 
 def reports_nothing_around(gaps: list[str], name: str | None, *, after_body: bool) -> bool:
-    """As `reports_nothing_else`, for the text around a conflict's code, reason or body."""
+    """Like `reports_nothing_else`, for the `gaps` around a conflict's code, reason or body."""
     first, *later = gaps
     if not later:
         return True
@@ -68,14 +74,17 @@ def reports_nothing_around(gaps: list[str], name: str | None, *, after_body: boo
 
 
 def is_plain(text: str) -> bool:
-    """Whether `text` is short and says nothing either way, as most log messages are and do."""
+    """Return whether `text` is short, and mentions neither a conflict nor another failure.
+
+    Most log messages are plain, so they need no further look.
+    """
     return len(text) <= 200 and _is_plain(text)
 
 
 @functools.lru_cache(maxsize=256)
 def _is_plain(text: str) -> bool:
     return (
-        "409" not in text  # It may be all that shows of a conflict, as in the text of requests.
+        "409" not in text  # In the text of a requests error, only the code shows the conflict.
         and find_quotes(text) == ([], [text])
         and not says_gave_up_or_failed(text)
         and not shows_another([text], 1, ())
@@ -83,6 +92,7 @@ def _is_plain(text: str) -> bool:
 
 
 def _says_gave_up_or_failed(quotes: Quotes, *names: str | None) -> bool:
+    """Return whether the text around the conflicts has words of giving up or of another failure."""
     # Each gap is checked with the name next to it: all names in all gaps would be quadratic.
     own = [conflict.name for conflict in quotes.conflicts] + [None]
     return any(
@@ -96,6 +106,7 @@ def _opens_list(text: str) -> bool:
 
 
 def _is_context(text: str) -> bool:
+    """Return whether `text` is empty or only a prefix, such as "sync failed: "."""
     text = text.strip()
     return not text or (text.endswith(":") and "\n" not in text and not _ends_with_an_error(text))
 
@@ -104,6 +115,7 @@ def _is_context(text: str) -> bool:
 
 
 def _ends_with_an_error(before: str) -> bool:
+    """Return whether the text before a conflict ends as if it listed another error."""
     _, joined, tail = before.rpartition(";")
     on_own_line = before.endswith("\n") and not before.rstrip().endswith(":")
     return (
@@ -114,6 +126,7 @@ def _ends_with_an_error(before: str) -> bool:
 
 
 def _begins_an_error(after: str) -> bool:
+    """Return whether the text after a conflict goes on as if it listed another error."""
     rest = after.lstrip("\n")  # Some clients end their text with blank lines.
     on_own_line = rest != after and not rest.startswith((" ", ")", "]", ".", "'", '"'))
     joined = on_own_line or rest.lstrip(" .").startswith((";", ",", "|", "/ "))

@@ -1,4 +1,4 @@
-"""Words and shapes of text around a conflict which show that it is not the whole story.
+"""The words and shapes of text which show that a record reports more than a conflict.
 
 A false match leaves a record at ERROR, and a miss hides a failure, so the lists are generous.
 """
@@ -79,7 +79,10 @@ _PHRASE = re.compile(r"[A-Za-z] [A-Za-z]")
 
 
 def _words(text: str, names: tuple[str | None, ...]) -> str:
-    """Lower-case words, so that `gave_up` and `GaveUp` read alike, less any object's name."""
+    """Reduce `text` to lower-case words, without paths and the given object names.
+
+    `gave_up` and `GaveUp` then read alike.
+    """
     for name in names:
         # A bare one-word name stays: "dropped" could as well be the verb.
         if name:
@@ -90,19 +93,19 @@ def _words(text: str, names: tuple[str | None, ...]) -> str:
 
 
 def says_gave_up_or_failed(text: str, *names: str | None) -> bool:
-    """Whether `text` says that the work was abandoned, went unhandled, or failed otherwise."""
+    """Return whether `text` says that the work was abandoned, unhandled, or failed otherwise."""
     return bool(_GAVE_UP_OR_FAILED.search(_words(text, names)) or _LAST_TRY.search(text))
 
 
 def adds_failure(text: str, *names: str | None) -> bool:
-    """Whether `text`, which follows a conflict, reads as one more failure."""
+    """Return whether `text`, which follows a conflict, reads as one more failure."""
     return _FAILURE.search(_words(text, names)) is not None
 
 
 def shows_another(gaps: list[str], held: int, classes: Container[str]) -> bool:
-    """Whether the text around some conflicts reports more than the `held` ones that are known.
+    """Return whether the `gaps` around conflicts report more failures than the `held` ones.
 
-    `classes` are the names of the exceptions that those came in.
+    `classes` are the names of the exceptions that carried those conflicts.
     """
     *before, last = gaps
     if any(_ends_a_list_of_results(gap[-200:]) for gap in before):
@@ -115,17 +118,17 @@ def shows_another(gaps: list[str], held: int, classes: Container[str]) -> bool:
 
 
 def names_exception(text: str, classes: Container[str]) -> bool:
-    """As `repr()` or a traceback prints one."""
+    """Return whether `text` prints an exception whose class is not among `classes`."""
     return any(found["name"] not in classes for found in _EXCEPTION.finditer(text))
 
 
 def is_phrase(text: str) -> bool:
-    """Several words, as an error's text has and a name has not."""
+    """Return whether `text` has several words, as an error's text does and a name does not."""
     return _PHRASE.search(text) is not None
 
 
 def _counts_more(text: str, held: int) -> bool:
-    """As in "7 of 20 writes failed. Last error: "."""
+    """Return whether `text` counts more failures than `held`, as "7 of 20 writes failed" does."""
     if held == 1 and _SAMPLE.search(text):
         return True
     matches = (match for match in _COUNT.finditer(text) if not match["pace"])
@@ -134,6 +137,6 @@ def _counts_more(text: str, held: int) -> bool:
 
 
 def _ends_a_list_of_results(before: str) -> bool:
-    """As in "db: out of memory, cluster: "."""
+    """Return whether a conflict follows another result, as after "db: no memory, cluster: "."""
     found = _LABELLED.search(before)
     return found is not None and not _ERROR_LABEL.search(found["label"])

@@ -1,1 +1,1 @@
-"""One module for each logging library. Each hands its records to a `DowngradePolicy`."""
+"""Hook into the stdlib and structlog, and hand their ERROR records to a `DowngradePolicy`."""

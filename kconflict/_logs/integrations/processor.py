@@ -1,4 +1,4 @@
-"""The structlog side: a processor."""
+"""`DowngradeConflicts`, the processor for structlog."""
 
 import logging
 import threading
@@ -17,7 +17,8 @@ from kconflict._streaks import DEFAULT_ESCALATION, Escalation
 
 _ERROR_METHODS = frozenset({"error", "exception", "err"})
 
-# Each handler's formatter runs foreign_pre_chain on its own copy of a record, one after another.
+# The last record from foreign_pre_chain, and its decision. Each handler runs that chain on its own
+# copy of a record, and the conflict must be counted only once.
 _last_formatted = threading.local()
 
 
@@ -76,6 +77,11 @@ class DowngradeConflicts:
     def _decide(
         self, call: StructlogCall | None, logger: Any, event_dict: EventDict
     ) -> Decision | None:
+        """Decide on an event, from the best source there is.
+
+        That is the user's own call if it was found, else the stdlib record that
+        `ProcessorFormatter` is rendering, else the event as it is.
+        """
         if call is not None:
             if not call.is_decided:
                 call.keep_decision(self._policy.decide(call.entry(event_dict), call.origin))
@@ -89,6 +95,7 @@ class DowngradeConflicts:
     def _decide_formatted(
         self, record: logging.LogRecord, event_dict: EventDict
     ) -> Decision | None:
+        """Decide on a stdlib record in `foreign_pre_chain`, once for all of its handlers."""
         said = f"{record.msg} {event_dict.get('event')} {record.exc_info and record.exc_info[1]}"
         identity = (record.created, record.name, record.lineno, hash(said))
         if getattr(_last_formatted, "identity", None) != identity:
@@ -107,7 +114,10 @@ class DowngradeConflicts:
 
 
 class _ConfiguredChain:
-    """This logs through structlog's configured chain. Unlike its own proxy, it is small to hold."""
+    """A logger that writes through structlog's configured chain.
+
+    It takes less memory than structlog's own proxy, and thousands of entries may hold one.
+    """
 
     __slots__ = ("_logger",)
 
@@ -119,5 +129,5 @@ class _ConfiguredChain:
 
 
 def _origin(logger: Any) -> Origin:
-    """Of an event whose call was not found. Its report goes through the configured chain."""
+    """Return the origin of an event whose call was not found on the stack."""
     return Origin(_ConfiguredChain(logger), call_site(_stack.caller()))

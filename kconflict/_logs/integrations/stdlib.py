@@ -1,4 +1,4 @@
-"""The stdlib side: a filter for one logger, and `install()`, which puts it on every logger."""
+"""`ConflictFilter` for one stdlib logger, and `install()`, which puts one on every logger."""
 
 import logging
 from collections.abc import Callable
@@ -50,7 +50,8 @@ class ConflictFilter(logging.Filter):
         if record.levelno != logging.ERROR:
             return True
         policy = self._policy
-        logger = _stack.caller().variables.get("self")  # It need not be registered by its name.
+        # Take the logger from the calling `Logger.filter`, as it need not be registered by name.
+        logger = _stack.caller().variables.get("self")
         if not isinstance(logger, logging.Logger):
             logger = registered_logger(record.name) or logging.root
         try:
@@ -70,13 +71,13 @@ class ConflictFilter(logging.Filter):
             vars(record)["_name"] = policy.level_name
             relabel(event, policy)
         if hasattr(record, "k8s_ref"):
-            record.k8s_skip = True  # Or kopf posts the record as an Event.
+            record.k8s_skip = True  # Otherwise kopf posts the record as an Event.
         # The logger let the record in as an error, and does not look again.
         return logger.isEnabledFor(policy.level)
 
 
 def registered_logger(name: object) -> logging.Logger | None:
-    """Unlike `getLogger`, this registers none, which would keep the name for ever."""
+    """Return the logger of that name, or None. Unlike `getLogger`, this never creates one."""
     logger = logging.Logger.manager.loggerDict.get(name) if isinstance(name, str) else None
     if isinstance(logger, logging.Logger):
         return logger
@@ -84,25 +85,28 @@ def registered_logger(name: object) -> logging.Logger | None:
 
 
 def record_origin(record: logging.LogRecord, logger: logging.Logger) -> Origin:
+    """Return where a report about `record` would go, and which line it would name."""
     site = users_site(record.pathname) or Site(record.pathname, record.lineno, record.funcName)
     k8s_ref = getattr(record, "k8s_ref", None)
     return Origin(logger, site, dict(k8s_ref) if isinstance(k8s_ref, dict) else None)
 
 
 def relabel(event: Any, policy: DowngradePolicy) -> None:
+    """Set the level fields of a structlog event to the downgraded level."""
     event["level"] = policy.level_name
     if "level_number" in event:
         event["level_number"] = policy.level
 
 
 def _wrapped_event(record: logging.LogRecord) -> dict[str, Any] | None:
-    """The event that structlog's `wrap_for_formatter` put into the record."""
+    """Return the event that structlog's `wrap_for_formatter` put into the record, if any."""
     return record.msg if isinstance(record.msg, dict) and hasattr(record, "_name") else None
 
 
 def _decide(
     policy: DowngradePolicy, record: logging.LogRecord, logger: logging.Logger
 ) -> Decision | None:
+    """Decide on a record. If structlog made it, judge the original call, and only once."""
     call = find_call(in_processor=False)
     if call is None or getattr(call.logger, "name", None) != record.name:
         return policy.decide(record_entry(record), lambda: record_origin(record, logger))
@@ -113,15 +117,16 @@ def _decide(
     return call.decision
 
 
-# The filter that kconflict attaches by itself. With `retry_within`, making it would wrap clients.
+# The filter that kconflict attaches by itself. It is made with the follow-up off, so that importing
+# kconflict wraps no client, and is then given the shared policy.
 _default_filter = ConflictFilter(retry_within=None)
 _default_filter._policy = DEFAULT_POLICY
 _lock = Lock()
-_pinned: set[logging.Logger] = set()
+_pinned: set[logging.Logger] = set()  # Loggers that keep the filter after an undo.
 
 
 def _attach(logger: logging.Logger) -> None:
-    """A filter of the user's own takes the place of the default one."""
+    """Put the default filter on `logger`, or take it off if the user has added their own."""
     with _lock:
         if policy_of(logger) is DEFAULT_POLICY:
             logger.addFilter(_default_filter)
@@ -130,7 +135,7 @@ def _attach(logger: logging.Logger) -> None:
 
 
 def policy_of(logger: logging.Logger) -> DowngradePolicy:
-    """The options that hold on `logger`."""
+    """Return the policy of the user's own filter on `logger`, else the default one."""
     own = (
         one
         for one in logger.filters
@@ -147,9 +152,10 @@ def pin_filter(logger: logging.Logger) -> None:
 
 
 class _Installation:
-    """This is what `install()` has set up, and can undo.
+    """The record factory that `install()` sets, and the loggers that it has put a filter on.
 
-    It is a record factory, as that is the one hook which runs before any logger's filters.
+    A record factory is the one hook that runs before any logger's filters. So it can add ours to a
+    logger just as that logger makes an ERROR record.
     """
 
     def __init__(self) -> None:
@@ -165,6 +171,7 @@ class _Installation:
         logging.setLogRecordFactory(factory)
 
     def _cover(self, name: object) -> None:
+        """Attach the default filter to the named logger, unless this installation was undone."""
         if (logger := registered_logger(name)) is not None:
             with _lock:
                 if _installation is self:

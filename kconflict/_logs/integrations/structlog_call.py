@@ -20,7 +20,8 @@ from kconflict._logs.decide import Decision
 from kconflict._logs.entry import LogEntry, event_entry
 from kconflict._stack import Frame, Site
 
-# If structlog renames either, no call is found, and events are only relabelled.
+# The code of two private methods of structlog, to look for on the stack. If either is renamed, no
+# call is found, and events are only relabelled.
 _CALL, _RUNNING_PROCESSORS = (
     getattr(getattr(structlog.BoundLoggerBase, name, None), "__code__", None)
     for name in ("_proxy_to_logger", "_process_event")
@@ -35,7 +36,7 @@ _calling_frame: ContextVar[FrameType] = getattr(
 
 
 class StructlogCall:
-    """This is one call of a structlog logger, with its arguments as the user gave them."""
+    """One call of a structlog logger, with its arguments as the user gave them."""
 
     __slots__ = ("_bound", "_event", "_frame", "_keywords", "_method", "logger")
 
@@ -49,7 +50,7 @@ class StructlogCall:
         self.logger = self._bound._logger
 
     def entry(self, processed: Mapping[str, Any]) -> LogEntry:
-        """The event as it was logged, plus whatever the processors so far have added."""
+        """Return the event as it was logged, plus whatever the processors so far have added."""
         given = {**self._bound._context, **self._keywords}
         if self._method == "exception":
             given.setdefault("exc_info", True)
@@ -64,12 +65,13 @@ class StructlogCall:
         return event_entry(self.logger, self._event, fields)
 
     def origin(self) -> Origin:
-        # The same chain, less the context, which can hold anything.
+        """Return where a report would go: the same logger, without its possibly large context."""
         context = self._bound._context
         return Origin(self._bound.try_unbind(*context), call_site(self._frame))
 
     @property
     def uses_configured_chain(self) -> bool:
+        """Whether the logger has the processors of `structlog.configure`, and not its own."""
         return self._bound._processors is structlog.get_config()["processors"]
 
     # The call's own keyword dict lives exactly as long as the event, and is not logged again.
@@ -86,10 +88,10 @@ class StructlogCall:
         self._keywords[_DECISION] = decision
 
     def is_enabled_for(self, level: int) -> bool:
-        """False only where it is certain that an event at `level` would be dropped."""
+        """Return False only if an event at `level` is certain to be dropped."""
         if isinstance(self.logger, logging.Logger):
             return self.logger.isEnabledFor(level)
-        # On the class: a generic BoundLogger takes any other attribute for a log method.
+        # Ask the class: a generic BoundLogger takes any other attribute for a log method.
         asks = getattr(type(self._bound), "is_enabled_for", None)
         return (
             asks is None
@@ -98,6 +100,7 @@ class StructlogCall:
         )
 
     def repeat(self, method: str, extra: Mapping[str, object]) -> None:
+        """Log the event again through `method`, such as "debug", with `extra` fields."""
         keywords = {**self._keywords, **extra}
         keywords.pop(_DECISION, None)
         # Without this, the repeated event would name this file as its source.
@@ -109,11 +112,15 @@ class StructlogCall:
 
 
 def find_call(*, in_processor: bool) -> StructlogCall | None:
-    """The nearest call, if it is the one that the calling processor or filter now serves."""
+    """Return the structlog call that the calling processor or filter is serving, if any.
+
+    A processor runs inside structlog's `_process_event`, and a stdlib filter after it. A call that
+    is in the other phase belongs to a different event.
+    """
     frame, is_processing = _stack.running(_CALL, _MAX_DEPTH, marker=_RUNNING_PROCESSORS)
     return StructlogCall(frame) if frame and is_processing == in_processor else None
 
 
 def call_site(frame: Frame) -> Site:
-    """The user's line that has led to `frame`, or that has awaited an async log method."""
+    """Return the user's line that led to `frame`, or that awaited an async log method."""
     return _stack.site_outside(_LIBRARIES, Frame(_calling_frame.get(frame.raw)))
