@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from kconflict import _checks
 from kconflict._address import Address
@@ -56,7 +55,8 @@ def check_escalation(escalation: object) -> None:
         raise TypeError("escalation must be a kconflict.Escalation(...), or None to turn it off.")
 
 
-class StreakCount(NamedTuple):
+@dataclass(slots=True)
+class StreakCount:
     """Where a streak stands after one more conflict."""
 
     length: int
@@ -67,9 +67,8 @@ class StreakCount(NamedTuple):
 class _Streak:
     """Conflicts in a row, with no success in between."""
 
-    started: float
+    quiet_since: float  # When it began, or last escalated.
     seen: float  # The time of its last conflict.
-    reported: float = -math.inf  # When it last escalated.
     length: int = 0
 
 
@@ -88,7 +87,7 @@ class Streaks:
             now = time.monotonic()
             streak = self._table.get(slot)
             if streak is None or now - streak.seen > self._forget_after:
-                self._table.put(slot, streak := _Streak(started=now, seen=now))
+                self._table.put(slot, streak := _Streak(quiet_since=now, seen=now))
             else:
                 self._table.move_to_end(slot)
             streak.seen = now
@@ -96,10 +95,10 @@ class Streaks:
             escalated = (
                 escalation is not None
                 and streak.length >= escalation.after
-                and now - max(streak.started, streak.reported) >= escalation.lasting
+                and now - streak.quiet_since >= escalation.lasting
             )
             if escalated:
-                streak.reported = now
+                streak.quiet_since = now
             return StreakCount(streak.length, escalated)
 
     def __len__(self) -> int:

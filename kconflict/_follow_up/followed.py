@@ -18,7 +18,8 @@ from kconflict._streaks import Escalation
 _STUCK_AFTER, _BURST = 10, 2 / 3
 
 
-class FollowUpPolicy(NamedTuple):
+@dataclass(slots=True)
+class FollowUpPolicy:
     """The options of the filter, processor or `install()` that has downgraded a conflict."""
 
     owner: object  # The `DowngradePolicy`. Its entries are dropped when it is undone.
@@ -101,7 +102,7 @@ class FollowedObject:
         Every further conflict moves the deadline, so without this rule an object that conflicts for
         ever would never be reported.
         """
-        _, within, escalation = self.policy
+        within, escalation = self.policy.within, self.policy.escalation
         past_burst = now - self.since - within * _BURST
         if conflicts < _STUCK_AFTER or past_burst < 0:
             return False

@@ -15,7 +15,6 @@ import time
 import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from kconflict._address import Address, usual_plural
 from kconflict._clients.registry import answer_of, library_of
@@ -36,7 +35,8 @@ _SCHEME_AND_DEFAULT_PORT = re.compile(r"^https?://|:(?:80|443)(?=/|$)")
 _ROOT = re.compile(r"(.*)((?<!/namespaces)/(?:api/v1|apis/[^/]+/[^/]+)/.+)")
 
 
-class LocatedConflict(NamedTuple):
+@dataclass(slots=True)
+class LocatedConflict:
     """A logged conflict, with all that is known of the write that met it."""
 
     # If the request was not seen, the address has no server and stands for any subresource. It
@@ -235,13 +235,10 @@ def locate(
         caught = error
     met_by = () if caught is None else callers.up_to_catcher(refusal.path, caught)
     located = LocatedConflict(address, mark.moment, mark, refusal.is_create, met_by)
-    if refusal.history.requested < mark.moment:
-        return located
-    return located._replace(
-        was_settled=refusal.was_settled(met_by),
-        was_requested=True,
-        other_write=max(refusal.later_writes().values(), default=0),
-    )
+    if refusal.history.requested > mark.moment:
+        located.was_settled, located.was_requested = refusal.was_settled(met_by), True
+        located.other_write = max(refusal.later_writes().values(), default=0)
+    return located
 
 
 def _locate_unseen(

@@ -15,6 +15,7 @@ removes it too. Once it is no longer WAITING, so does any write.
 import functools
 import time
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from kconflict._address import Address
@@ -46,7 +47,8 @@ class Rerun(NamedTuple):
     handler: str | None = None  # The id of the kopf handler, for a report.
 
 
-class Standing(NamedTuple):
+@dataclass(slots=True)
+class Standing:
     """What the table knows of an object whose conflict was logged, to decide on escalation."""
 
     entry: FollowedObject

@@ -6,6 +6,7 @@ conflicts on an object do not stop, the record escalates: it stays an ERROR and 
 
 import logging
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kconflict import _checks, _telemetry
@@ -31,7 +32,8 @@ from kconflict._streaks import (
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
 
 
-class Decision(NamedTuple):
+@dataclass(slots=True)
+class Decision:
     """The verdict on a record of harmless conflicts: downgrade it, unless it has escalated."""
 
     conflict: ConflictInfo
@@ -172,7 +174,7 @@ def _escalation_for(streak: StreakCount, standing: Standing) -> StreakCount:
         return streak
     if standing.is_stuck:
         return StreakCount(standing.entry.logged, escalated=True)
-    return streak._replace(escalated=False) if streak.escalated else streak
+    return StreakCount(streak.length, escalated=False) if streak.escalated else streak
 
 
 def _is_nameless_text(found: list[FoundConflict]) -> bool:
