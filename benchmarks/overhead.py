@@ -122,7 +122,8 @@ def with_and_without_wrapper(request, method, url):
     undo = kconflict.install()
     logging.getLogger("benchmark").error("failed", exc_info=conflict())
     answer = types.SimpleNamespace(status=200)
-    wrapped = official._watched(lambda *args, **kwargs: answer, traffic.look)
+    seam = official.Official.seams[0]
+    wrapped = seam.wrap(lambda *args, **kwargs: answer, traffic.look)
     urls = (url % n for n in itertools.count())
     [wrapper] = fastest(plainly(lambda: wrapped(None, method, next(urls))), number=100)
     undo()
