@@ -13,5 +13,7 @@ The follow-up sends no request. It only looks at what the process does by itself
 
 A "run" is one execution of a kopf handler, a `reconciling` block or a function under
 `retry_on_conflict`. To "settle" a conflict is to stop following it, with no report. A "moment" is
-a number from `lists.MOMENTS`, which says in what order requests came.
+a number from `lists.MOMENTS`, which says in what order requests came. A 409 is "swallowed" if it
+was neither logged nor retried, and failed no run. Only an object that is followed already has its
+swallowed 409s tracked.
 """

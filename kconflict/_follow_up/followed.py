@@ -13,8 +13,8 @@ from kconflict._follow_up.report import Finding, Origin
 from kconflict._stack import CallPath
 from kconflict._streaks import Escalation
 
-# An object is stuck at this many conflicts without a write, unless they all came in one burst:
-# within this share of `retry_within`.
+# An object is stuck at `_STUCK_AFTER` conflicts without a write, unless they all came in one burst.
+# `_BURST` is the length of a burst, as a share of `retry_within`.
 _STUCK_AFTER, _BURST = 10, 2 / 3
 
 
@@ -60,7 +60,7 @@ class FollowedObject:
     policy: FollowUpPolicy
     origin: Origin  # Where its report goes.
     since: float  # The time of the first conflict, or of the last ERROR.
-    mark: Mark  # When the last 409 came.
+    mark: Mark  # The moment of the last 409, and whether a watch was open then.
     blind_spot: Finding | None  # Why no retry could be seen. None if one could.
     state: EntryState = EntryState.WAITING
     deadline: float = 0  # By the monotonic clock.
@@ -74,6 +74,7 @@ class FollowedObject:
     other_write: int = 0  # The moment of the last write that did not settle it, or 0.
 
     def note_logged(self, conflict: LocatedConflict) -> None:
+        """Take in a logged conflict, and what happened between its 409 and its record."""
         self.unlogged, self.swallowed_by = 0, None
         if conflict.other_write > self.other_write:
             self.other_write = conflict.other_write
@@ -106,7 +107,7 @@ class FollowedObject:
         past_burst = now - self.since - within * _BURST
         if conflicts < _STUCK_AFTER or past_burst < 0:
             return False
-        # After one ERROR, wait `escalation.lasting` seconds before the next.
+        # An ESCALATED entry has had its ERROR, so it waits `escalation.lasting` seconds longer.
         is_paced = escalation is not None and past_burst < escalation.lasting
         return self.state is EntryState.WAITING or not is_paced
 

@@ -50,7 +50,7 @@ class LocatedConflict:
     # The rest is what happened between the 409 and the record.
     was_settled: bool = False  # The write was retried, or the object has gone.
     was_requested: bool = False  # There was some request for the object.
-    other_write: int = 0  # The moment of the last write, or 0.
+    other_write: int = 0  # The moment of the last write to the same subresource, or 0.
 
 
 @dataclass(slots=True, weakref_slot=True)
@@ -149,7 +149,9 @@ def note_read(address: Address) -> None:
 def note_write(address: Address, *, has_open_conflict: bool) -> Writer:
     """Remember a successful write, and return the code that is making it.
 
-    The stack is looked at only if the object has a conflict, logged or about to be.
+    The stack is looked at only if the object has a conflict that is WAITING, or a 409 of the last
+    `_MAX_AGE` seconds that may still be logged. Otherwise the writer is `UNSEEN_WRITER`, which
+    counts as the retry of any earlier 409.
     """
     history = _histories.get(address.identity)
     is_awaited = has_open_conflict or (history is not None and history.expects_record())
@@ -262,7 +264,10 @@ def _locate_unseen(
 
 
 def whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
-    """Return the namespace that a record's fields give, and the name of kopf's object if any."""
+    """Return the namespace that a record's fields give, and the name of kopf's object if any.
+
+    The namespace is that of kopf's `k8s_ref`, else `namespace`, else a `key` such as "prod/web".
+    """
     handled = fields.get("k8s_ref")
     if isinstance(handled, dict):
         return handled.get("namespace"), handled.get("name")

@@ -1,6 +1,7 @@
 """The downgraded conflicts that still wait for their retry.
 
-The table has one entry for each object and subresource, which is in one of four states:
+The table has one entry for each object, subresource and `DowngradePolicy`. An entry is in one of
+four states, and is called open while WAITING or ESCALATED, and closed after its report:
 
     a conflict is downgraded ──> WAITING ── deadline ──> WARNED or REPORTED
                                     │  ^──── a further conflict is logged ───┘
@@ -8,8 +9,8 @@ The table has one entry for each object and subresource, which is in one of four
                                 ESCALATED ── deadline ──> removed
 
 An entry has a `Debt` for each of its conflicts, and is removed when all are paid: by a write from
-the code that met the conflict, or by the success of the run that it failed. The end of the object
-removes it too. Once it is no longer WAITING, so does any write.
+the code that met the conflict, or by the success of the run that it failed. The object's deletion
+or NotFound removes the entry too. So does a write by any code, once the entry is no longer WAITING.
 """
 
 import functools
@@ -53,7 +54,7 @@ class Standing:
 
     entry: FollowedObject
     has_had_error: bool  # The user has just seen an ERROR about this object.
-    is_stuck: bool
+    is_stuck: bool  # Too many conflicts have come with no write, so the record is to stay an ERROR.
 
 
 class _Index(dict[Hashable, tuple[FollowedObject, ...]]):
@@ -73,7 +74,7 @@ class FollowUpTable:
     def __init__(self) -> None:
         self._lock = Lock()
         self._entries: dict[FollowedObject, None] = {}
-        self._closed: dict[FollowedObject, None] = {}  # Reported entries, oldest first.
+        self._closed: dict[FollowedObject, None] = {}  # WARNED or REPORTED, oldest first.
         self._by_object = _Index()
         self._by_debt = _Index()  # By `Debt.key`.
         self._alarm = Alarm(self.report_overdue, self._report_at_exit)
@@ -131,7 +132,8 @@ class FollowUpTable:
     def failed(self, error: BaseException, rerun: Rerun) -> None:
         """Note that a run has raised `error`, and will be made again.
 
-        If `error` is a conflict on a followed object, the run's later success now settles it.
+        If `error` is a followed conflict, or its object has a 409 that seemed to be swallowed, the
+        run's later success now settles that. This never starts to follow an object.
         """
         if not self._entries or (info := classify(error)) is None:
             return
@@ -177,7 +179,11 @@ class FollowUpTable:
                     entry.was_requested = True
 
     def wrote(self, address: Address) -> None:
-        """Note a successful write, which the current thread or task has just made."""
+        """Note a successful write, which the current thread or task has just made.
+
+        The write pays only the debts that it is the retry of. If an entry stays, as after a write
+        by other code or to another subresource, its report is softened to a WARNING.
+        """
         end_streaks(address)
         with self._lock:
             entries = self._about(address) if self._entries else ()
@@ -208,7 +214,11 @@ class FollowUpTable:
             end_streaks(one)
 
     def refused(self, address: Address, headers: object, *, is_create: bool) -> None:
-        """Note a 409. If the object is followed, something is retrying, so extend its deadline."""
+        """Remember a 409, and count it as swallowed until it is logged, raised or retried.
+
+        If the object is followed, something may be retrying, so its deadline is extended. If the
+        object is stuck, it is due at once instead.
+        """
         mark, path = refusals.note_refusal(address, headers, is_create=is_create)
         with self._lock:
             now = time.monotonic()
@@ -263,7 +273,8 @@ class FollowUpTable:
         entry.state = EntryState.REPORTED if finding.is_error else EntryState.WARNED
         self._set_debts(entry, ())
         self._closed[entry] = None
-        if entry.may_have_been_written:  # Closed entries only count conflicts with no write.
+        # A closed entry is kept only to count conflicts that have no write between them.
+        if entry.may_have_been_written:
             self._remove(entry)
         return Report(entry.address, entry.origin, finding)
 

@@ -11,7 +11,7 @@ from kconflict._clients.base import SeenRequest
 from kconflict._follow_up import lists, refusals
 from kconflict._follow_up.table import TABLE
 
-# The policies that have the follow-up on. While there are none, the wrappers do nothing.
+# The `DowngradePolicy`s with the follow-up on. While there are none, the wrappers do nothing.
 WATCHERS: weakref.WeakSet[Any] = weakref.WeakSet()
 _WRITES = ("POST", "PUT", "PATCH", "DELETE")
 
@@ -19,7 +19,7 @@ _WRITES = ("POST", "PUT", "PATCH", "DELETE")
 def look(describe: Callable[[], SeenRequest]) -> None:
     """Examine one finished request. Every client's wrapper calls this, and it never raises.
 
-    `describe` is called only if some conflict could be followed, so an idle wrapper costs little.
+    `describe` is called only while some policy has the follow-up on.
     """
     if WATCHERS:
         try:
@@ -29,7 +29,7 @@ def look(describe: Callable[[], SeenRequest]) -> None:
 
 
 def _saw(request: SeenRequest) -> None:
-    """Report a request as a 409, a NotFound, a deletion, a write or a read. Ignore the rest."""
+    """Pass a request on as a 409, a NotFound, a deletion, a write or a read. Ignore the rest."""
     method, url, query, body, code, headers, _ = request
     if not (200 <= code < 300 or code == 404 or (code == 409 and method in _WRITES)):
         return
@@ -63,7 +63,7 @@ def _is_dry_run(request: SeenRequest, parameters: dict[str, Any]) -> bool:
 
 
 def _saw_404(request: SeenRequest, address: Address) -> None:
-    """Report the object as gone, if the 404 is the API server's own NotFound."""
+    """Tell the table that the object is gone, if the 404 is the API server's own NotFound."""
     if request.method == "POST":  # A create's 404 means that the namespace is missing.
         return
     # A path that is not served gets plain text, and a proxy with no server behind it a web page.
@@ -74,7 +74,7 @@ def _saw_404(request: SeenRequest, address: Address) -> None:
 
 
 def _saw_collection(request: SeenRequest, address: Address, parameters: dict[str, Any]) -> None:
-    """Report a list, a watch or the deletion of a collection."""
+    """Note a list, a watch or the deletion of a collection."""
     is_watch = str(parameters.get("watch") or "0").lower() not in ("0", "false")
     if address.plural == "watch":  # The older form, as in /api/v1/watch/namespaces/x/pods.
         url = "/".join(request.url.partition("?")[0].split("/watch/", 1))

@@ -1,8 +1,10 @@
 """Wrap each client's seam, and kopf's call of a handler, so that the follow-up sees them.
 
 A seam is the one method that all of a client's requests pass through. Only modules that the user
-has imported are wrapped. A wrapper changes nothing, except for `kconflict.kopf.install()`, and is
-never removed, because another library may have wrapped it in turn.
+has imported are wrapped. A wrapper is never removed, because another library may have wrapped it in
+turn. Wrappers only observe, except that kopf's also swaps handlers for `kconflict.kopf.install()`.
+
+A "watcher" here is a `DowngradePolicy` with the follow-up on. Kubernetes watches are in `lists`.
 """
 
 import functools

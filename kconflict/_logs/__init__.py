@@ -1,7 +1,8 @@
 """Downgrade the ERROR records that report nothing but a harmless conflict.
 
-A conflict is harmless if it is stale, so that a fresh read cures it. In doubt, a record keeps its
-level. A record passes through these modules:
+A record is harmless if stale conflicts, which a fresh read cures, explain all of its failure.
+Whether the write is really retried is checked afterwards, by `_follow_up`. In doubt, a record keeps
+its level. A record passes through these modules:
 
     integrations   catch it in the stdlib or in structlog, and apply the decision
     entry          puts it into one form for both libraries

@@ -140,7 +140,7 @@ def exceptions_among(values: Iterable[object]) -> Iterator[BaseException]:
 
 
 def _follows_no_failure(error: BaseException, known: _Known) -> bool:
-    """Return whether the cause and the context of `error` are both harmless."""
+    """Return whether the cause and the context of `error` are each absent or no failure."""
     cause, context = error.__cause__, error.__context__
     if cause is not None and not _is_ordinary(cause, error, known):
         return False
@@ -148,7 +148,10 @@ def _follows_no_failure(error: BaseException, known: _Known) -> bool:
 
 
 def _is_ordinary(earlier: BaseException, later: BaseException, known: _Known) -> bool:
-    """Return whether `earlier`, which was being handled when `later` was raised, is harmless."""
+    """Return whether `earlier`, the cause or the context of `later`, is no failure of its own.
+
+    Stale conflicts qualify, and so do answers that code branches on, such as a NotFound.
+    """
     if isinstance(later, BaseExceptionGroup) and isinstance(earlier, asyncio.CancelledError):
         return True  # A TaskGroup cancels its own block when a task fails.
     answer = answer_of(earlier)

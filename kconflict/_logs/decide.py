@@ -123,7 +123,9 @@ class DowngradePolicy:
     ) -> Decision | None:
         """Count each conflict in its streak, wait for its retry, and decide on the record.
 
-        Returns None, so that the record keeps its level, if the table has no room for a conflict.
+        A conflict whose object is unknown is counted by the line that logs it, and not followed.
+        Returns None, so that the record keeps its level, if the follow-up's table refuses a
+        conflict: the table is full, or the process is ending.
         """
         if self.retry_within is not None:
             watch.keep_up(self)
@@ -167,8 +169,9 @@ class DowngradePolicy:
 def _escalation_for(streak: StreakCount, standing: Standing) -> StreakCount:
     """Decide whether a record stays an ERROR, from its streak and from the follow-up's count.
 
-    It does if its streak says so, unless the user has just had an ERROR about the object. It also
-    does if the object is stuck, which catches conflicts that are too far apart to form a streak.
+    The record stays one if its streak has escalated, unless the user has just had an ERROR about
+    the object. It also stays one if the object is stuck, even with `escalation=None`. That catches
+    conflicts that are too far apart to form a streak.
     """
     if streak.escalated and not standing.has_had_error:
         return streak
@@ -178,7 +181,7 @@ def _escalation_for(streak: StreakCount, standing: Standing) -> StreakCount:
 
 
 def _is_nameless_text(found: list[FoundConflict]) -> bool:
-    """Return whether there is no exception, and a text names no object whose retry to wait for."""
+    """Return whether all conflicts are only text, and one names no object that can be followed."""
     for one in found:
         if one.error is not None:
             return False

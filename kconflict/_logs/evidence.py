@@ -71,6 +71,7 @@ class Evidence:
             if key == "exc_info":
                 if (error := exception_in(value)) is not None:
                     self.errors.append(error)
+            # kopf attaches its own `settings` to every record about an object.
             elif key in _NOT_THE_USERS or (key == "settings" and "k8s_ref" in fields):
                 continue
             elif key in _ERROR_FIELDS:
@@ -101,7 +102,7 @@ class Evidence:
                 self.statuses.append(_stale_status(member))
 
     def _visit_arguments(self, arguments: tuple[object, ...]) -> None:
-        """Sort the `%` arguments. One of several words could be the text of an error."""
+        """Sort the `%` arguments. An argument of several words could be the text of an error."""
         for position, value in enumerate(arguments):
             if not isinstance(value, str):
                 self._visit(f"%{position}", value, 0, _MAX_OBJECTS)
@@ -169,7 +170,12 @@ class Evidence:
                 self._holders.update((name, key))
 
     def _count_neighbours_as_errors(self, fields: Mapping[str, Any]) -> None:
-        """Treat a text as a possible error if it stands where another value is an exception."""
+        """Treat a text as a possible error if it stands where another value is an exception.
+
+        In `results=[conflict, "disk full"]`, the text shares the exception's key. In
+        `cluster=conflict, db="disk full"`, the exception's key does not label it as the error, so
+        any other field of several words could be a result too.
+        """
         texts = [
             (key, value) for key, value in self.other_fields if value and isinstance(value, str)
         ]

@@ -140,7 +140,10 @@ def _has_excerpt(record: Evidence, found: list[FoundConflict]) -> bool:
 def _only_in_text(
     record: Evidence, held: list[FoundConflict], match_text: bool
 ) -> list[FoundConflict]:
-    """Return the conflicts that the record has as text or as a Status, and not among `held`."""
+    """Return the conflicts that the record has only as text or as a Status.
+
+    `held` are the conflicts in its exceptions. Any other on one of their objects is left out.
+    """
     conflicts = list(record.statuses)
     texts = [record.message, *record.error_texts]
     if match_text:
@@ -215,7 +218,7 @@ def _says_more(text: str, record: Evidence, found: list[FoundConflict]) -> bool:
 
 def _fields_say_more(record: Evidence, found: list[FoundConflict]) -> bool:
     """Return whether the fields end the work, count other failures, or print another exception."""
-    telling = False
+    telling = False  # Some field has a name that the rules in `fields` know.
     for key, value in record.other_fields:
         telling = telling or fields.matters(key)
         if not isinstance(value, str) or not (key in _MESSAGE_FIELDS or _SPELLS_OUT.search(value)):

@@ -72,7 +72,7 @@ def _is_kopfs(file: str) -> bool:
 
 
 def read(entry: LogEntry, *, match_text: bool) -> RetryLine | None:
-    """Parse one of kopf's lines. Return None unless it announces a retry that will really come."""
+    """Parse one of kopf's lines. Return None unless it announces a retry that kopf has planned."""
     line = _WILL_RETRY.match(str(entry.message))
     # on.event handlers are never retried. Of all "Handler"s, they alone log with k8s_skip.
     if line is None or (line["kind"] == "Handler" and entry.fields.get("k8s_skip")):
@@ -111,7 +111,8 @@ def _is_being_stopped(error: BaseException) -> bool:
 def _behind_temporary_error(error: BaseException, match_text: bool) -> list[FoundConflict]:
     """Return the conflicts that led to a `TemporaryError`, or [] if anything else did.
 
-    Its own text is used only if nothing is chained. The context counts even after `from None`.
+    The error's own text is read only if nothing is chained to it. Its context counts even after
+    `from None`.
     """
     earlier = exceptions_among((error.__cause__, error.__context__, *error.args))
     explained = [explain(one) for one in earlier]

@@ -46,7 +46,7 @@ class ConflictFilter(logging.Filter):
         self._policy.watch()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        """Downgrade `record` if it is harmless. False if its logger then no longer takes it."""
+        """Downgrade `record` if it is harmless. Return False if its new level is not enabled."""
         if record.levelno != logging.ERROR:
             return True
         policy = self._policy
