@@ -161,7 +161,7 @@ class ConflictCheck:
         return None
 
     def _run_with_rival_first(self, plan: Intrusion) -> Run:
-        """Return such a run. One serves all the writes to an object that have the same rival."""
+        """Return the run for a plan. One serves all writes to an object that have the same rival."""
         for earlier_plan, run in self._rival_first_runs:
             if earlier_plan == plan:
                 return run

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 
 from kconflict._address import Address
 from kconflict._json.encode import Json
+from kconflict._json.server_fields import with_string_data_as_data
 from kconflict.testing._activity import is_routine
 from kconflict.testing._check import bookkeeping, intrusion
 from kconflict.testing._check.curtain import Curtain
@@ -134,9 +135,8 @@ class Run:
             self._note_rival_got_in(step)
             self._retry_due = time.monotonic() + _RETRY_WITHIN
             return response._replace(is_lost=True)
-        if (
-            self._has_reached_step and self.made_edits is not edits_before
-        ):  # Show the rival's edit at once.
+        if self._has_reached_step and self.made_edits is not edits_before:
+            # The rival has come along with this write, so the answer has to show its edit too.
             path = step.at.path(at.subresource)
             fresh = self._backdoor.send(HttpRequest("GET", path, request.headers)).whole()
             return fresh._replace(code=response.code) if fresh.code == 200 else response
@@ -154,7 +154,8 @@ class Run:
             stored = write()
             self._note_written(step, 200, stored["metadata"] if stored and not earlier else {})
         name = ObjectName.of(step.at)
-        step.fields = set(changed_fields({}, self._reader.comparable(name, manifest)))
+        given = with_string_data_as_data(manifest) if at.resource == "secrets" else manifest
+        step.fields = set(changed_fields({}, self._reader.comparable(name, given)))
         self.loaded[name] = self._reader.saved(name, stored)
 
     def _add_step(self, at: Address, *manner: str) -> Step:
@@ -163,7 +164,7 @@ class Run:
         return step
 
     def _note_written(self, step: Step, status: int, created: Json) -> None:
-        """Have the object of a write looked at. `created` is its metadata, if it is new."""
+        """Add the object of a write to the snapshots. `created` is its metadata, if it is new."""
         if created.get("uid") and created.get("name"):
             step.created_uid, step.at = created["uid"], step.at._replace(name=created["name"])
             self.keys.note_generated(ObjectName.of(step.at), step.target)
@@ -172,6 +173,7 @@ class Run:
             self.written.add(ObjectName.of(step.at))
 
     def _note_answer(self, step: Step, status: int) -> None:
+        """Record a step's status, and whether the step is the upset write or a return to it."""
         step.status = status
         if not (self._plan and self.rival_got_in):
             return

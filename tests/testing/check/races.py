@@ -220,6 +220,12 @@ def counts_what_the_test_loads_a_second_time(k):
     counts_without_a_version(k)
 
 
+@faulty("/data/ring was written by the rival")
+def appends_to_a_secret_that_the_test_loads_a_second_time(k):
+    k.server.load(SECRET.manifest("keys") | {"stringData": {"ring": "second"}})
+    appends_to_a_secret(k)
+
+
 @faulty("/data/visits was written by the rival")
 def counts_and_asserts_on_the_result(k):
     counts_without_a_version(k)
