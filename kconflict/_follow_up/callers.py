@@ -55,7 +55,8 @@ class Writer(NamedTuple):
         return any(path[: len(met_by)] == met_by for path in (self.path, *self.handling))
 
 
-UNSEEN_WRITER = Writer(_NO_USER_CODE)  # Counts as the retry of every conflict.
+# Stands for a write whose stack was not looked at. It is the retry of no code that is known.
+UNSEEN_WRITER = Writer(())
 
 
 def current_caller() -> tuple[CallPath, BaseException | None]:

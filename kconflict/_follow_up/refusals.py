@@ -150,8 +150,8 @@ def note_write(address: Address, *, has_open_conflict: bool) -> Writer:
     """Remember a successful write, and return the code that is making it.
 
     The stack is looked at only if the object has a conflict that is WAITING, or a 409 of the last
-    `_MAX_AGE` seconds that may still be logged. Otherwise the writer is `UNSEEN_WRITER`, which
-    counts as the retry of any earlier 409.
+    `_MAX_AGE` seconds that may still be logged. Otherwise the writer is `UNSEEN_WRITER`, so a
+    record that comes later still gets a warning, and not silence.
     """
     history = _histories.get(address.identity)
     is_awaited = has_open_conflict or (history is not None and history.expects_record())

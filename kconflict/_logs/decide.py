@@ -130,19 +130,24 @@ class DowngradePolicy:
         if self.retry_within is not None:
             watch.keep_up(self)
         decisions: dict[Hashable, Decision] = {}
+        counts: dict[Hashable, StreakCount] = {}  # A record counts once in each streak.
         for conflict, error, caught in found:
             located = locate(conflict, error, caught, fields)
             key = streak_key(located.address) if located else (origin().site, *whereabouts(fields))
-            if key in decisions:
+            # Each piece of code that has met a conflict owes a retry of its own.
+            write = (located.address, located.met_by) if located else key
+            if write in decisions:
                 continue
-            streak = run.streak if run and run.streak else add_to_streak(self.escalation, key)
+            if key not in counts:
+                counts[key] = (run and run.streak) or add_to_streak(self.escalation, key)
+            streak = counts[key]
             if located and self.retry_within is not None and not located.was_settled:
                 if (standing := self._follow(located, self.retry_within, origin, run)) is None:
                     return None
                 streak = _escalation_for(streak, standing)
                 if streak.escalated:
                     TABLE.escalated(standing.entry)
-            decisions[key] = Decision(conflict, streak)
+            decisions[write] = Decision(conflict, streak)
         for decision in decisions.values():
             if decision.streak.escalated:
                 _telemetry.count_escalation(decision.conflict.resource)

@@ -116,6 +116,8 @@ class Evidence:
 
         `objects` is how many more plain objects may be opened on this path.
         """
+        if isinstance(value, bytes | bytearray) and is_error_key(key):  # Such as a stderr.
+            value = value.decode(errors="replace")
         if isinstance(value, str):
             if len(value) > 100:
                 self._spend(len(value) // 100)

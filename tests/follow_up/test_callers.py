@@ -17,7 +17,7 @@ from tests.follow_up.test_clients import CALLS
 from tests.support import clients
 from tests.support.errors import STALE, conflict
 from tests.support.objects import CONFIG_MAP
-from tests.support.private import callers, table_module
+from tests.support.private import callers, refusals, table_module
 
 OTHER_CODE = [("WARNING", "the object was written since, but by other code")]
 
@@ -422,3 +422,19 @@ def test_text_that_names_no_object_cannot_be_followed(loud, retry_within, expect
     log.error("failed", extra={"error": [STALE, nameless]})
     log.error("failed", exc_info=conflict(), extra={"error": nameless})
     assert loud() == expected
+
+
+def test_a_heartbeat_long_before_a_late_record_is_no_retry(web, reports, monkeypatch):
+    error = web.error()
+    monkeypatch.setattr(refusals, "_MAX_AGE", -1)
+    web.write()
+    log.error("failed", exc_info=error)
+    assert reports() == OTHER_CODE
+
+
+def test_the_retry_of_one_conflict_in_a_group_does_not_settle_another(web, reports):
+    with pytest.raises(ApiException) as other:
+        web.conflict()
+    log.error("failed", exc_info=ExceptionGroup("both", [web.error(), other.value]))
+    web.retry()
+    assert reports() == OTHER_CODE

@@ -235,6 +235,7 @@ REAL = {
             "an object": Box(steps=[Box(raised=DISK_FULL)]),
             "a deep list": [[[[[[DISK_FULL]]]]]],
             "a nested field": [{"error": "disk full"}],
+            "nested bytes": [{"error": b"disk full"}],
             "a nested code": {"db": {"error": {"code": 28}}},
             "a nested message": {"db": {"errorMessage": "disk full"}},
             "a dict of results": {"a": "timeout", "b": conflict()},
