@@ -22,6 +22,9 @@ _MOST_WRITES = 200
 # that flips like a coin comes out the same in all of the latter once in 128 checks.
 _RUNS_WITH_RIVAL = 3
 _RUNS_WITHOUT_RIVAL = 8
+# A program that races with itself gets up to this many undisturbed runs, for up to so many seconds.
+_RUNS_FOR_SELF_CONFLICTS = 50
+_TIME_FOR_SELF_CONFLICTS = 4
 _SLOW = 3  # Progress is shown after this many seconds, and no more often.
 
 
@@ -161,7 +164,7 @@ class ConflictCheck:
         return None
 
     def _run_with_rival_first(self, plan: Intrusion) -> Run:
-        """Return the run for a plan. One serves all writes to an object that have the same rival."""
+        """Return the run for a plan. One serves all writes to an object with the same rival."""
         for earlier_plan, run in self._rival_first_runs:
             if earlier_plan == plan:
                 return run
@@ -219,13 +222,24 @@ class ConflictCheck:
     def _find_self_conflicts(self) -> list[Field]:
         """Return the fields that vary in an object on which the program conflicts with itself."""
 
-        def suspects() -> list[Field]:
-            runs = [
+        def runs() -> list[list[Step]]:
+            return [
                 [step for step in run.steps if not self._is_skipped(step)]
                 for run in self.runner.undisturbed
             ]
-            return self_conflict.contested(self._varying_fields(), runs)
 
+        def suspects() -> list[Field]:
+            return self_conflict.contested(self._varying_fields(), runs())
+
+        # Threads often lose the same writes in several runs in a row, so look for longer.
+        deadline = time.monotonic() + _TIME_FOR_SELF_CONFLICTS
+        while (
+            self_conflict.has_raced(runs())
+            and not suspects()
+            and len(self.runner.undisturbed) < _RUNS_FOR_SELF_CONFLICTS
+            and time.monotonic() < deadline
+        ):
+            self._run_undisturbed_until(len(self.runner.undisturbed) + 1)
         if suspects():  # It takes more runs to tell a lost write from a clock.
             self._run_undisturbed_until(_RUNS_WITHOUT_RIVAL)
         return [field for field in suspects() if not self_conflict.is_time_or_random(field)]

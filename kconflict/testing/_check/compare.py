@@ -156,7 +156,7 @@ def fate_of(field: Field, disturbed_runs: int) -> Fate | None:
     """Say what is wrong with a field, if something is in every one of the disturbed runs."""
     disturbed, last = field.of(Role.DISTURBED), field.of(Role.RIVAL_LAST)
     if len(disturbed) < disturbed_runs or not field.of(Role.RIVAL_LAST, Role.RIVAL_FIRST):
-        return None  # It is part of an object or an element that is missing or extra as a whole.
+        return None  # The object or the element around it is missing or extra as a whole.
     if any(_is_acceptable(value, field) for value in disturbed):
         return None
     if _is_touched_by_rival(field) and _is_among(
@@ -173,7 +173,7 @@ def _is_acceptable(value: Any, field: Field) -> bool:
     if _is_among(value, field.of(Role.RIVAL_LAST, Role.RIVAL_FIRST)):
         return True
     # A program may react to the rival's edit, or build on it between two writes of its own.
-    # That excuses nothing in which the edit has left no trace.
+    # But a field of the rival's that shows no trace of its edit is never excused.
     if _is_among(value, field.of(Role.RIVAL_BETWEEN)):
         return not (_is_touched_by_rival(field) and _is_among(value, undisturbed or [ABSENT]))
     if field.varies_in(Role.UNDISTURBED) or field.varies_in(Role.RIVAL_LAST):

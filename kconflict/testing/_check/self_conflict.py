@@ -12,10 +12,15 @@ from kconflict.testing._check.snapshot import ObjectName
 from kconflict.testing._check.steps import Step
 
 
+def has_raced(runs: list[list[Step]]) -> bool:
+    """Tell whether the program's own writes have got in each other's way in an undisturbed run."""
+    return any(_conflicted(run) or set(_overlapping_patches(run)) for run in runs)
+
+
 def contested(varying: Iterable[Field], runs: list[list[Step]]) -> list[Field]:
     """Return those of the varying fields over which the program has raced in an undisturbed run."""
     writes = [step for run in runs for step in run if step.is_for_existing_object]
-    conflicted = {ObjectName.of(step.at) for step in writes if step.status == 409}
+    conflicted = _conflicted(writes)
     overlapped = {name for run in runs for name in _overlapping_patches(run)}
     return [
         field
@@ -24,6 +29,10 @@ def contested(varying: Iterable[Field], runs: list[list[Step]]) -> list[Field]:
         if (field.object in conflicted or (field.object in overlapped and _is_count(field)))
         and _is_written(field, writes)
     ]
+
+
+def _conflicted(run: list[Step]) -> set[ObjectName]:
+    return {ObjectName.of(s.at) for s in run if s.is_for_existing_object and s.status == 409}
 
 
 def _overlapping_patches(run: list[Step]) -> Iterator[ObjectName]:

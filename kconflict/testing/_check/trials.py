@@ -19,7 +19,7 @@ class Race(Enum):
     LABEL = auto()  # A rival adds a label just before the write, and marks a status too.
     USERS_RIVAL = auto()
     SAME_FIELDS = auto()  # A rival changes what a write without a version changes.
-    BEFORE_LAST_READ = auto()  # That rival gets in before the read that gives a write its version.
+    BEFORE_LAST_READ = auto()  # The same edits, before the read that gives a write its version.
     CREATED_FIRST = auto()
     LOST_ANSWER = auto()
 

@@ -10,6 +10,7 @@ import pytest
 
 import kconflict
 from tests.support.objects import CONFIG_MAP
+from tests.support.private import conflict_check
 from tests.support.process import python
 from tests.testing.check import programs
 from tests.testing.check.programs import MAP, add_one, data, failure
@@ -61,6 +62,14 @@ def test_a_program_that_loses_writes_to_itself_fails(fake, fake_api):
     message = failure(fake, scenario)
     assert "conflicts with itself" in message
     assert 'configmaps "default/a": /data/count varies' in message
+
+
+def test_a_program_that_loses_the_same_write_in_its_first_runs_fails(fake, fake_api, monkeypatch):
+    def scenario():
+        conflicts_with_itself(fake_api, next(fake_api.runs) == 12, {})
+
+    monkeypatch.setattr(conflict_check, "_TIME_FOR_SELF_CONFLICTS", 600)
+    assert "conflicts with itself" in failure(fake, scenario)
 
 
 def test_a_program_that_loses_counts_to_itself_without_a_409_fails(fake, fake_api):
