@@ -1,5 +1,6 @@
 """What `check_conflicts` costs. Running this module prints these targets alone."""
 
+import re
 import subprocess
 import sys
 import time
@@ -34,12 +35,13 @@ def time_of_check(server_class, writes=10, untouched=0, size=0):
 def peak_megabytes():
     """Return the peak size of a new process that checks 20 writes of a large object."""
     code = (
-        "import resource; from benchmarks.check import FakeApiServer, time_of_check; "
+        "from benchmarks.check import FakeApiServer, time_of_check; "
         "time_of_check(FakeApiServer, writes=20, size=1_000_000); "
-        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+        # getrusage would report the size of the parent, which a child inherits.
+        "print(open('/proc/self/status').read())"
     )
-    kilobytes = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)
-    return int(kilobytes) / 1000
+    status = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024 / 1e6
 
 
 def kopf_example():
