@@ -187,7 +187,7 @@ def test_each_run_imports_its_handlers_anew_is_watching_and_leaves_nothing(real,
     operator(handlers, "shop/handlers.py")
     path = operator("from shop import handlers")
     before = state()
-    for name in "ab":
+    for name in ("a", "b"):
         with real.run_kopf(path):
             real.load(WIDGET.manifest(name))
             real.wait_until_quiet()

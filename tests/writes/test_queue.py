@@ -88,7 +88,8 @@ def test_nested_writes_in_opposite_order_do_not_deadlock(ref):
         return ref(outer).update(mutate)
 
     with ThreadPoolExecutor() as pool:
-        assert [result.outcome for result in pool.map(nested, "ab", "ba")] == ["unchanged"] * 2
+        results = pool.map(nested, ["a", "b"], ["b", "a"])
+        assert [result.outcome for result in results] == ["unchanged"] * 2
     assert [ref(name).get().data["log"] for name in ("a", "b")] == ["b", "a"]
 
 
