@@ -2,13 +2,14 @@
 
 import functools
 import importlib
+import inspect
 import itertools
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeGuard, TypeVar
 from urllib.parse import urlencode
 
 from kconflict._address import Address
@@ -192,6 +193,11 @@ def watching(describe: Describe, *, is_async: bool) -> Callable[[Method, Look], 
         return watched_async if is_async else watched
 
     return wrap
+
+
+def is_real_function(method: object) -> TypeGuard[Method]:
+    """Return whether `method` is a function and no mock. With `autospec`, a mock is one too."""
+    return inspect.isfunction(method) and not hasattr(method, "assert_called_with")
 
 
 def describe_response(args: object, kwargs: object, response: Any) -> SeenRequest:

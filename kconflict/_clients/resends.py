@@ -8,13 +8,12 @@ observe.
 
 import functools
 import importlib
-import inspect
 import sys
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Self
 
-from kconflict._clients.base import Method
+from kconflict._clients.base import Method, is_real_function
 from kconflict._clients.registry import library_of
 from kconflict._concurrency import BoundedMap
 
@@ -111,8 +110,7 @@ def _wrap_libraries(is_async: bool) -> None:
         # `functools.wraps` carries the mark over to any other library's wrapper around ours.
         if method is None or hasattr(method, "_notes_resends"):
             continue
-        # With `autospec`, a mock is a function too.
-        if inspect.isfunction(method) and not hasattr(method, "assert_called_with"):
+        if is_real_function(method):
             wrapper = functools.wraps(method)(wrap(method))
             vars(wrapper)["_notes_resends"] = True
             setattr(holder, name, wrapper)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
-from kconflict._clients.base import Look, Method, Seam
+from kconflict._clients.base import Look, Method, Seam, is_real_function
 from kconflict._clients.registry import LIBRARIES
 from kconflict._concurrency import Lock
 from kconflict._follow_up.callers import passing_caller_on
@@ -92,8 +92,7 @@ def _wrap(seam: Seam) -> bool:
     # Wrap the class. A wrapper on an instance would bind ObjectRef's copies to the original.
     holder = getattr(module, seam.class_name, None) if seam.class_name else module
     method = getattr(holder, seam.method, None)
-    # With `autospec`, a mock is a function too.
-    if not inspect.isfunction(method) or hasattr(method, "assert_called_with"):
+    if not is_real_function(method):
         return False
     if inspect.unwrap(method, stop=_wrappers.__contains__) not in _wrappers:
         method = functools.wraps(method)(seam.wrap(method, look))

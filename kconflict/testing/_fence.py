@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-Method = Callable[..., Any]
+from kconflict._clients.base import Method, is_real_function
 
 
 class _Sender(NamedTuple):
@@ -168,9 +168,8 @@ def _wrap_senders(module: ModuleType) -> None:
     for sender in _SENDERS.get(module.__name__, ()):
         holder = getattr(module, sender.class_name) if sender.class_name else module
         method = getattr(holder, sender.name, None)
-        # A mock sends nothing. With `autospec`, it is a function too.
-        is_real = inspect.isfunction(method) and not hasattr(method, "assert_called_with")
-        if method and is_real and inspect.unwrap(method, stop=_is_wrapper) not in _wrappers:
+        # A mock sends nothing, so it needs no fence.
+        if is_real_function(method) and inspect.unwrap(method, stop=_is_wrapper) not in _wrappers:
             _wrappers.add(wrapper := _checking(method, sender))
             setattr(holder, sender.name, wrapper)
 
