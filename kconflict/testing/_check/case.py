@@ -1,6 +1,7 @@
 """Gather the runs of one trial, and say how they differ from what they should have left."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ class Case:
         steps = (step for step in self.disturbed[0].steps if step.key == self.trial.write.key)
         return next(steps, self.trial.write)
 
-    @property
+    @functools.cached_property
     def touched(self) -> set[Path]:
         """The fields that the rival changed."""
         if (made := self.disturbed[0].made_edits) is None:
