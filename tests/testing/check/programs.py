@@ -365,3 +365,7 @@ def failure(server, scenario, **options):
         server.check_conflicts(scenario, **options)
     assert caught.value.__context__ is None
     return str(caught.value)
+
+
+def named(cases):
+    return [pytest.param(*case, id=case[0].__name__) for case in cases]

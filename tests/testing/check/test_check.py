@@ -14,11 +14,7 @@ import kconflict
 from tests.support.objects import CONFIG_MAP, CRDS, SECRET, WIDGET, crd, increment
 from tests.support.private import conflict_check
 from tests.testing.check import programs
-from tests.testing.check.programs import MAP, MAPS, WEB, add_one, failure
-
-
-def named(cases):
-    return [pytest.param(*case, id=case[0].__name__) for case in cases]
+from tests.testing.check.programs import MAP, MAPS, WEB, add_one, failure, named
 
 
 @pytest.mark.parametrize(("faulty", "rival", "says"), named(programs.FAULTY))

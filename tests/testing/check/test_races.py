@@ -6,7 +6,7 @@ from urllib3.exceptions import HTTPError
 from kconflict.testing import FakeApiServer
 from tests.support.objects import CONFIG_MAP
 from tests.testing.check import races
-from tests.testing.check.programs import failure
+from tests.testing.check.programs import failure, named
 
 
 @pytest.fixture
@@ -19,10 +19,6 @@ def k(server):
 def fake_k(fake):
     fake.load(*races.OBJECTS)
     return races.Clients(fake)
-
-
-def named(cases):
-    return [pytest.param(*case, id=case[0].__name__) for case in cases]
 
 
 @pytest.mark.parametrize(("faulty", "rival", "says"), named(races.FAULTY))
