@@ -221,10 +221,12 @@ ONLY_WHILE_ASLEEP = """
 
 
 def test_exit_from_a_signal_handler_releases(leading, lease):
+    # The sleeps are short, as Python handles a signal that comes just before a sleep only after it.
     body = """
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         print("ready")
-        await asyncio.sleep(600)
+        while True:
+            await asyncio.sleep(0.05)
     """
     process = leading(body, before=ONLY_WHILE_ASLEEP)
     process.wait_for("ready")

@@ -143,7 +143,7 @@ def test_objects_that_nothing_touches_are_never_read(fake, fake_api, monkeypatch
 
 
 TIMEOUT = """
-import itertools, os, signal, time, pytest
+import itertools, signal, pytest
 from kubernetes import client
 
 runs = itertools.count(1)
@@ -154,8 +154,7 @@ def test_it(fake_api_server):
         client.CoreV1Api().create_namespaced_config_map("default", {"metadata": {"name": "a"}})
         client.CoreV1Api().delete_namespaced_config_map("a", "default")
         if next(runs) == 3:  # The first disturbed run that gets this far.
-            os.kill(os.getpid(), signal.SIGALRM)
-            time.sleep(200)
+            signal.raise_signal(signal.SIGALRM)
 
     fake_api_server.check_conflicts(scenario)
 
@@ -183,7 +182,8 @@ async def waits():
 def blocks():
     try:
         print("running")
-        time.sleep(300)
+        while True:  # Python handles a signal that comes just before a sleep only after it.
+            time.sleep(0.05)
     finally:
         print("cleaned up")
 
