@@ -5,14 +5,16 @@ import signal
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent import futures
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from kconflict._clients.registry import is_pending
 from kconflict.testing._blame import describe_error
 
 _TIME_TO_CANCEL = 3
+# Python acts on a signal that comes just before a wait only when that wait has ended.
+_LONGEST_WAIT = 0.1
 
 
 def call(scenario: Callable[[], object]) -> BaseException | None:
@@ -79,8 +81,8 @@ def noting_dead_threads(dead: list[str]) -> Iterator[None]:
 
 def _await(awaitable: Awaitable[object]) -> None:
     """Run an async scenario in a loop of its own, so that no task outlives the run."""
-    started: Future[asyncio.Task[Any]] = Future()
-    ended: Future[None] = Future()
+    started = futures.Future[asyncio.Task[Any]]()
+    ended = futures.Future[None]()
 
     async def wait() -> None:
         started.set_result(asyncio.current_task())  # type: ignore[arg-type]
@@ -101,14 +103,18 @@ def _await(awaitable: Awaitable[object]) -> None:
         return run()
     # An async test has a loop running in this thread already.
     thread = threading.Thread(target=run_and_report, name="scenario", daemon=True)
-    thread.start()
     try:
+        thread.start()
+        while not futures.wait([ended], _LONGEST_WAIT).done:
+            pass
         return ended.result()
     finally:
-        if not ended.done():
-            task = started.result()
-            task.get_loop().call_soon_threadsafe(task.cancel)
-            thread.join(_TIME_TO_CANCEL)
+        # Ctrl-C can come before the scenario has started, or just as its loop closes.
+        with suppress(TimeoutError, RuntimeError):
+            if not ended.done():
+                task = started.result(_TIME_TO_CANCEL)
+                task.get_loop().call_soon_threadsafe(task.cancel)
+                thread.join(_TIME_TO_CANCEL)
 
 
 def _has_running_loop() -> bool:

@@ -1,5 +1,7 @@
 """A pass means something, a finding is true, and a check can be stopped."""
 
+import _thread
+import asyncio
 import itertools
 import logging
 import random
@@ -204,3 +206,33 @@ def test_ctrl_c_ends_the_check_in_an_async_test(scenario):
         run.popen.send_signal(signal.SIGINT)
         run.popen.wait()
     assert (run.lines[:2], run.lines[-1]) == (["running", "cleaned up"], "KeyboardInterrupt")
+
+
+@pytest.mark.parametrize("moment", ["as the scenario's thread starts", "without waking the test"])
+def test_ctrl_c_at_an_unlucky_moment_still_cancels_the_scenario(fake, monkeypatch, moment):
+    running, endings = threading.Event(), []
+
+    async def scenario():
+        running.set()
+        try:
+            if moment == "without waking the test":
+                await asyncio.sleep(0.2)  # By then the test is waiting for this thread.
+                _thread.interrupt_main()
+            await asyncio.sleep(60)
+        except asyncio.CancelledError:
+            endings.append("cancelled")
+            raise
+
+    def start(thread, real=threading.Thread.start):
+        real(thread)
+        if thread.name == "scenario" and moment == "as the scenario's thread starts":
+            running.wait()
+            raise KeyboardInterrupt
+
+    async def test():
+        with pytest.raises(KeyboardInterrupt):
+            fake.check_conflicts(scenario)
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    asyncio.run(test())
+    assert endings == ["cancelled"]
