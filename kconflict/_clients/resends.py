@@ -2,8 +2,8 @@
 
 urllib3 and aiohttp resend a PUT whose answer was lost, and a user's retry settings add more cases.
 They do that below the client's seam, and the client's exception keeps no trace of it. So one
-method of each library is wrapped, from the first call under `retry_on_conflict`. The wrappers only
-observe.
+method of each library is wrapped, once the follow-up is on or a function with `retry_on_conflict`
+has been called. The wrappers only observe.
 """
 
 import functools
@@ -33,7 +33,10 @@ class ResendWatch:
         self.saw_one = False
 
     def __enter__(self) -> Self:
-        _wrap_libraries(self._is_async)
+        _load("urllib3")
+        if self._is_async:
+            _load("aiohttp")
+        wrap_http_libraries()
         self._handled = sys.exception()
         self._token = _attempt.set(self)
         return self
@@ -48,10 +51,15 @@ class ResendWatch:
         seen = {id(self._handled)}  # Stop at the exception that the caller was already handling.
         while error is not None and id(error) not in seen:
             seen.add(id(error))
-            if id(library_of(error).headers_in(error)) in _suspect_headers:
+            if answers_a_resend(error):
                 return True
             error = error.__cause__ or error.__context__
         return self.saw_one
+
+
+def answers_a_resend(error: BaseException) -> bool:
+    """Return whether a client's exception is the 409 of a write that may be stored already."""
+    return bool(_suspect_headers) and id(library_of(error).headers_in(error)) in _suspect_headers
 
 
 def _note_suspect(response: Any) -> None:
@@ -96,11 +104,8 @@ def _watch_aiohttp(start: Method) -> Method:
     return watched
 
 
-def _wrap_libraries(is_async: bool) -> None:
-    """Put the wrappers in place. The end of a test's patch can remove one, so check each time."""
-    _load("urllib3")
-    if is_async:
-        _load("aiohttp")
+def wrap_http_libraries() -> None:
+    """Wrap those that are loaded. The end of a test's patch can remove a wrapper, so check anew."""
     for module, class_name, name, wrap in (
         ("urllib3", "HTTPConnectionPool", "urlopen", _watch_urllib3),
         ("aiohttp", "ClientResponse", "start", _watch_aiohttp),

@@ -17,6 +17,7 @@ from typing import Any
 
 from kconflict._clients.base import Look, Method, Seam, is_real_function
 from kconflict._clients.registry import LIBRARIES
+from kconflict._clients.resends import wrap_http_libraries
 from kconflict._concurrency import Lock
 from kconflict._follow_up.callers import passing_caller_on
 from kconflict._follow_up.report import RUNNING_HANDLER
@@ -39,6 +40,7 @@ def start(watcher: object) -> None:
     with _lock:
         WATCHERS.add(watcher)
         modules = len(sys.modules)
+        wrap_http_libraries()
         wrapped = [_wrap(seam) for library in LIBRARIES for seam in library.seams]
         _modules_seen = modules if all([*wrapped, _wrap(_KOPF), _wrap(_KR8S_PORTAL)]) else 0
 
@@ -108,6 +110,7 @@ def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
     async def watched(*args: Any, **kwargs: Any) -> Any:
         if _adjust_handler is not None:
             kwargs["handler"] = _adjust_handler(kwargs["handler"])
+        wrap_http_libraries()  # The operator may have imported its client after `install()`.
         running = RUNNING_HANDLER.set(getattr(kwargs.get("handler"), "id", None))
         try:
             result = await invoke_handler(*args, **kwargs)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kconflict._clients.base import ErrorAnswer, lineage
 from kconflict._clients.registry import answer_of, library_of
+from kconflict._clients.resends import answers_a_resend
 from kconflict._recognise.classify import cause_of, is_final
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer
 from kconflict._recognise.quotes import find_quotes
@@ -30,11 +31,12 @@ _Known = dict[int, list[FoundConflict]]
 def explain(error: BaseException) -> list[FoundConflict]:
     """Return the stale conflicts behind `error`, or [] if anything else went wrong too.
 
+    The 409 of a write that was sent twice is not harmless, as a retry may repeat that write.
     Never raises.
     """
     try:
         if (body := _body_of_lone_409(error)) is not None:
-            conflict = _stale_conflict_in(body)
+            conflict = None if answers_a_resend(error) else _stale_conflict_in(body)
             return [FoundConflict(conflict, error)] if conflict else []
         return [found._replace(caught=error) for found in _explain(error, {})]
     except Exception:  # A broken __str__, or a chain that loops: in doubt, it is a failure.
@@ -77,7 +79,7 @@ def _conflicts_of(error: BaseException, known: _Known) -> list[FoundConflict]:
     Returns [] if any member is something else, or if the wrapper reports a failure of its own.
     """
     if answer := answer_of(error):
-        conflict = from_answer(answer)
+        conflict = None if answers_a_resend(error) else from_answer(answer)
         return (
             [FoundConflict(conflict, error)]
             if conflict and conflict.kind is ConflictKind.STALE

@@ -1,7 +1,8 @@
-"""The decorator does not retry a write that may have conflicted with itself."""
+"""A write that may have conflicted with itself is not retried, and its 409 stays an error."""
 
 import asyncio
 import importlib
+import logging
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,11 @@ import pytest
 import urllib3
 from kubernetes import client as k8s
 
-from kconflict import OutcomeUnknown, retry_on_conflict
+from kconflict import OutcomeUnknown, ReconcileGuard, install, retry_on_conflict
+from tests.kopf_run.test_real_run import kopf_run
 from tests.support import clients
 from tests.support.helpers import api_client
-from tests.support.objects import increment
+from tests.support.objects import WIDGET, increment
 from tests.support.relay import busy
 
 official = pytest.mark.parametrize(
@@ -192,3 +194,70 @@ def test_client_that_the_function_imports_as_it_runs(counter, relay):
     command = [sys.executable, "-c", LATE_IMPORT, relay.url, counter.namespace, counter.name]
     assert "OutcomeUnknown" in subprocess.run(command, capture_output=True, text=True).stderr
     assert count(counter) == 1
+
+
+def log_it(add):
+    try:
+        clients.wait(add())
+    except Exception:
+        logging.getLogger("app").exception("The update failed")
+
+
+def log_its_text(add):
+    try:
+        clients.wait(add())
+    except Exception as error:
+        logging.getLogger("app").error(f"The update failed: {error}")
+
+
+def guard_it(add):
+    with ReconcileGuard() as guard, guard.reconciling("default/counter"):
+        clients.wait(add())
+
+
+def guard_it_wrapped(add):
+    with ReconcileGuard() as guard, guard.reconciling("default/counter"):
+        try:
+            clients.wait(add())
+        except Exception as error:
+            raise RuntimeError("The update failed.") from error
+
+
+@official
+@pytest.mark.parametrize("run", [log_it, log_its_text, guard_it, guard_it_wrapped])
+def test_its_conflict_stays_an_error_and_a_rivals_does_not(add, counter, relay, caplog, run):
+    caplog.set_level(logging.DEBUG)
+    install()
+    for fault in ("drop", counter.touch):
+        relay.once("PUT", fault)
+        run(add)
+    levels = [one.levelname for one in caplog.records if one.name in ("app", "kconflict")]
+    assert (levels, count(counter)) == (["ERROR", "DEBUG"], 1)
+
+
+OPERATOR = """
+import kopf, kconflict.kopf
+{install}()
+from kubernetes import client, config
+
+@kopf.on.create("widgets")
+def add(namespace, **_):
+    core = client.CoreV1Api(config.new_client_from_config({kubeconfig!r}))
+    item = core.read_namespaced_config_map({name!r}, namespace)
+    item.data["count"] = str(int(item.data["count"]) + 1)
+    core.replace_namespaced_config_map({name!r}, namespace, item)
+"""
+
+
+@pytest.mark.parametrize("install", ["kconflict.install", "kconflict.kopf.install"])
+def test_under_kopf_it_is_an_error_and_gets_no_quick_retry(
+    counter, thing, plane, relay, tmp_path, install
+):
+    code = OPERATOR.format(install=install, kubeconfig=str(relay.kubeconfig), name=counter.name)
+    (path := tmp_path / "adds.py").write_text(code)
+    thing(WIDGET).create()
+    relay.once("PUT", "drop")
+    with kopf_run(path, counter.namespace, "--verbose", KUBECONFIG=plane.kubeconfig) as run:
+        run.wait_for("Handler 'add' failed")
+    [line] = run.saying("Handler 'add' failed")
+    assert ("[ERROR " in line, "temporarily" in line, count(counter)) == (True, False, 1)
