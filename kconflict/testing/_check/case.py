@@ -2,11 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kconflict._json.diff import ABSENT, Path
-from kconflict.testing._check.compare import Fate, Field, Role, fate_of, fields_that_differ
+from kconflict.testing._check.compare import (
+    Fate,
+    Field,
+    Role,
+    Snapshots,
+    fate_of,
+    fields_that_differ,
+)
 from kconflict.testing._check.edits import ADD_LABEL
 from kconflict.testing._check.run import Run
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot
@@ -118,21 +125,27 @@ class Case:
         # Waits can be paired up only if each run has as many.
         waits = counts.pop() - 1 if len(counts) == 1 else 0
         since = max(run.snapshots_before_rival for run in self.disturbed)
+        earlier = self._left_by_runs(since - 1) if 0 < since <= waits else None
         for moment in (_END, *reversed(range(since, waits))):
-            for field in fields_that_differ(self._snapshots(moment), self.reader.initial):
+            for field in fields_that_differ(self._snapshots(moment), self.reader.initial, earlier):
                 yield moment, field
 
-    def _snapshots(self, moment: int) -> dict[Role, Sequence[Snapshot]]:
-        undisturbed, first = self.undisturbed, [self.rival_first] if self.rival_first else []
+    def _snapshots(self, moment: int) -> Snapshots:
         write = self.trial.write
         found = {ObjectName.of(write.at): write.object_before} if write.object_before else {}
         return {
-            Role.UNDISTURBED: [run.snapshots[moment] for run in undisturbed],
-            Role.RIVAL_LAST: [self._with_rival_last(run, moment) for run in undisturbed],
+            **self._left_by_runs(moment),
+            Role.RIVAL_LAST: [self._with_rival_last(run, moment) for run in self.undisturbed],
+            Role.UNWRITTEN: [self.undisturbed[0].loaded | found],
+        }
+
+    def _left_by_runs(self, moment: int) -> Snapshots:
+        first = [self.rival_first] if self.rival_first else []
+        return {
+            Role.UNDISTURBED: [run.snapshots[moment] for run in self.undisturbed],
             Role.RIVAL_FIRST: [run.snapshots[moment] for run in first],
             Role.RIVAL_BETWEEN: [run.snapshots[moment] for run in self.between],
             Role.DISTURBED: [run.snapshots[moment] for run in self.disturbed],
-            Role.UNWRITTEN: [self.undisturbed[0].loaded | found],
         }
 
     def _with_rival_last(self, run: Run, moment: int) -> Snapshot:

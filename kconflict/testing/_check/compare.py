@@ -10,7 +10,7 @@ A program that sets the counter to 1 without reading it has 1 under "rival first
 
 Two more things are acceptable. One is what the field has when the rival comes between two steps of
 the program, where it races with nothing. The other is any value at all, if the field varies among
-the undisturbed runs.
+the undisturbed runs, so long as the program has written it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,11 +35,20 @@ class Role(Enum):
     UNWRITTEN = auto()  # The objects as the test loaded them, or as the trial's write found one.
 
 
+Snapshots = Mapping[Role, Sequence[Snapshot]]
+
+
 class Version(NamedTuple):
     """One of the runs that have a role."""
 
     role: Role
     number: int
+    is_earlier: bool = False  # The run as it was at its last wait before the rival came.
+
+    @property
+    def is_outcome(self) -> bool:
+        """Whether this version is compared. The others only show what a run has written."""
+        return self.role is not Role.UNWRITTEN and not self.is_earlier
 
 
 class Fate(Enum):
@@ -63,21 +72,36 @@ class Field(NamedTuple):
     has_varying_siblings: bool = False  # The number of parts beside it varies from run to run.
 
     def of(self, *roles: Role) -> list[Any]:
-        return [value for version, value in self.values.items() if version.role in roles]
+        return [self.values[version] for version in self._versions(roles)]
+
+    def has_stayed(self, *roles: Role) -> list[bool]:
+        """Return for each run whether the field still has the value that it had earlier."""
+        earlier = (one._replace(is_earlier=True) for one in self._versions(roles))
+        return [
+            value is not ABSENT and same(value, self.values.get(version, ABSENT))
+            for value, version in zip(self.of(*roles), earlier, strict=True)
+        ]
 
     def varies_in(self, role: Role) -> bool:
         values = self.of(role)
         return not all(same(values[0], other) for other in values[1:])
 
+    def _versions(self, roles: Sequence[Role]) -> list[Version]:
+        return [one for one in self.values if one.role in roles and not one.is_earlier]
+
 
 def fields_that_differ(
-    snapshots: Mapping[Role, Sequence[Snapshot]], initial: Snapshot
+    snapshots: Snapshots, initial: Snapshot, earlier: Snapshots | None = None
 ) -> Iterator[Field]:
-    """Yield each field that is not the same in all the snapshots. `initial` fills their gaps."""
+    """Yield each field that is not the same in all the snapshots. `initial` fills their gaps.
+
+    `earlier` has the same runs as they were at their last wait before the rival came.
+    """
     versions = {
-        Version(role, number): snapshot
+        Version(role, number, is_earlier): snapshot
+        for is_earlier, by_role in ((False, snapshots), (True, earlier or {}))
         for role in Role
-        for number, snapshot in enumerate(snapshots.get(role, ()))
+        for number, snapshot in enumerate(by_role.get(role, ()))
     }
     names = sorted({name for snapshot in versions.values() for name in snapshot}, key=str)
     for _, group in groupby(names, lambda name: name.resource):
@@ -98,7 +122,7 @@ def _walk_parts(
 ) -> Iterator[Field]:
     """Walk the parts of one container. Elements and objects can be missing as a whole."""
     undisturbed, last = (
-        [version for version in parts if version.role is role]
+        [version for version in parts if version.role is role and version.is_outcome]
         for role in (Role.UNDISTURBED, Role.RIVAL_LAST)
     )
     count_varies = len({len(parts[version]) for version in undisturbed}) > 1
@@ -107,7 +131,7 @@ def _walk_parts(
         owner: Any = name or shown.identity
         path = child(pointer, shown.step) if name else ""
         if are_elements:
-            if any(version not in row for version in parts if version.role is not Role.UNWRITTEN):
+            if any(version not in row for version in parts if version.is_outcome):
                 yield Field(owner, path, {v: v in row or ABSENT for v in parts}, count_varies)
             yield from _walk(Field(owner, path, {v: row[v].value for v in parts if v in row}))
         else:
@@ -117,9 +141,7 @@ def _walk_parts(
 
 def _walk(field: Field) -> Iterator[Field]:
     """Yield the field itself if its values differ, or else the fields within it that do."""
-    values = [
-        value for version, value in field.values.items() if version.role is not Role.UNWRITTEN
-    ]
+    values = [value for version, value in field.values.items() if version.is_outcome]
     if all(same(values[0], other) for other in values[1:]):
         return
     shapes = {type(value) for value in values if value is not ABSENT}
@@ -178,6 +200,8 @@ def _is_acceptable(value: Any, field: Field) -> bool:
         return not (_is_touched_by_rival(field) and _is_among(value, undisturbed or [ABSENT]))
     if field.varies_in(Role.UNDISTURBED) or field.varies_in(Role.RIVAL_LAST):
         # A time or a random value may be anything, so long as it was written.
+        if _misses_a_rewrite(field):
+            return False
         is_unwritten = value is ABSENT or _is_among(value, field.of(Role.UNWRITTEN))
         return not is_unwritten or _is_among(value, undisturbed)
     if value is ABSENT:
@@ -189,6 +213,12 @@ def _is_acceptable(value: Any, field: Field) -> bool:
     return field.varies_in(Role.DISTURBED) and any(
         one is not ABSENT and not _is_among(one, undisturbed) for one in with_rival
     )
+
+
+def _misses_a_rewrite(field: Field) -> bool:
+    """Tell whether the field has been written again in every run but the disturbed ones."""
+    others = field.has_stayed(Role.UNDISTURBED, Role.RIVAL_FIRST, Role.RIVAL_BETWEEN)
+    return all(field.has_stayed(Role.DISTURBED)) and not any(others)
 
 
 def _is_touched_by_rival(field: Field) -> bool:

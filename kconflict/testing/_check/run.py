@@ -262,7 +262,9 @@ class Run:
         assert self._plan
         if isinstance(create := self._plan.create, CreateToCopy):
             at = self._reader.address_of(self._plan.target)
-            self.rival_got_in = self._create(create.with_uids(self._uids()), at)
+            # A program that deletes and creates an object may have it there from the start anyway.
+            is_there = self._reader.read(self._plan.target) is not None
+            self.rival_got_in = is_there or self._create(create.with_uids(self._uids()), at)
         elif item := self._reader.read(self.keys.name_of(self._plan.target)):
             ready = tuple(edit for edit in self._edits_to_make if intrusion.has_effect(edit, item))
             if ready and self._edit(ready) and self.made_edits:

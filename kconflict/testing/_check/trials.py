@@ -74,11 +74,12 @@ def trials_for(
 
 
 def _was_looked_for(target: ObjectName, earlier: list[Step]) -> bool:
-    """Tell whether the program has asked for an object. One that it deleted it knows to be gone."""
-    own = [step for step in earlier if step.target == target and step.is_write]
-    if any(step.method == "DELETE" for step in own):
-        return False
-    return any(s.status == 404 for s in own) or any(s.is_read_of(target) for s in earlier)
+    """Tell whether the program has read an object, or has learnt from an edit that it is absent."""
+    return any(
+        step.is_read_of(target)
+        or (step.target == target and step.method in ("PUT", "PATCH") and step.status == 404)
+        for step in earlier
+    )
 
 
 def _last_of_several_reads(write: Step, earlier: list[Step]) -> Step | None:

@@ -568,6 +568,53 @@ def creates_or_updates(k):
     k.ref("child").create_or_update(lambda child: setattr(child, "data", {"a": "2"}), initial=CHILD)
 
 
+def renew_child(k):
+    """Replace the child, as one does with an object that cannot be changed."""
+    if k.exists("child"):
+        k.core.delete_namespaced_config_map("child", "default")
+    return k.create(CHILD).metadata.uid
+
+
+@faulty("A rival created the object first", "The scenario raised")
+def looks_and_then_deletes_and_creates(k):
+    if k.core.read_namespaced_secret("keys", "default").data:
+        k.core.delete_namespaced_secret("keys", "default")
+    k.core.create_namespaced_secret("default", {"metadata": {"name": "keys"}})
+
+
+@faulty("A rival created the object first", "/metadata/annotations/child is changed")
+def does_not_point_at_its_renewed_child(k):
+    def point_at_new_child(k):
+        k.patch({"metadata": {"annotations": {"child": renew_child(k)}}})
+
+    as_a_handler(point_at_new_child)(k)
+    k.server.wait_until_quiet(0.01)
+    with ignoring(409):  # As in an `on.event` handler, which kopf does not run again.
+        point_at_new_child(k)
+
+
+@sound
+def points_at_its_renewed_child(k):
+    for _ in range(2):
+        as_a_handler(lambda k: k.patch({"metadata": {"annotations": {"child": renew_child(k)}}}))(k)
+        k.server.wait_until_quiet(0.01)
+
+
+@sound
+def keeps_the_token_of_its_first_step(k):
+    for _ in range(2):
+        k.ref().update(lambda item: item.data.setdefault("token", uuid.uuid4().hex) and None)
+        k.ref().update(visit)
+        k.server.wait_until_quiet(0.01)
+
+
+@sound
+def deletes_and_creates_without_looking(k):
+    with ignoring(404):
+        k.core.delete_namespaced_config_map("child", "default")
+    k.create(CHILD)
+
+
 @sound
 def deletes_and_creates_anew(k):
     k.create(CHILD)
