@@ -55,6 +55,8 @@ class Activity:
         self._stuck: dict[Hashable, str] = {}
         # The exceptions of the handlers that kopf will not run again, by the handler's id.
         self.failed_handlers: dict[str, Exception] = {}
+        # What `on.event` handlers raised at an object's latest event, by handler and object's uid.
+        self.failed_events: dict[tuple[str, str], Exception] = {}
 
     @contextmanager
     def during(self, what: str) -> Iterator[None]:

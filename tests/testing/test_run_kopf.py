@@ -156,6 +156,42 @@ def test_a_handler_that_fails_for_good_is_raised(real, operator):
         check(real, path)
 
 
+def test_an_event_handler_that_fails_at_an_objects_last_event_is_raised(real, operator):
+    path = operator("""
+        kopf.on.create("widgets")(lambda **_: count())
+
+        @kopf.on.event("widgets")
+        def seen(spec, **_):
+            spec["missing"]
+    """)
+    with pytest.raises(KeyError, match="missing") as caught:
+        check(real, path)
+    assert "seen" in caught.value.__notes__[0]
+
+
+def test_an_event_handler_may_fail_if_a_later_event_or_other_code_makes_up_for_it(real, operator):
+    path = operator("""
+        import threading
+
+        def mark():
+            core = client.CoreV1Api()
+            item = core.read_namespaced_config_map("a", "default")
+            item.data["seen"] = "yes"
+            core.replace_namespaced_config_map("a", "default", item)
+
+        @kopf.on.event("widgets")
+        def seen(status, patch, **_):
+            patch.status["phase"] = "Seen"
+            status["phase"]  # This fails at the first event, and the patch brings another.
+            try:
+                mark()
+            except client.ApiException:
+                threading.Timer(0.01, mark).start()
+                raise
+    """)
+    assert 409 in [write.status for write in check(real, path)]
+
+
 def test_an_operator_that_writes_nothing_of_its_own_fails(real, operator):
     with pytest.raises(AssertionError, match="No write was checked"):
         check(real, operator("kopf.on.delete('widgets')(lambda **_: None)"))

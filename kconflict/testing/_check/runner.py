@@ -71,12 +71,13 @@ class Runner:
             waits_for_retry=waits_for_retry,
         )
         server.activity.failed_handlers.clear()
+        server.activity.failed_events.clear()
         with server.faults.set_aside(), fenced(), scenario.noting_dead_threads(run.dead_threads):
             self.current = run
             try:
                 run.begin()
                 run.error = scenario.call(self._function)
-                self._finish(run)
+                self._finish(run, has_rival=plan is not None)
                 if not (plan or run.error):
                     server.faults.assert_all_spent()
             finally:
@@ -86,14 +87,19 @@ class Runner:
         self._reader.note_initial(run.written)
         return run
 
-    def _finish(self, run: Run) -> None:
+    def _finish(self, run: Run, *, has_rival: bool) -> None:
         server = self._server
         server.activity.wait_until_idle()
         server.faults.raise_rival_error()
         if run.rival_error:
             raise run.rival_error
-        if not run.error and server.activity.failed_handlers:
-            run.failed_handler, run.error = next(iter(server.activity.failed_handlers.items()))
+        failures = list(server.activity.failed_handlers.items())
+        # After a race, other code may make up for an `on.event` handler, so the objects decide.
+        if not has_rival:
+            events = server.activity.failed_events.copy()
+            failures += [(handler, error) for (handler, _), error in events.items()]
+        if failures and not run.error:
+            run.failed_handler, run.error = failures[0]
         self._let_deleted_crds_go(run)
         run.take_snapshot()
 

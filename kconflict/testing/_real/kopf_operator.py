@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Hashable, Iterable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -180,6 +180,9 @@ class KopfOperator:
             if call["settings"] is not self._settings:
                 return await execute(**call)  # It is another operator's.
             handler, cause, retries = call["handler"], call["cause"], call["state"].retries
+            if hasattr(cause, "event"):
+                key, inner = (handler.id, cause.body.metadata.uid), call["extra_context"]
+                call["extra_context"] = functools.partial(self._noting_failure, key, inner)
             with self._at_work(handler, cause):
                 outcome = await execute(**call)
                 if getattr(cause, "activity", None) == "startup":
@@ -187,6 +190,18 @@ class KopfOperator:
                 return self._hurried(outcome, handler, cause, retries)
 
         replace(undo, execution, "execute_handler_once", execute_in_a_test)
+
+    @asynccontextmanager
+    async def _noting_failure(self, key: tuple[str, str], inner: Any) -> AsyncIterator[None]:
+        """Note what an `on.event` handler raises, which kopf logs and leaves out of its outcome."""
+        self._activity.failed_events.pop(key, None)
+        try:
+            async with inner():
+                yield
+        except Exception as error:
+            if not isinstance(error, kopf.TemporaryError):  # That one waits for a later event.
+                self._activity.failed_events[key] = error
+            raise
 
     def _at_work(self, handler: Any, cause: Any) -> Any:
         # Timers and daemons go on for ever. The other handlers react to an event, and end.
