@@ -15,7 +15,7 @@ from kconflict.testing._check.compare import (
     fields_that_differ,
 )
 from kconflict.testing._check.edits import ADD_LABEL
-from kconflict.testing._check.run import Run
+from kconflict.testing._check.run import Run, paired_waits
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot
 from kconflict.testing._check.steps import Step, changed_fields
 from kconflict.testing._check.trials import Race, Trial
@@ -121,9 +121,7 @@ class Case:
             *self.between,
             *filter(None, [self.rival_first]),
         ]
-        counts = {len(run.snapshots) for run in runs}
-        # Waits can be paired up only if each run has as many.
-        waits = counts.pop() - 1 if len(counts) == 1 else 0
+        waits = paired_waits(runs)
         since = max(run.snapshots_before_rival for run in self.disturbed)
         earlier = self._left_by_runs(since - 1) if 0 < since <= waits else None
         for moment in (_END, *reversed(range(since, waits))):

@@ -9,7 +9,7 @@ from kconflict.testing._check.case import Case
 from kconflict.testing._check.compare import Field, Role, fields_that_differ
 from kconflict.testing._check.findings import Finding
 from kconflict.testing._check.intrusion import Intrusion
-from kconflict.testing._check.run import Run
+from kconflict.testing._check.run import Run, paired_waits
 from kconflict.testing._check.runner import Runner, ServerParts
 from kconflict.testing._check.snapshot import ObjectReader
 from kconflict.testing._check.steps import Step, StepKey
@@ -247,10 +247,9 @@ class ConflictCheck:
     def _varying_fields(self) -> list[Field]:
         """Return the fields that differ between undisturbed runs, at their end or at a wait."""
         runs = self.runner.undisturbed
-        counts = {len(run.snapshots) for run in runs}
         found = {
             (field.object, field.pointer): field
-            for moment in (range(min(counts)) if len(counts) == 1 else [-1])
+            for moment in (*range(paired_waits(runs)), -1)
             for field in fields_that_differ(
                 {Role.UNDISTURBED: [run.snapshots[moment] for run in runs]}, self._reader.initial
             )

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from kconflict._address import Address
@@ -300,3 +300,9 @@ class Run:
         if self._plan and made and FINALIZER in made.after["metadata"].get("finalizers", ()):
             name = self.keys.name_of(self._plan.target)
             intrusion.release_finalizer(self._rival, self._reader.address_of(name))
+
+
+def paired_waits(runs: Iterable[Run]) -> int:
+    """Return at how many waits the runs can be compared: at none, unless each has had as many."""
+    counts = {len(run.snapshots) - 1 for run in runs}  # The last snapshot is that of the end.
+    return counts.pop() if len(counts) == 1 else 0
