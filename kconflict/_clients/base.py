@@ -9,8 +9,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, Self, TypeGuard, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 from urllib.parse import urlencode
+from weakref import WeakSet
 
 from kconflict._address import Address
 
@@ -195,9 +196,23 @@ def watching(describe: Describe, *, is_async: bool) -> Callable[[Method, Look], 
     return wrap
 
 
-def is_real_function(method: object) -> TypeGuard[Method]:
-    """Return whether `method` is a function and no mock. With `autospec`, a mock is one too."""
-    return inspect.isfunction(method) and not hasattr(method, "assert_called_with")
+def wrap_once(
+    holder: object, name: str, wrap: Callable[[Method], Method], wrappers: WeakSet[Method]
+) -> Method | None:
+    """Replace a method of a class or a module with `wrap(method)`, and return what is in place.
+
+    The new wrapper is added to `wrappers`. A method that has one of those already is left as it is,
+    even if another library has wrapped it in turn. Returns None for a mock or a missing method.
+    """
+    method: Method | None = getattr(holder, name, None)
+    # With `autospec`, a mock is a function too.
+    if not inspect.isfunction(method) or hasattr(method, "assert_called_with"):
+        return None
+    if inspect.unwrap(method, stop=wrappers.__contains__) in wrappers:
+        return method
+    wrappers.add(wrapper := functools.wraps(method)(wrap(method)))
+    setattr(holder, name, wrapper)
+    return wrapper
 
 
 def describe_response(args: object, kwargs: object, response: Any) -> SeenRequest:

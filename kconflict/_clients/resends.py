@@ -9,14 +9,16 @@ has been called. The wrappers only observe.
 import functools
 import importlib
 import sys
+import weakref
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Self
 
-from kconflict._clients.base import Method, is_real_function
+from kconflict._clients.base import Method, wrap_once
 from kconflict._clients.registry import library_of
 from kconflict._concurrency import BoundedMap
 
+_wrappers: weakref.WeakSet[Method] = weakref.WeakSet()
 _attempt: "ContextVar[ResendWatch | None]" = ContextVar("kconflict.attempt", default=None)
 # The headers of each suspect 409, by id. They identify its exception even if the request ran in a
 # thread that does not share the attempt's context.
@@ -110,15 +112,7 @@ def wrap_http_libraries() -> None:
         ("urllib3", "HTTPConnectionPool", "urlopen", _watch_urllib3),
         ("aiohttp", "ClientResponse", "start", _watch_aiohttp),
     ):
-        holder = getattr(sys.modules.get(module), class_name, None)
-        method = getattr(holder, name, None)
-        # `functools.wraps` carries the mark over to any other library's wrapper around ours.
-        if method is None or hasattr(method, "_notes_resends"):
-            continue
-        if is_real_function(method):
-            wrapper = functools.wraps(method)(wrap(method))
-            vars(wrapper)["_notes_resends"] = True
-            setattr(holder, name, wrapper)
+        wrap_once(getattr(sys.modules.get(module), class_name, None), name, wrap, _wrappers)
 
 
 @functools.cache

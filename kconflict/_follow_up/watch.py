@@ -7,7 +7,6 @@ turn. Wrappers only observe, except that kopf's also swaps handlers for `kconfli
 A "watcher" here is a `DowngradePolicy` with the follow-up on. Kubernetes watches are in `lists`.
 """
 
-import functools
 import inspect
 import sys
 import weakref
@@ -15,7 +14,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
-from kconflict._clients.base import Look, Method, Seam, is_real_function
+from kconflict._clients.base import Look, Method, Seam, wrap_once
 from kconflict._clients.registry import LIBRARIES
 from kconflict._clients.resends import wrap_http_libraries
 from kconflict._concurrency import Lock
@@ -93,13 +92,9 @@ def _wrap(seam: Seam) -> bool:
         return True
     # Wrap the class. A wrapper on an instance would bind ObjectRef's copies to the original.
     holder = getattr(module, seam.class_name, None) if seam.class_name else module
-    method = getattr(holder, seam.method, None)
-    if not is_real_function(method):
+    method = wrap_once(holder, seam.method, lambda real: seam.wrap(real, look), _wrappers)
+    if method is None:
         return False
-    if inspect.unwrap(method, stop=_wrappers.__contains__) not in _wrappers:
-        method = functools.wraps(method)(seam.wrap(method, look))
-        _wrappers.add(method)
-        setattr(holder, seam.method, method)
     _in_place[seam] = holder, seam.method, method
     return True
 

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from kconflict._clients.base import Method, is_real_function
+from kconflict._clients.base import Method, wrap_once
 
 
 class _Sender(NamedTuple):
@@ -167,15 +167,8 @@ class _WrapOnImport:
 def _wrap_senders(module: ModuleType) -> None:
     for sender in _SENDERS.get(module.__name__, ()):
         holder = getattr(module, sender.class_name) if sender.class_name else module
-        method = getattr(holder, sender.name, None)
-        # A mock sends nothing, so it needs no fence.
-        if is_real_function(method) and inspect.unwrap(method, stop=_is_wrapper) not in _wrappers:
-            _wrappers.add(wrapper := _checking(method, sender))
-            setattr(holder, sender.name, wrapper)
-
-
-def _is_wrapper(method: Method) -> bool:
-    return method in _wrappers
+        # This leaves a mock alone, which sends nothing and so needs no fence.
+        wrap_once(holder, sender.name, functools.partial(_checking, sender=sender), _wrappers)
 
 
 def _checking(method: Method, sender: _Sender) -> Method:
@@ -194,5 +187,4 @@ def _checking(method: Method, sender: _Sender) -> Method:
         check(args, kwargs)
         return await method(*args, **kwargs)
 
-    is_async = inspect.iscoroutinefunction(method)
-    return functools.wraps(method)(checking_async if is_async else checking)
+    return checking_async if inspect.iscoroutinefunction(method) else checking
