@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
 
-from kconflict import _checks
+from kconflict import _validate
 
 # The subresources that can be patched, and the paths that each of them applies.
 SUBRESOURCES = {
@@ -55,9 +55,9 @@ class Address(NamedTuple):
 
     def checked(self) -> Self:
         """Return this address if a ref can write to it, or raise an error that says why not."""
-        _checks.text("The object's name", self.name)
+        _validate.text("The object's name", self.name)
         if self.namespace is not None:
-            _checks.text("The object's namespace", self.namespace)
+            _validate.text("The object's namespace", self.namespace)
         if self.name in (".", "..") or "/" in self.name:
             raise ValueError("That is no object's name. Pass the namespace as its own argument.")
         if self.subresource and self.subresource not in SUBRESOURCES:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import tenacity
 
-from kconflict import _checks, _telemetry
+from kconflict import _telemetry, _validate
 from kconflict._address import Address
 from kconflict._clients.registry import refuse_pending
 from kconflict._clients.resends import ResendWatch
@@ -43,12 +43,12 @@ class RetryPolicy:
 
     def __post_init__(self) -> None:
         if self.timeout is not None:
-            _checks.seconds("timeout", self.timeout)
+            _validate.seconds("timeout", self.timeout)
         if self.attempts is not None:
-            _checks.count("attempts", self.attempts)
+            _validate.count("attempts", self.attempts)
         elif self.timeout is None:
             raise ValueError("Set timeout or attempts: an endless retry would hide a stuck object.")
-        _checks.seconds("max_wait", self.max_wait, zero=True)
+        _validate.seconds("max_wait", self.max_wait, zero=True)
 
 
 class Deadline:
@@ -205,7 +205,7 @@ def fast_retries(attempts: int = 3) -> Iterator[None]:
     Raises:
         TypeError, ValueError: `attempts` is not a positive whole number.
     """
-    _checks.count("attempts", attempts)
+    _validate.count("attempts", attempts)
     _test_limits.append(attempts)
     try:
         yield
@@ -246,7 +246,7 @@ def retry_on_conflict(
 
 
 def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[..., Any]:
-    _checks.function("@retry_on_conflict", function)
+    _validate.function("@retry_on_conflict", function)
     # Avoid repr(): for a partial it shows the arguments, which may be whole objects.
     name = getattr(function, "__qualname__", type(function).__qualname__)
     module = getattr(function, "__module__", None) or type(function).__module__

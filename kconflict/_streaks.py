@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict._address import Address
 from kconflict._concurrency import BoundedMap, Lock
 
@@ -34,9 +34,9 @@ class Escalation:
     forget_after: float = 90
 
     def __post_init__(self) -> None:
-        _checks.count("after", self.after)
-        _checks.seconds("lasting", self.lasting, zero=True)
-        _checks.seconds("forget_after", self.forget_after)
+        _validate.count("after", self.after)
+        _validate.seconds("lasting", self.lasting, zero=True)
+        _validate.seconds("forget_after", self.forget_after)
 
     @cached_property
     def _streaks(self) -> "Streaks":

@@ -19,7 +19,7 @@ except ModuleNotFoundError as error:
         'kconflict.kopf needs kopf. Install the extra: pip install "kconflict[kopf]"', name="kopf"
     ) from None
 
-from kconflict import _checks, _telemetry
+from kconflict import _telemetry, _validate
 from kconflict._clients.registry import refuse_pending
 from kconflict._follow_up import watch
 from kconflict._follow_up.refusals import locate
@@ -118,7 +118,7 @@ def install(
         RuntimeError: This release of kopf runs its handlers in a way that kconflict does not know.
     """
     global _installation
-    _checks.seconds("max_wait", max_wait)
+    _validate.seconds("max_wait", max_wait)
     if not watch.adjust_kopf_handlers(_with_requeuing):
         raise RuntimeError(
             f"kconflict.kopf.install() needs {'.'.join(watch.KOPF_SEAM)}, which this kopf does not "
@@ -174,7 +174,7 @@ def requeue_on_conflict(
     Raises:
         TypeError, ValueError: A bad option, a generator, or the decorator is above `@kopf.on...`.
     """
-    _checks.seconds("max_wait", max_wait)
+    _validate.seconds("max_wait", max_wait)
     if not isinstance(escalation, _Default):
         check_escalation(escalation)
     decorate = functools.partial(_decorate, _RequeueOptions(max_wait, escalation))
@@ -183,7 +183,7 @@ def requeue_on_conflict(
 
 def _decorate(options: _RequeueOptions, handler: Callable[..., Any]) -> Callable[..., Any]:
     """Apply the decorator: check its position, and return the handler's one wrapper."""
-    _checks.function("@requeue_on_conflict", handler)
+    _validate.function("@requeue_on_conflict", handler)
     pin_filter(_OBJECTS_LOGGER)
     policy_of(_OBJECTS_LOGGER).watch()
     key = (id(handler), options)

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict._address import Address
 from kconflict._clients.base import Adapter, BoundClient
 from kconflict._clients.registry import LIBRARIES, as_mapping, library_of
@@ -51,11 +51,11 @@ def bind_object(
     if not name:
         raise ValueError("The object has no metadata.name. Set it: a generateName names no object.")
     for label, value in (("apiVersion", api_version), ("kind", kind), ("metadata.name", name)):
-        _checks.text(label, value)
+        _validate.text(label, value)
     if not _API_VERSION.fullmatch(api_version):
         raise ValueError('The apiVersion must look like "v1" or "apps/v1".')
     if default_namespace is not None:
-        _checks.text("namespace", default_namespace)
+        _validate.text("namespace", default_namespace)
         if namespace and namespace != default_namespace:
             raise ValueError(
                 f'The object is in the namespace "{namespace}", not in "{default_namespace}". '

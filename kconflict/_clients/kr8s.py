@@ -7,7 +7,7 @@ import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict._address import Address
 from kconflict._clients.base import (
     Adapter,
@@ -131,7 +131,7 @@ class Kr8s(ClientLibrary):
 def _bind(
     cls: Any, name: Any = None, namespace: str | None = None, api: Any = None, **_: Any
 ) -> BoundClient:
-    _checks.text("The object's name", name)
+    _validate.text("The object's name", name)
     adapter = Kr8sAdapter(api, is_async=cls._asyncio)
 
     async def locate(timeout: float) -> Address:

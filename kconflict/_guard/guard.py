@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from inspect import ismodule
 from typing import Any, Self
 
-from kconflict import _checks, _stack, _telemetry
+from kconflict import _stack, _telemetry, _validate
 from kconflict._clients.registry import fields_of
 from kconflict._follow_up.report import Origin
 from kconflict._follow_up.table import TABLE, Rerun
@@ -51,7 +51,7 @@ class ReconcileGuard:
         logger: Any = None,
         escalation: Escalation | None = DEFAULT_ESCALATION,
     ) -> None:
-        _checks.seconds("stall_after", stall_after)
+        _validate.seconds("stall_after", stall_after)
         check_escalation(escalation)
         if logger is not None and (ismodule(logger) or not hasattr(logger, "error")):
             raise TypeError("logger must be a logger object, not a name or a module.")

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, Self, TypeVar
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict._clients.base import BoundClient
 from kconflict._clients.registry import bind_read, library_of, refuse_pending
 from kconflict._concurrency import run_sync
@@ -41,7 +41,7 @@ class _Elector:
         # Note which process generated the identity, as a forked child needs its own.
         self._named_in = os.getpid() if identity is None else None
         for label, value in (("identity", self.identity), ("name", name), ("namespace", namespace)):
-            _checks.text(label, value)
+            _validate.text(label, value)
         handle = _handle(coordination_api, name, namespace, is_async=self._is_async)
         self._adapter = handle.adapter
         self._address = run_sync(handle.locate(0))  # Locating a Lease sends no request.
@@ -224,7 +224,7 @@ def _handle(api: Any, name: str, namespace: str, *, is_async: bool) -> BoundClie
 
 def _check_callback(name: str, callback: object, *, is_async: bool) -> None:
     if callback is not None:
-        _checks.function(name, callback)
+        _validate.function(name, callback)
     if inspect.iscoroutinefunction(callback) and not is_async:
         raise TypeError(
             f"{name} runs in a thread, so it must be a plain def. For asyncio, use "
@@ -234,9 +234,9 @@ def _check_callback(name: str, callback: object, *, is_async: bool) -> None:
 
 def _timings(lease_duration: float, renew_deadline: float, retry_period: float) -> Timings:
     """Check the three durations against each other, as client-go does."""
-    _checks.seconds("lease_duration", lease_duration)
-    _checks.seconds("renew_deadline", renew_deadline)
-    _checks.seconds("retry_period", retry_period)
+    _validate.seconds("lease_duration", lease_duration)
+    _validate.seconds("renew_deadline", renew_deadline)
+    _validate.seconds("retry_period", retry_period)
     if lease_duration <= renew_deadline:
         raise ValueError(
             "lease_duration must be longer than renew_deadline, or a standby could start while "

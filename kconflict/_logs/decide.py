@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kconflict import _checks, _telemetry
+from kconflict import _telemetry, _validate
 from kconflict._follow_up import watch
 from kconflict._follow_up.followed import FollowUpPolicy
 from kconflict._follow_up.refusals import LocatedConflict, locate, whereabouts
@@ -86,7 +86,7 @@ class DowngradePolicy:
             escalation = Escalation(**{k: v for k, v in escalation.items() if k != "()"})
         check_escalation(escalation)
         if retry_within is not None:
-            _checks.seconds("retry_within", retry_within)
+            _validate.seconds("retry_within", retry_within)
         self.level_name = name.lower()
         self.level = _LEVELS[self.level_name]
         self.match_text = match_text

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from kconflict import _checks, _telemetry
+from kconflict import _telemetry, _validate
 from kconflict._address import Address
 from kconflict._clients.base import BoundClient
 from kconflict._concurrency import BoundedMap
@@ -149,7 +149,7 @@ class Call:
         uid: str | None,
     ) -> None:
         if uid is not None:
-            _checks.text("uid", uid)
+            _validate.text("uid", uid)
         self.client = client
         self.deadline = Deadline(RetryPolicy(timeout, attempts, max_wait))
         self.requester = Requester(client.adapter, self.deadline)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict._address import Address
 from kconflict._clients.registry import as_mapping, is_pending, library_of, refuse_pending
 from kconflict._errors import BadEdit
@@ -39,7 +39,7 @@ def mutating(mutate: Callback) -> Edit:
             "so send it with the client's own patch call. To write a whole manifest, use "
             "apply(manifest, field_manager=...)."
         )
-    _checks.function("mutate", mutate)
+    _validate.function("mutate", mutate)
     return functools.partial(mutated, mutate)
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
-from kconflict import _checks
+from kconflict import _validate
 
 _LONGEST_WRITE = 60
 _ROUTINE = {
@@ -92,8 +92,8 @@ class Activity:
                 raise _not_quiet(_LONGEST_WRITE, self._under_way)
 
     def wait_until_quiet(self, seconds: float, timeout: float) -> None:
-        _checks.seconds("seconds", seconds)
-        _checks.seconds("timeout", timeout)
+        _validate.seconds("seconds", seconds)
+        _validate.seconds("timeout", timeout)
         # Time before the call does not count: the program may not have begun to react.
         began = time.monotonic()
         deadline = began + timeout

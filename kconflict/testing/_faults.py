@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict._address import Address
 from kconflict.testing import _statuses
 from kconflict.testing._http import HttpRequest, HttpResponse, Send
@@ -24,17 +24,17 @@ class Aim(NamedTuple):
 
     def checked(self, argument: str = "resource") -> Self:
         if self.resource is not None:
-            _checks.text(argument, self.resource)
+            _validate.text(argument, self.resource)
             if not re.fullmatch(r"[a-z0-9.-]+(/[a-z]+)?", self.resource):
                 raise ValueError(
                     f'{argument} must be a plural in lower case, such as "deployments", '
                     f'"deployments.apps" or "deployments/status"; got {self.resource!r}.'
                 )
         if self.name is not None:
-            _checks.text("name", self.name)
+            _validate.text("name", self.name)
             if "/" in self.name:
                 raise ValueError("name must be the object's name alone, without its namespace.")
-        _checks.count("skip", self.skip, least=0)
+        _validate.count("skip", self.skip, least=0)
         return self
 
     def matches(self, at: Address) -> bool:
@@ -78,7 +78,7 @@ class Faults:
         self._rival_errors: list[BaseException] = []
 
     def order_conflicts(self, count: int, edit: Edit | None, aim: Aim) -> None:
-        _checks.count("count", count, least=0)
+        _validate.count("count", count, least=0)
         check_rival(edit)
         order = _Order("conflict_next", aim.checked(), times=count, edit=edit)
         with self._lock:
@@ -86,7 +86,7 @@ class Faults:
             self._orders = [*others, order] if count else others
 
     def order_failure(self, status: int, aim: Aim) -> None:
-        _checks.count("status", status, least=400)
+        _validate.count("status", status, least=400)
         if status > 599:
             raise ValueError(f"status must be at most 599; got {status}.")
         with self._lock:
@@ -161,6 +161,6 @@ class Faults:
 
 def check_rival(edit: Edit | None) -> None:
     if edit is not None:
-        _checks.function("rival", edit)
+        _validate.function("rival", edit)
     if inspect.iscoroutinefunction(edit):
         raise TypeError("rival runs in a thread of the server, so it must be a plain def.")

@@ -1,6 +1,6 @@
 """Server-side apply."""
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict._json.diff import Change, diff, steps
 from kconflict._json.encode import Json
 from kconflict._retry import RetryNeeded
@@ -26,7 +26,7 @@ class Apply(CreatingOperation):
     def __init__(
         self, manifest: object, field_manager: str, force: bool, take_over: object
     ) -> None:
-        _checks.text("field_manager", field_manager)
+        _validate.text("field_manager", field_manager)
         if not isinstance(force, bool):
             raise TypeError(f"force must be True or False, not {type(force).__name__}.")
         self._old_managers = parse_managers(take_over)

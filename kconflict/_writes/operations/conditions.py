@@ -7,7 +7,7 @@ import datetime
 import math
 import time
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict._address import Address
 from kconflict._clients.registry import answer_of
 from kconflict._concurrency import BoundedMap
@@ -28,13 +28,13 @@ _dropped_at = BoundedMap[tuple[str, str, str], float](1000)
 def set_condition(
     type_: str, status: bool | None, reason: str, message: str, generation: int | None
 ) -> EditMethod:
-    _checks.text("The condition's type", type_)
+    _validate.text("The condition's type", type_)
     if status is not None and not isinstance(status, bool):
         raise TypeError(f"status must be True, False or None, not {type(status).__name__}.")
     if not isinstance(reason, str) or not isinstance(message, str):
         raise TypeError("reason and message must be strings.")
     if generation is not None:
-        _checks.count("observed_generation", generation, least=0)
+        _validate.count("observed_generation", generation, least=0)
     word = "Unknown" if status is None else str(status)
     condition: Json = {"type": type_, "status": word, "reason": reason, "message": message}
     if generation is not None:

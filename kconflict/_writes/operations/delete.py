@@ -1,6 +1,6 @@
 """Delete an object, but only in the version that was read."""
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict._json.encode import Json
 from kconflict._retry import RetryNeeded
 from kconflict._transport.answers import Meaning
@@ -27,10 +27,10 @@ class Delete(Operation):
                 raise ValueError(f"propagation_policy must be one of {', '.join(_POLICIES)}.")
             self._options["propagationPolicy"] = propagation
         if grace is not None:
-            _checks.count("grace_period_seconds", grace, least=0)
+            _validate.count("grace_period_seconds", grace, least=0)
             self._options["gracePeriodSeconds"] = grace
         if only_if is not None:
-            _checks.function("only_if", only_if)
+            _validate.function("only_if", only_if)
 
     async def attempt(self) -> AttemptResult:
         call = self.call

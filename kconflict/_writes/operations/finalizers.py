@@ -1,6 +1,6 @@
 """Add or remove a finalizer."""
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict._address import Address
 from kconflict._errors import BadEdit
 from kconflict._json.encode import Json
@@ -9,7 +9,7 @@ from kconflict._writes.editor import EditMethod
 
 
 def set_finalizer(finalizer: str, *, present: bool) -> EditMethod:
-    _checks.text("The finalizer", finalizer)
+    _validate.text("The finalizer", finalizer)
 
     async def edit(call: Call, stored: ServerObject) -> Json:
         if not present and call.address.resource == "namespaces":

@@ -6,7 +6,7 @@ The server removes a field that a manifest has dropped only if the applier alone
 import functools
 from collections.abc import Collection
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict._json.encode import Json
 from kconflict._writes.rivals import selects
 
@@ -20,7 +20,7 @@ def parse_managers(take_over: object) -> frozenset[str]:
             'take_over must be a list of field managers, such as ["OpenAPI-Generator"].'
         )
     for name in names:
-        _checks.text("A manager in take_over", name)
+        _validate.text("A manager in take_over", name)
     return frozenset(names)
 
 

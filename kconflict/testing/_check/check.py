@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from kconflict import _checks
+from kconflict import _validate
 from kconflict.testing._check import findings, scenario, self_conflict, trials
 from kconflict.testing._check.case import Case
 from kconflict.testing._check.compare import Field, Role, fields_that_differ
@@ -39,7 +39,7 @@ class ConflictCheck:
         ignore: Iterable[str],
         skip_resources: Iterable[str],
     ) -> None:
-        _checks.function("scenario", function)
+        _validate.function("scenario", function)
         check_rival(users_rival)
         self._users_rival = users_rival
         self._reader = ObjectReader(server.backdoor, _checked_pointers(ignore))
@@ -300,7 +300,7 @@ def _strings(argument: str, given: Iterable[str], what: str) -> tuple[str, ...]:
         raise TypeError(f"{argument} takes a list of {what}, not {type(given).__name__}.")
     strings = (given,) if isinstance(given, str) else tuple(given)
     for string in strings:
-        _checks.text(f"Each entry of {argument}", string)
+        _validate.text(f"Each entry of {argument}", string)
     return strings
 
 
