@@ -220,7 +220,7 @@ def describe_response(args: object, kwargs: object, response: Any) -> SeenReques
     return seen_in(response)
 
 
-class Loan:
+class EditContext:
     """A context manager around `mutate`, in which a client guards against losing edits."""
 
     def __enter__(self) -> Self:
@@ -232,7 +232,7 @@ class Loan:
     def collect_edits(self, edited: Any) -> None:
         """After `mutate`, bring in the edits that the client would drop, or raise for them.
 
-        `edited` is the object that was lent, or the new version of it that `mutate` returned.
+        `edited` is the object that `mutate` was given, or the new version that it returned.
         """
 
 
@@ -299,9 +299,9 @@ class ClientLibrary:
         """Return a function that decodes objects like `item`, or None if `client` cannot."""
         return json.loads
 
-    def lend(self, item: Any) -> Loan:
-        """Return the `Loan` under which `mutate` gets `item`."""
-        return Loan()
+    def edit_context(self, item: Any) -> EditContext:
+        """Return the `EditContext` under which `mutate` gets `item`."""
+        return EditContext()
 
     # The client's requests.
 

@@ -14,8 +14,8 @@ from kconflict._clients.base import (
     BoundClient,
     ClientLibrary,
     Decode,
+    EditContext,
     ErrorAnswer,
-    Loan,
     Look,
     Method,
     Reply,
@@ -27,7 +27,7 @@ from kconflict._clients.base import (
     seconds_in,
     seen_in,
 )
-from kconflict._clients.loans import WrapperLoan, after_assignments
+from kconflict._clients.edit_context import WrapperEditContext, after_assignments
 
 T = TypeVar("T")
 
@@ -108,8 +108,8 @@ class Kr8s(ClientLibrary):
             else None
         )
 
-    def lend(self, item: Any) -> Loan:
-        return _lend(item) if self.is_a(item, "APIObject") else Loan()
+    def edit_context(self, item: Any) -> EditContext:
+        return _edit_context(item) if self.is_a(item, "APIObject") else EditContext()
 
     def client_of(self, item: Any) -> object:
         return getattr(item, "api", None) if self.is_a(item, "APIObject") else None
@@ -225,10 +225,10 @@ class Kr8sAdapter(Adapter):
             return response
 
 
-def _lend(item: Any) -> Loan:
+def _edit_context(item: Any) -> EditContext:
     _box_contents(item, "raw", item.raw)
     after_assignments(item.__class__, _box_contents)
-    return WrapperLoan(item, "raw", (*_WRITES, *(f"async_{name}" for name in _WRITES)))
+    return WrapperEditContext(item, "raw", (*_WRITES, *(f"async_{name}" for name in _WRITES)))
 
 
 def _box_contents(item: Any, name: str, contents: object) -> None:

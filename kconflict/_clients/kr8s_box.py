@@ -4,7 +4,7 @@ from typing import Any
 
 import box
 
-from kconflict._clients.loans import MAPS, report_copy
+from kconflict._clients.edit_context import MAPS, report_copy
 
 
 class LentBox(box.Box):

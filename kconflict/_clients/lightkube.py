@@ -12,8 +12,8 @@ from kconflict._clients.base import (
     BoundClient,
     ClientLibrary,
     Decode,
+    EditContext,
     ErrorAnswer,
-    Loan,
     Method,
     Reply,
     Request,
@@ -26,7 +26,7 @@ from kconflict._clients.base import (
     seconds_in,
     watching,
 )
-from kconflict._clients.lightkube_generic import GenericLoan
+from kconflict._clients.lightkube_generic import GenericEditContext
 
 _DEFAULT_TIMEOUT = 10  # lightkube's default, which cannot be told from a 10 that the user set.
 
@@ -70,8 +70,8 @@ class Lightkube(ClientLibrary):
     def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode:
         return _decoder(type(item)) if self.is_a(item, "Resource", "DictMixin") else json.loads
 
-    def lend(self, item: Any) -> Loan:
-        return GenericLoan(item) if self.is_a(item, "Generic") else Loan()
+    def edit_context(self, item: Any) -> EditContext:
+        return GenericEditContext(item) if self.is_a(item, "Generic") else EditContext()
 
     def adapter_for(self, client: Any) -> Adapter | None:
         return LightkubeAdapter(client) if self.is_a(client, "Client", "AsyncClient") else None

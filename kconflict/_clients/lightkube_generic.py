@@ -1,19 +1,19 @@
 """Write edits of `obj.metadata` back to one of lightkube's generic resources.
 
 Such a resource is a dict, whose `metadata` property returns a new ObjectMeta each time. Users edit
-both that and `obj["metadata"]`, so the loan carries the edits of the one over to the other.
+both that and `obj["metadata"]`, so the edits are carried from the one to the other.
 """
 
 import copy
 import functools
 from typing import Any, Self
 
-from kconflict._clients.base import Loan
-from kconflict._clients.loans import OBSERVER, not_stored
+from kconflict._clients.base import EditContext
+from kconflict._clients.edit_context import OBSERVER, not_stored
 
 
-class GenericLoan(Loan):
-    """Lends a generic resource as an instance of a subclass that keeps its metadata's copies."""
+class GenericEditContext(EditContext):
+    """Makes a generic resource an instance of a subclass that keeps its metadata's copies."""
 
     def __init__(self, given: Any) -> None:
         self._given = given

@@ -9,8 +9,8 @@ from kconflict._clients.base import (
     Adapter,
     ClientLibrary,
     Decode,
+    EditContext,
     ErrorAnswer,
-    Loan,
     Reply,
     Request,
     Seam,
@@ -20,7 +20,7 @@ from kconflict._clients.base import (
     stand_in,
     watching,
 )
-from kconflict._clients.loans import WrapperLoan
+from kconflict._clients.edit_context import WrapperEditContext
 
 
 class Pykube(ClientLibrary):
@@ -59,8 +59,8 @@ class Pykube(ClientLibrary):
         cls = type(item)
         return lambda content: cls(client, json.loads(content))
 
-    def lend(self, item: Any) -> Loan:
-        return WrapperLoan(item, "obj", ("patch", "delete"))
+    def edit_context(self, item: Any) -> EditContext:
+        return WrapperEditContext(item, "obj", ("patch", "delete"))
 
     def client_of(self, item: Any) -> object:
         return getattr(item, "api", None)

@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Container, Mapping
 from typing import Any
 
-from kconflict._clients.loans import not_stored
+from kconflict._clients.edit_context import not_stored
 from kconflict._clients.registry import fields_of, json_names, library_of
 from kconflict._errors import BadEdit
 

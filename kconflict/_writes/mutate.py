@@ -63,12 +63,12 @@ async def call_back(call: Call, name: str, function: Callback, argument: object)
 async def mutated(mutate: Callback, call: Call, stored: ServerObject) -> Json:
     """Run `mutate` on a copy of `stored`, and return the JSON that it wants in its place."""
     given = call.client.decode(stored.content)
-    with library_of(given).lend(given) as loan, Parts(given) as parts:
+    with library_of(given).edit_context(given) as context, Parts(given) as parts:
         before = stored.json if isinstance(given, dict) and not stored.is_seen else to_json(given)
         returned = await call_back(call, "mutate", mutate, given)
     edited = parts.edited_object(returned, before)
     parts.refuse_edited_originals(edited)
-    loan.collect_edits(edited)
+    context.collect_edits(edited)
     after = to_json(edited)
     wanted = after if before is stored.json else rebase(stored.json, before, after)
     return as_meant(stored.json, _with_identity_of(stored.json, wanted, call.address), call.address)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from kconflict._clients import loans
+from kconflict._clients import edit_context
 from kconflict._clients.registry import as_mapping, json_names
 from kconflict._json.diff import same
 from kconflict._json.encode import Json, to_json
@@ -30,13 +30,13 @@ class Parts:
         self.note_part(given)
 
     def __enter__(self) -> Self:
-        self._token = loans.OBSERVER.set(self)
+        self._token = edit_context.OBSERVER.set(self)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._is_open = False  # A task that `mutate` started keeps a copy of the context.
         with suppress(ValueError):  # An abandoned coroutine is closed in another context.
-            loans.OBSERVER.reset(self._token)
+            edit_context.OBSERVER.reset(self._token)
 
     def note_part(self, part: object) -> None:
         if self._is_open:
@@ -141,7 +141,7 @@ def _parts_of(value: Any) -> dict[int, Any]:
         elif isinstance(part, list | tuple):
             waiting += part
         elif (names := json_names(cls)) is not None:
-            loans.observe_model(cls)
+            edit_context.observe_model(cls)
             waiting += [getattr(part, attribute) for attribute in names]
         else:
             waiting.append(as_mapping(part))  # The dict inside a wrapper.

@@ -1,4 +1,4 @@
-"""Lend a client's object to `mutate`, so that each way of editing it is written or refused.
+"""Prepare a client's object for `mutate`, so that each way of editing it is written or refused.
 
 Some clients copy what is assigned to their objects, or hand out copies of what is in them. They
 report that to the `OBSERVER`, which knows the object that `mutate` is running on.
@@ -9,14 +9,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol, Self
 
-from kconflict._clients.base import Loan
+from kconflict._clients.base import EditContext
 from kconflict._errors import BadEdit
 
 MAPS = ("labels", "annotations")
 
 
 class Observer(Protocol):
-    """Tracks which values belong to the object that is lent."""
+    """Tracks which values belong to the object that is being edited."""
 
     def note_part(self, part: object) -> None:
         """Count `part` as belonging to the object."""
@@ -69,8 +69,8 @@ def not_stored(cls: type, name: str, cure: str) -> TypeError:
     )
 
 
-class WrapperLoan(Loan):
-    """Lends an object that wraps a dict, and keeps it from writing to the server by itself.
+class WrapperEditContext(EditContext):
+    """Keeps an object that wraps a dict from writing to the server by itself.
 
     `contents` is the attribute that holds the dict, and `writes` are the methods that would write.
     """
