@@ -9,59 +9,17 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 from kconflict._clients.base import Method, wrap_once
+from kconflict.testing._clients import SENDERS, Sender
 
-
-class _Sender(NamedTuple):
-    """A function of a client that reaches the network."""
-
-    class_name: str  # Empty for a function of the module itself.
-    name: str
-    url_in: Callable[[dict[str, Any]], object]  # Finds the URL in the arguments of a call.
-
-
-def _kr8s_server(call: dict[str, Any]) -> object:
-    """Return where kr8s sends. It forgets its server while it logs in, and its session does not."""
-    api = call["self"]
-    return (api._session and str(api._session.base_url)) or api.auth.server or None
-
-
-_REST = [_Sender("RESTClientObject", "request", lambda call: call["url"])]
-_WEBSOCKET = [_Sender("WsApiClient", "request", lambda call: call["url"])]
-_SENDERS = {
-    "kubernetes.client.rest": _REST,
-    "kubernetes.aio.client.rest": _REST,
-    "kubernetes_asyncio.client.rest": _REST,
-    "kubernetes.stream.ws_client": [_Sender("", "create_websocket", lambda call: call["url"])],
-    "kubernetes.aio.stream.ws_client": _WEBSOCKET,
-    "kubernetes_asyncio.stream.ws_client": _WEBSOCKET,
-    "lightkube.core.generic_client": [
-        _Sender(class_name, name, lambda call: call["self"]._client.base_url)
-        for class_name in ("GenericSyncClient", "GenericAsyncClient")
-        for name in ("send", "ws_request")
-    ],
-    # A ref goes past lightkube's `send` if the client follows redirects.
-    "kconflict._clients.lightkube": [
-        _Sender("LightkubeAdapter", "send", lambda call: call["self"].server)
-    ],
-    "kr8s._api": [_Sender("Api", name, _kr8s_server) for name in ("call_api", "open_websocket")],
-    "pykube.http": [
-        _Sender("KubernetesHTTPAdapter", "send", lambda call: call["request"].url),
-        # A client can be given an adapter of the user's own.
-        _Sender("HTTPClient", "get_kwargs", lambda call: call["self"].url),
-    ],
-    # kopf makes this object when it logs in, and sends every request through it.
-    "kopf._cogs.clients.auth": [
-        _Sender("APIContext", "__init__", lambda call: call["info"].server)
-    ],
-}
+_MODULES = {sender.module for sender in SENDERS}
 
 _test_servers: set[str] = set()  # The host and the port of each that is running.
 _fences: list["Fence"] = []  # Those that are up.
@@ -77,7 +35,7 @@ class Fence:
     def __enter__(self) -> "Fence":
         if not _fences:
             sys.meta_path.insert(0, _WrapOnImport)
-            for name in _SENDERS.keys() & sys.modules.keys():
+            for name in _MODULES & sys.modules.keys():
                 _wrap_senders(sys.modules[name])
         _fences.append(self)
         return self
@@ -152,7 +110,7 @@ class _WrapOnImport:
     def find_spec(
         name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _SENDERS else None
+        spec = PathFinder.find_spec(name, path) if name in _MODULES else None
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
@@ -165,13 +123,13 @@ class _WrapOnImport:
 
 
 def _wrap_senders(module: ModuleType) -> None:
-    for sender in _SENDERS.get(module.__name__, ()):
+    for sender in (one for one in SENDERS if one.module == module.__name__):
         holder = getattr(module, sender.class_name) if sender.class_name else module
         # This leaves a mock alone, which sends nothing and so needs no fence.
         wrap_once(holder, sender.name, functools.partial(_checking, sender=sender), _wrappers)
 
 
-def _checking(method: Method, sender: _Sender) -> Method:
+def _checking(method: Method, sender: Sender) -> Method:
     names = list(inspect.signature(method).parameters)
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

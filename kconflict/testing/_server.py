@@ -18,7 +18,8 @@ from kconflict.testing._activity import Activity, is_routine
 from kconflict.testing._check.check import ConflictCheck
 from kconflict.testing._check.run import Run
 from kconflict.testing._check.runner import ServerParts
-from kconflict.testing._client_config import as_default_cluster, write_kubeconfig
+from kconflict.testing._client_config import write_kubeconfig
+from kconflict.testing._clients import Cluster, as_default_cluster
 from kconflict.testing._faults import Aim, Faults
 from kconflict.testing._fence import allowing
 from kconflict.testing._http import Backdoor, HttpRequest, HttpResponse, HttpServer
@@ -338,7 +339,7 @@ class ApiServer(ABC):
         self._faults.assert_all_spent()
 
     def _as_default_cluster(self) -> AbstractContextManager[None]:
-        return as_default_cluster(self.url, self._token, self.kubeconfig)
+        return as_default_cluster(Cluster(self.url, self._token, self.kubeconfig))
 
     @property
     def _run(self) -> Run | None:
