@@ -5,11 +5,10 @@ import dataclasses
 import functools
 import logging
 import os
-import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Hashable, Iterable, Iterator
+from collections.abc import AsyncIterator, Hashable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -33,6 +32,7 @@ from kconflict.testing._blame import describe_error
 from kconflict.testing._check.bookkeeping import KOPF_FINALIZERS
 from kconflict.testing._check.edits import MARK
 from kconflict.testing._client_config import replace
+from kconflict.testing._real.kopf_imports import import_anew, modules_with_handlers, package_of
 
 _BACKOFF = 0.1
 # A handler that asks for its own delay may be polling. It is hurried only this many times, so that
@@ -41,7 +41,6 @@ _QUICK_RETRIES = 5
 _MOST_FAILURES = 20  # A handler that raises this often in a row is taken to be stuck.
 _PATIENCE = 60  # The seconds that the operator has to start, and to stop.
 _PATIENCE_IF_INTERRUPTED = 2
-_NEVER_IMPORTED_ANEW = {"__main__", "kconflict", "kopf", *sys.stdlib_module_names}
 
 
 class KopfOperator:
@@ -101,7 +100,7 @@ class KopfOperator:
         thread = threading.Thread(target=self._run, args=[vault], name="kopf", daemon=True)
         with self._cleanup as undo:
             _keep_logging(undo)
-            _import_anew(undo, self._folders, self._modules, self._registry)
+            import_anew(undo, self._folders, self._modules, self._registry)
             undo.callback(kopf.set_default_registry, kopf.get_default_registry())
             self._wrap_handlers(undo)
             with ExitStack() as starting:
@@ -129,7 +128,7 @@ class KopfOperator:
 
     def _serve(self, run: Any, **options: Any) -> None:
         """Stand in for `kopf.run`, which the command calls once the operator is imported."""
-        if not _modules_with_handlers(self._registry):
+        if not modules_with_handlers(self._registry):
             raise RuntimeError("It registers no handler.")
         run(insights=self._insights, **options)
 
@@ -234,7 +233,7 @@ class KopfOperator:
             if retries >= _QUICK_RETRIES:
                 return outcome
         elif retries + 1 >= _MOST_FAILURES:
-            package = _top(getattr(handler.fn, "__module__", None) or "")
+            package = package_of(getattr(handler.fn, "__module__", None) or "")
             why = f"has failed {retries + 1} times in a row, with {describe_error(error, package)}"
             self._stuck.add(key)
             self._activity.set_stuck(key, f"The handler {handler.id} {why}.")
@@ -260,57 +259,10 @@ def _keep_logging(undo: ExitStack) -> None:
 
     def remove_handler() -> None:
         for handler in list(root.handlers):
-            if handler not in earlier and _top(type(handler).__module__) == "kopf":
+            if handler not in earlier and package_of(type(handler).__module__) == "kopf":
                 root.removeHandler(handler)
 
     undo.callback(remove_handler)
     undo.callback(root.setLevel, root.level)
     replace(undo, asyncio_log, "handlers", list(asyncio_log.handlers))
     replace(undo, asyncio_log, "propagate", asyncio_log.propagate)
-
-
-def _import_anew(
-    undo: ExitStack, folders: list[Path], modules: Iterable[str], registry: kopf.OperatorRegistry
-) -> None:
-    """Have each run import the operator's modules itself, as that registers their handlers."""
-    named = set(map(_top, modules)) - _NEVER_IMPORTED_ANEW
-    earlier = named | _packages_with_handlers(kopf.get_default_registry())
-    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if _top(name) in earlier}
-    present = set(sys.modules)
-
-    def forget() -> None:
-        packages = earlier | _packages_with_handlers(registry)
-        for name in sys.modules.keys() - present:
-            if _top(name) in packages or any(_is_in(name, folder) for folder in folders):
-                del sys.modules[name]
-                parent, _, last = name.rpartition(".")
-                if parent in present:  # `from parent import last` would find it there.
-                    vars(sys.modules[parent]).pop(last, None)
-        sys.modules.update(hidden)
-
-    undo.callback(forget)
-    # A module is looked for in the current folder too, as with `python -m`.
-    replace(undo, sys, "path", [*sys.path, *([os.getcwd()] if named else [])])
-
-
-def _is_in(name: str, folder: Path) -> bool:
-    top = folder / _top(name)
-    file = Path(getattr(sys.modules[name], "__file__", None) or "")
-    is_there = file.is_relative_to(top) or file == top.with_suffix(".py")
-    return is_there and _top(name) not in _NEVER_IMPORTED_ANEW
-
-
-def _modules_with_handlers(registry: kopf.OperatorRegistry) -> set[str]:
-    return {
-        getattr(handler.fn, "__module__", None) or "__main__"
-        for part in vars(registry).values()
-        for handler in part.get_all_handlers()
-    }
-
-
-def _packages_with_handlers(registry: kopf.OperatorRegistry) -> set[str]:
-    return set(map(_top, _modules_with_handlers(registry))) - _NEVER_IMPORTED_ANEW
-
-
-def _top(module: str) -> str:
-    return module.partition(".")[0]

@@ -1,0 +1,62 @@
+"""Import an operator anew for each `run_kopf` block."""
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+import kopf
+
+from kconflict.testing._client_config import replace
+
+_NEVER_IMPORTED_ANEW = {"__main__", "kconflict", "kopf", *sys.stdlib_module_names}
+
+
+def import_anew(
+    undo: ExitStack, folders: list[Path], modules: Iterable[str], registry: kopf.OperatorRegistry
+) -> None:
+    """Have each run import the operator's modules itself, as that registers their handlers."""
+    named = set(map(package_of, modules)) - _NEVER_IMPORTED_ANEW
+    earlier = named | _packages_with_handlers(kopf.get_default_registry())
+    hidden = {
+        name: sys.modules.pop(name) for name in list(sys.modules) if package_of(name) in earlier
+    }
+    present = set(sys.modules)
+
+    def forget() -> None:
+        packages = earlier | _packages_with_handlers(registry)
+        for name in sys.modules.keys() - present:
+            if package_of(name) in packages or any(_is_in(name, folder) for folder in folders):
+                del sys.modules[name]
+                parent, _, last = name.rpartition(".")
+                if parent in present:  # `from parent import last` would find it there.
+                    vars(sys.modules[parent]).pop(last, None)
+        sys.modules.update(hidden)
+
+    undo.callback(forget)
+    # A module is looked for in the current folder too, as with `python -m`.
+    replace(undo, sys, "path", [*sys.path, *([os.getcwd()] if named else [])])
+
+
+def _is_in(name: str, folder: Path) -> bool:
+    path = folder / package_of(name)
+    file = Path(getattr(sys.modules[name], "__file__", None) or "")
+    is_there = file.is_relative_to(path) or file == path.with_suffix(".py")
+    return is_there and package_of(name) not in _NEVER_IMPORTED_ANEW
+
+
+def modules_with_handlers(registry: kopf.OperatorRegistry) -> set[str]:
+    return {
+        getattr(handler.fn, "__module__", None) or "__main__"
+        for part in vars(registry).values()
+        for handler in part.get_all_handlers()
+    }
+
+
+def _packages_with_handlers(registry: kopf.OperatorRegistry) -> set[str]:
+    return set(map(package_of, modules_with_handlers(registry))) - _NEVER_IMPORTED_ANEW
+
+
+def package_of(module: str) -> str:
+    return module.partition(".")[0]
