@@ -50,6 +50,10 @@ class ServerObject(NamedTuple):
         return self.metadata["resourceVersion"]  # type: ignore[no-any-return]
 
     @property
+    def owners(self) -> list[Json]:
+        return self.metadata.get("managedFields") or []
+
+    @property
     def revision(self) -> int:
         return hash((self.uid, self.metadata.get("resourceVersion")))
 

@@ -1,5 +1,7 @@
 """Server-side apply."""
 
+from contextlib import suppress
+
 from kconflict import _validate
 from kconflict._json.diff import Change, diff, steps
 from kconflict._json.encode import Json
@@ -8,8 +10,8 @@ from kconflict._transport.answers import Meaning
 from kconflict._transport.requester import Exchange
 from kconflict._writes import fights, ignored
 from kconflict._writes.call import AttemptResult, Call, Finished, ServerObject
+from kconflict._writes.operations import take_over
 from kconflict._writes.operations.create import CreatingOperation, complete, conclude_create
-from kconflict._writes.operations.take_over import handed_over, parse_managers
 from kconflict._writes.result import Outcome
 from kconflict._writes.rivals import owners_of
 
@@ -24,13 +26,12 @@ class Apply(CreatingOperation):
     name = "apply"
 
     def __init__(
-        self, manifest: object, field_manager: str, force: bool, take_over: object
+        self, manifest: object, field_manager: str, force: bool, old_managers: object
     ) -> None:
         _validate.text("field_manager", field_manager)
         if not isinstance(force, bool):
             raise TypeError(f"force must be True or False, not {type(force).__name__}.")
-        self._old_managers = parse_managers(take_over)
-        self._has_taken_over = False
+        self._old_managers = take_over.parse_managers(old_managers)
         self._manifest, self._manager = manifest, field_manager
         self._query = {"fieldManager": field_manager, **({"force": "true"} if force else {})}
 
@@ -38,25 +39,33 @@ class Apply(CreatingOperation):
         self._body = await complete(self.call, self._manifest)
 
     async def if_absent(self) -> AttemptResult:
-        return await conclude_create(self.call, self._body, await self._send(_ONLY_IF_ABSENT))
+        done = await self._send(_ONLY_IF_ABSENT | self._placeholder([]))
+        return await self._mark(await conclude_create(self.call, self._body, done))
 
     async def if_present(self, stored: ServerObject) -> AttemptResult:
-        entries = stored.metadata.get("managedFields") or []
-        wanted = handed_over(entries, self._old_managers, self._manager, self._body)
-        if wanted is not None:
-            done = await self._send_owners(stored, wanted)
+        if not self._old_managers:
+            return await self._apply_to(stored, {})
+        owners = take_over.handed_over(stored.owners, self._old_managers, self._manager, self._body)
+        if owners is None:
+            # Mark it only after a success, so that a wrong name in `take_over` can be corrected.
+            return await self._mark(await self._apply_to(stored, self._placeholder(stored.owners)))
+        if (owners := self._marked(owners)) != stored.owners:
+            done = await self._send_owners(stored, owners)
             if done.meaning is Meaning.READ_AGAIN:
                 return RetryNeeded(done.error())
-            stored, self._has_taken_over = self.call.object_in(done), True
-        return await self._apply_to(stored)
+            stored = self.call.object_in(done)
+        return await self._apply_to(stored, {})
 
-    async def _apply_to(self, stored: ServerObject) -> AttemptResult:
+    async def _apply_to(self, stored: ServerObject, placeholder: Json) -> AttemptResult:
         call = self.call
         # Send the version in the first attempt only. It shows for certain whether our write changed
-        # anything, but a busy rival would win every race.
-        by_version = call.retries.attempts == 1
+        # anything, but a busy rival would win every race. After a hand-over it is always needed, or
+        # a key that is added just now could be removed with the map around it.
+        by_version = call.retries.attempts == 1 or any(
+            take_over.awaits_apply(entry, self._manager) for entry in stored.owners
+        )
         version = {"resourceVersion": stored.version} if by_version else {}
-        done = await self._send({"uid": stored.uid, **version})
+        done = await self._send({"uid": stored.uid, **version, **placeholder})
         if done.meaning is Meaning.READ_AGAIN:
             return RetryNeeded(done.error())
         if done.reply.status == 422:
@@ -69,20 +78,39 @@ class Apply(CreatingOperation):
         has_changed = _note_changes(call, self._manager, stored, written)
         if by_version and not call.client.adapter.dry_run:
             has_changed = written.version != stored.version
-        has_changed |= self._has_taken_over
         return Finished(Outcome.UPDATED if has_changed else Outcome.UNCHANGED, written)
+
+    @property
+    def _needs_marker(self) -> bool:
+        return bool(self._old_managers) and not self.call.client.adapter.dry_run
+
+    def _placeholder(self, owners: list[Json]) -> Json:
+        """Return what to add to the metadata of a first apply. Two such claims would conflict."""
+        is_free = not any(map(take_over.has_placeholder, owners))
+        return {take_over.PLACEHOLDER: None} if self._needs_marker and is_free else {}
+
+    async def _mark(self, result: AttemptResult) -> AttemptResult:
+        """Add the marker after a first apply. If that fails, the next apply adds it."""
+        if self._needs_marker and isinstance(result, Finished) and (stored := result.stored):
+            with suppress(Exception):
+                done = await self._send_owners(stored, self._marked(stored.owners))
+                return result._replace(stored=self.call.object_in(done))
+        return result
+
+    def _marked(self, owners: list[Json]) -> list[Json]:
+        return take_over.marked(owners, self._manager, self._body["apiVersion"])
 
     async def _send_owners(self, stored: ServerObject, entries: list[Json]) -> Exchange:
         patch: list[Json] = [
-            {"op": "replace", "path": "/metadata/managedFields", "value": entries},
+            {"op": "add", "path": "/metadata/managedFields", "value": entries},
             {"op": "replace", "path": "/metadata/resourceVersion", "value": stored.version},
         ]
         address = self.call.address
         return await self.call.requester.write(address, "PATCH", address.path(), patch)
 
-    async def _send(self, guard: Json) -> Exchange:
+    async def _send(self, metadata: Json) -> Exchange:
         address = self.call.address
-        body = {**self._body, "metadata": self._body["metadata"] | guard}
+        body = {**self._body, "metadata": self._body["metadata"] | metadata}
         return await self.call.requester.write(
             address, "PATCH", address.path(), body, **self._query
         )
@@ -108,5 +136,4 @@ def _note_changes(call: Call, manager: str, stored: ServerObject, written: Serve
 
 
 def _entries(item: ServerObject, manager: str) -> list[Json]:
-    entries = item.metadata.get("managedFields") or ()
-    return [e for e in entries if (e.get("manager"), e.get("operation")) == (manager, "Apply")]
+    return [e for e in item.owners if (e.get("manager"), e.get("operation")) == (manager, "Apply")]

@@ -1,8 +1,14 @@
 """Hand the fields that other managers own through plain writes to the one who applies.
 
 The server removes a field that a manifest has dropped only if the applier alone has owned it.
+
+That must happen at the first apply only, as later plain writes are no leftovers. The applier's own
+entry in managedFields does not show which apply is the first: the server drops it once others have
+taken all of its fields. So the applier gets a second entry, the marker. It owns a field that no
+object has, so no write can take that away, as one could an annotation.
 """
 
+import copy
 import functools
 from collections.abc import Collection
 
@@ -11,6 +17,18 @@ from kconflict._json.encode import Json
 from kconflict._writes.rivals import selects
 
 _STATUS = "f:status"  # A plain write owns the status too, if it has no subresource.
+_MARKER = {
+    "operation": "Apply",
+    "subresource": "take_over",  # Makes it another entry than the applier's own.
+    "fieldsType": "FieldsV1",
+    "fieldsV1": {"f:metadata": {"f:kconflictHasApplied": {}}},
+}
+# An apply cannot write the marker. So a first one also claims this field, which no write can change
+# either. That keeps its entry until the marker is there, even if the process dies in between.
+PLACEHOLDER = "deletionGracePeriodSeconds"
+_AWAITS_APPLY = "f:kconflictAwaitsApply"  # Part of a hand-over, which the apply then replaces.
+# The server's name for the owner of everything, in an object whose managedFields were cleared.
+_AFTER_A_RESET = "before-first-apply"
 
 
 def parse_managers(take_over: object) -> frozenset[str]:
@@ -24,14 +42,44 @@ def parse_managers(take_over: object) -> frozenset[str]:
     return frozenset(names)
 
 
+def has_placeholder(entry: Json) -> bool:
+    return f"f:{PLACEHOLDER}" in (entry.get("fieldsV1") or {}).get("f:metadata", {})
+
+
+def awaits_apply(entry: Json, manager: str) -> bool:
+    """Return whether `entry` is one that was handed to `manager`, who has not applied since."""
+    return _is(entry, [manager], "Apply") and _AWAITS_APPLY in (entry.get("fieldsV1") or {})
+
+
+def marked(entries: list[Json], manager: str, api_version: str) -> list[Json]:
+    """Return the managedFields with the marker of `manager`, and without its placeholder.
+
+    The marker follows the manifest's API version, as an older one may cease to be served.
+    """
+    marker = {"manager": manager, "apiVersion": api_version, **_MARKER}
+    if marker in entries:
+        return entries
+    kept = [copy.deepcopy(entry) for entry in entries if not _is_marker(entry, manager)]
+    for entry in kept:
+        if _is(entry, [manager], "Apply") and has_placeholder(entry):
+            fields = entry["fieldsV1"]
+            del fields["f:metadata"][f"f:{PLACEHOLDER}"]
+            if not fields["f:metadata"]:
+                del fields["f:metadata"]
+    return [*kept, marker]
+
+
 def handed_over(
     entries: list[Json], old: Collection[str], new: str, manifest: Json
 ) -> list[Json] | None:
-    """Return the managedFields in which `new` owns what `old` did, or None if nothing moves.
+    """Return the managedFields for `new` to apply to. None if it is new here, and gets nothing.
 
-    Nothing moves once `new` has applied the object: later plain writes are no leftovers.
+    Nothing moves once `new` has applied the object, or if a reset may have erased the marker.
     """
-    if any(_is(entry, [new], "Apply") for entry in entries):
+    if any(_is(entry, [new], "Apply") or _is_marker(entry, new) for entry in entries):
+        # Others may have added keys to the maps that were handed over.
+        return [_sparing(entries, one) if awaits_apply(one, new) else one for one in entries]
+    if any(_is(entry, {_AFTER_A_RESET}.difference(old), "Update") for entry in entries):
         return None
     kept, taken = [], []
     for entry in entries:
@@ -45,13 +93,25 @@ def handed_over(
             taken.append({**entry, "fieldsV1": moves})
     if not taken:
         return None
-    fields = functools.reduce(_union, (entry["fieldsV1"] for entry in taken))
-    for entry in kept:
-        fields = _without_maps_around(entry.get("fieldsV1") or {}, fields)
+    fields = functools.reduce(_union, (entry["fieldsV1"] for entry in taken)) | {_AWAITS_APPLY: {}}
     # An applier has one entry, whose paths are read in one API version. If no old entry has the
     # manifest's version, keep theirs, and the server converts.
     base = next((one for one in taken if one["apiVersion"] == manifest["apiVersion"]), taken[-1])
-    return [*kept, {**base, "manager": new, "operation": "Apply", "fieldsV1": fields}]
+    ours = {**base, "manager": new, "operation": "Apply", "fieldsV1": fields}
+    return [*kept, _sparing(kept, ours)]
+
+
+def _is_marker(entry: Json, manager: str) -> bool:
+    return (entry.get("manager"), entry.get("subresource")) == (manager, _MARKER["subresource"])
+
+
+def _sparing(entries: list[Json], ours: Json) -> Json:
+    """Return the entry `ours`, without the maps in which any other of `entries` has keys."""
+    fields = ours["fieldsV1"]
+    for entry in entries:
+        if entry is not ours:
+            fields = _without_maps_around(entry.get("fieldsV1") or {}, fields)
+    return {**ours, "fieldsV1": fields}
 
 
 def _split(fields: Json, metadata: Json) -> tuple[Json, Json]:
