@@ -19,15 +19,15 @@ except ModuleNotFoundError as error:
         'kconflict.kopf needs kopf. Install the extra: pip install "kconflict[kopf]"', name="kopf"
     ) from None
 
-from kconflict import _telemetry, _validate
+from kconflict import _telemetry, _validate, _wrappers
 from kconflict._clients.registry import refuse_pending
-from kconflict._follow_up import watch
 from kconflict._follow_up.refusals import locate
-from kconflict._logs.chains import FoundConflict, explain
+from kconflict._kopf import handlers
+from kconflict._kopf.lines import CountedRequeue
 from kconflict._logs.integrations.stdlib import install as _install_filter
 from kconflict._logs.integrations.stdlib import pin_filter, policy_of
-from kconflict._logs.kopf_lines import CountedRequeue
 from kconflict._own_log import log
+from kconflict._recognise.chains import FoundConflict, explain
 from kconflict._retry import requeue_delay
 from kconflict._streaks import (
     DEFAULT_ESCALATION,
@@ -65,7 +65,7 @@ _daemon_streaks = object_streaks()
 # If a daemon's writes cannot be seen, its streak ends after a quiet time instead.
 _unwatched_daemon_streaks = object_streaks(DEFAULT_ESCALATION.forget_after)
 # One wrapper per handler and options, because kopf recognises a repeated function by identity.
-_wrappers = weakref.WeakValueDictionary[tuple[object, ...], Callable[..., Any]]()
+_decorated = weakref.WeakValueDictionary[tuple[object, ...], Callable[..., Any]]()
 _warned: set[tuple[str, str]] = set()
 _DECORATED = "_kconflict_requeues"  # functools.wraps passes it on to any wrapper around ours.
 
@@ -119,11 +119,13 @@ def install(
     """
     global _installation
     _validate.seconds("max_wait", max_wait)
-    if not watch.adjust_kopf_handlers(_with_requeuing):
+    if not handlers.adjust_with(_with_requeuing):
         raise RuntimeError(
-            f"kconflict.kopf.install() needs {'.'.join(watch.KOPF_SEAM)}, which this kopf does not "
-            "have. Use kconflict.install() and @requeue_on_conflict, or upgrade kconflict."
+            f"kconflict.kopf.install() needs {handlers.SEAM.module}.{handlers.SEAM.method}, which "
+            "this kopf does not have. Use kconflict.install() and @requeue_on_conflict, or upgrade "
+            "kconflict."
         )
+    _wrappers.wrap_kopf()
     undo_filter = _install_filter(level, match_text, escalation, retry_within)
     if _installation is None or _installation.undo_filter != undo_filter:
         _installation = _KopfInstallation(max_wait, undo_filter)
@@ -187,9 +189,9 @@ def _decorate(options: _RequeueOptions, handler: Callable[..., Any]) -> Callable
     pin_filter(_OBJECTS_LOGGER)
     policy_of(_OBJECTS_LOGGER).watch()
     key = (id(handler), options)
-    if any(handler is wrapper for wrapper in _wrappers.values()):
+    if any(handler is wrapper for wrapper in _decorated.values()):
         return handler
-    if (known := _wrappers.get(key)) is not None:
+    if (known := _decorated.get(key)) is not None:
         return known
     name = _name_of(handler)
     for registered in _registered_functions():
@@ -200,7 +202,7 @@ def _decorate(options: _RequeueOptions, handler: Callable[..., Any]) -> Callable
             )
         if getattr(registered, "__wrapped__", None) is handler:
             _warn_once("Handler is wrapped twice, so kopf may run it twice; wrap it once", name)
-    _wrappers[key] = wrapper = _wrap(handler, options)
+    _decorated[key] = wrapper = _wrap(handler, options)
     return wrapper
 
 

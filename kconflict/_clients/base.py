@@ -14,6 +14,8 @@ from urllib.parse import urlencode
 from weakref import WeakSet
 
 from kconflict._address import Address
+from kconflict._clients.seams import Method as Method
+from kconflict._clients.seams import Seam
 
 T = TypeVar("T")
 
@@ -137,65 +139,6 @@ class BoundClient(NamedTuple):
     uid: str | None = None  # The uid of the object that the ref was made from, if any.
 
 
-class SeenRequest(NamedTuple):
-    """A request that the user's own code has made, described for the follow-up."""
-
-    method: str
-    url: str
-    query: Any  # The parameters that are not in `url` yet, as pairs or a mapping.
-    body: object  # The request's body, as text or JSON. Needed only for a POST or a DELETE.
-    code: int
-    headers: Any  # The response's headers: the same object that the client's exception will hold.
-    stream: object = None  # The HTTP library's response. A watch lasts while it `is_open`.
-
-
-# Shows a request to the follow-up, and never raises. It takes a function that describes the
-# request, so that no work is done while nothing is followed.
-Look = Callable[[Callable[[], SeenRequest]], None]
-Method = Callable[..., Any]
-
-
-class Seam(NamedTuple):
-    """The one method of a client that all of its requests pass through."""
-
-    module: str
-    class_name: str
-    method: str
-    # Returns a wrapper that calls the method and then `Look`.
-    wrap: Callable[[Method, Look], Method]
-
-
-# Describes a request, given the arguments of the seam's method and its response or exception.
-Describe = Callable[[tuple[Any, ...], dict[str, Any], Any], SeenRequest]
-
-
-def watching(describe: Describe, *, is_async: bool) -> Callable[[Method, Look], Method]:
-    """Return a `Seam.wrap` that calls the method, and then shows the request to the follow-up."""
-
-    def wrap(method: Method, look: Look) -> Method:
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            try:
-                response = method(*args, **kwargs)
-            except Exception as error:
-                look(functools.partial(describe, args, kwargs, error))
-                raise
-            look(functools.partial(describe, args, kwargs, response))
-            return response
-
-        async def watched_async(*args: Any, **kwargs: Any) -> Any:
-            try:
-                response = await method(*args, **kwargs)
-            except Exception as error:
-                look(functools.partial(describe, args, kwargs, error))
-                raise
-            look(functools.partial(describe, args, kwargs, response))
-            return response
-
-        return watched_async if is_async else watched
-
-    return wrap
-
-
 def wrap_once(
     holder: object, name: str, wrap: Callable[[Method], Method], wrappers: WeakSet[Method]
 ) -> Method | None:
@@ -213,11 +156,6 @@ def wrap_once(
     wrappers.add(wrapper := functools.wraps(method)(wrap(method)))
     setattr(holder, name, wrapper)
     return wrapper
-
-
-def describe_response(args: object, kwargs: object, response: Any) -> SeenRequest:
-    """Describe the request of a seam whose method returns a response of httpx or of requests."""
-    return seen_in(response)
 
 
 class EditContext:
@@ -384,21 +322,6 @@ def seconds_in(timeout: Any) -> float | None:
 def reply_of(response: Any) -> Reply:
     """Convert a response of httpx or of requests to a `Reply`."""
     return Reply(response.status_code, response.headers, response.content)
-
-
-def seen_in(response: Any) -> SeenRequest:
-    """Describe the request behind a response of httpx or of requests."""
-    request, body = response.request, None
-    if request.method in ("POST", "DELETE"):
-        body = request.body if hasattr(request, "body") else request.content
-    url, code = str(request.url), response.status_code
-    stream = getattr(response, "raw", response)  # In requests, urllib3 has the connection.
-    return SeenRequest(request.method, url, None, body, code, response.headers, stream)
-
-
-def is_open(stream: object) -> bool:
-    """Return whether a response of httpx, urllib3 or aiohttp can still deliver data."""
-    return not getattr(stream, "is_closed", getattr(stream, "closed", True))
 
 
 def httpx_response(sent: Any, reply: Reply) -> Any:

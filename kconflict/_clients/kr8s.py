@@ -16,18 +16,15 @@ from kconflict._clients.base import (
     Decode,
     EditContext,
     ErrorAnswer,
-    Look,
     Method,
     Reply,
     Request,
-    Seam,
-    SeenRequest,
     httpx_response,
     reply_of,
     seconds_in,
-    seen_in,
 )
 from kconflict._clients.edit_context import WrapperEditContext, after_assignments
+from kconflict._clients.seams import Look, Seam, SeenRequest, seen_in
 
 T = TypeVar("T")
 

@@ -17,16 +17,14 @@ from kconflict._clients.base import (
     Method,
     Reply,
     Request,
-    Seam,
-    describe_response,
     httpx_response,
     known,
     lineage,
     reply_of,
     seconds_in,
-    watching,
 )
 from kconflict._clients.lightkube_generic import GenericEditContext
+from kconflict._clients.seams import Seam, describe_response, watching
 
 _DEFAULT_TIMEOUT = 10  # lightkube's default, which cannot be told from a 10 that the user set.
 

@@ -26,15 +26,13 @@ from kconflict._clients.base import (
     ErrorAnswer,
     Reply,
     Request,
-    Seam,
-    SeenRequest,
     complaint,
     known,
     lineage,
     seconds_in,
     stand_in,
-    watching,
 )
+from kconflict._clients.seams import Seam, SeenRequest, watching
 from kconflict._concurrency import BoundedMap
 
 _PACKAGES = ("kubernetes", "kubernetes_asyncio")

@@ -13,14 +13,12 @@ from kconflict._clients.base import (
     ErrorAnswer,
     Reply,
     Request,
-    Seam,
-    describe_response,
     reply_of,
     seconds_in,
     stand_in,
-    watching,
 )
 from kconflict._clients.edit_context import WrapperEditContext
+from kconflict._clients.seams import Seam, describe_response, watching
 
 
 class Pykube(ClientLibrary):

@@ -2,7 +2,6 @@
 
 The follow-up sends no request. It only looks at what the process does by itself:
 
-    watch      wraps one method of each client, its "seam", so that every request is seen
     traffic    sorts each request into a 409, a write, a read, a list or a deletion
     refusals   remembers recent 409s, to find the request that a log record is about
     callers    tells a retry from another write, by the user's code that sends it

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kconflict._address import Address
-from kconflict._clients.base import is_open
+from kconflict._clients.seams import is_open
 from kconflict._concurrency import BoundedMap, in_forked_child
 from kconflict._follow_up.report import Finding
 

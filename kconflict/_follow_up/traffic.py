@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from kconflict._address import Address
-from kconflict._clients.base import SeenRequest
+from kconflict._clients.seams import SeenRequest
 from kconflict._follow_up import lists, refusals
 from kconflict._follow_up.table import TABLE
 

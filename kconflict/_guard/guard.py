@@ -12,9 +12,9 @@ from kconflict._clients.registry import fields_of
 from kconflict._follow_up.report import Origin
 from kconflict._follow_up.table import TABLE, Rerun
 from kconflict._guard.watchdog import Health, Watchdog
-from kconflict._logs.chains import explain
 from kconflict._logs.decide import DEFAULT_POLICY, FailedRun
 from kconflict._own_log import LOGGER, log
+from kconflict._recognise.chains import explain
 from kconflict._retry import requeue_delay
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation, Streaks, check_escalation
 

@@ -8,9 +8,10 @@ its level. A record passes through these modules:
     entry          puts it into one form for both libraries
     harmless       decides whether conflicts explain all of it, with the help of:
       evidence       collects its exceptions and texts
-      chains         judges an exception, with its causes
       quoting        finds an exception's text in a message
       fields         reads flags and counts, such as `will_retry=False`
-    kopf_lines     takes the place of `harmless` for kopf's own lines
     decide         counts the conflicts, hands them to `_follow_up`, and downgrades or escalates
+
+`_recognise.chains` judges each exception, and `_kopf.lines` takes the place of `harmless` for
+kopf's own lines.
 """

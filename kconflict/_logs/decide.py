@@ -9,16 +9,15 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kconflict import _telemetry, _validate
-from kconflict._follow_up import watch
+from kconflict import _telemetry, _validate, _wrappers
 from kconflict._follow_up.followed import FollowUpPolicy
 from kconflict._follow_up.refusals import LocatedConflict, locate, whereabouts
 from kconflict._follow_up.report import Origin
 from kconflict._follow_up.table import TABLE, Rerun, Standing
-from kconflict._logs import kopf_lines
-from kconflict._logs.chains import FoundConflict
-from kconflict._logs.entry import LogEntry
+from kconflict._kopf import lines as kopf_lines
+from kconflict._logs.entry import LogEntry, exception_in
 from kconflict._logs.harmless import harmless_conflicts
+from kconflict._recognise.chains import FoundConflict
 from kconflict._recognise.kinds import ConflictInfo
 from kconflict._streaks import (
     DEFAULT_ESCALATION,
@@ -96,7 +95,7 @@ class DowngradePolicy:
     def watch(self) -> None:
         """Wrap the clients now, so that the request of the very first conflict is seen."""
         if self.retry_within is not None:
-            watch.start(self)
+            _wrappers.start(self)
 
     def decide(self, entry: LogEntry, origin: Callable[[], Origin]) -> Decision | None:
         """Return the decision on a record, or None to leave the record as it is."""
@@ -104,13 +103,15 @@ class DowngradePolicy:
         if entry.fields.get("keep_level") or "conflict_count" in entry.fields:
             return None
         run = None
-        if not kopf_lines.is_from_kopf(entry):
+        if not kopf_lines.is_from_kopf(entry.logger, entry.file, entry.message):
             found = harmless_conflicts(entry, match_text=self.match_text)
             if self.retry_within is not None and _is_nameless_text(found):
                 return None
-        elif (line := kopf_lines.read(entry, match_text=self.match_text)) is None:
-            return None
         else:
+            error = exception_in(entry.fields.get("exc_info"))
+            line = kopf_lines.read(entry.message, entry.fields, error, match_text=self.match_text)
+            if line is None:
+                return None
             found, run = line.found, FailedRun(line.rerun, *line.streak)
         return self.count_and_follow(found, entry.fields, origin, run) if found else None
 
@@ -128,7 +129,7 @@ class DowngradePolicy:
         conflict: the table is full, or the process is ending.
         """
         if self.retry_within is not None:
-            watch.keep_up(self)
+            _wrappers.keep_up(self)
         decisions: dict[Hashable, Decision] = {}
         counts: dict[Hashable, StreakCount] = {}  # A record counts once in each streak.
         for conflict, error, caught in found:
@@ -165,7 +166,7 @@ class DowngradePolicy:
     ) -> Standing | None:
         """Hand one conflict to the follow-up's table."""
         if not conflict.address.server:  # The request was not seen, so a wrapper may be gone.
-            watch.mend(self)
+            _wrappers.mend(self)
         escalation = run.escalation if run and run.streak else self.escalation
         rerun = run.rerun if run else None
         return TABLE.follow(conflict, FollowUpPolicy(self, within, escalation), rerun, origin)

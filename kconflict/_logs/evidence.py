@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import Any
 
 from kconflict._clients.registry import library_of
-from kconflict._logs.chains import class_names
 from kconflict._logs.entry import LogEntry, exception_in
+from kconflict._recognise.chains import class_names
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_status
 from kconflict._recognise.wording import is_phrase
 

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 
 from kconflict import _stack
 from kconflict._logs import fields, quoting
-from kconflict._logs.chains import FoundConflict, explain
 from kconflict._logs.entry import LogEntry, exception_in
 from kconflict._logs.evidence import Evidence, KeepLevel, is_error_key
+from kconflict._recognise.chains import FoundConflict, explain
 from kconflict._recognise.quotes import MAX_TEXT, find_quotes
 from kconflict._recognise.text import (
     conflicts_in,

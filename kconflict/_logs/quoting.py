@@ -7,7 +7,7 @@ import re
 
 from kconflict._clients.base import ErrorAnswer
 from kconflict._clients.registry import answer_of
-from kconflict._logs.chains import FoundConflict
+from kconflict._recognise.chains import FoundConflict
 from kconflict._recognise.quotes import MAX_TEXT, find_quotes
 from kconflict._recognise.text import TRACEBACK
 

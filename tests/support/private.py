@@ -19,8 +19,9 @@ from kconflict._json.diff import diff
 from kconflict._json.encode import to_json
 from kconflict._json.rebase import rebase
 from kconflict._leader.lease import Lease
-from kconflict._logs import chains, decide, harmless
-from kconflict._logs.chains import explain
+from kconflict._logs import decide, harmless
+from kconflict._recognise import chains
+from kconflict._recognise.chains import explain
 from kconflict._recognise.quotes import MAX_TEXT
 from kconflict._streaks import MAX_STREAKS, add_to_streak
 from kconflict._transport import discovery, requester

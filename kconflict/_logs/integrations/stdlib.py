@@ -4,14 +4,13 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from kconflict import _stack
+from kconflict import _stack, _wrappers
 from kconflict._concurrency import Lock
-from kconflict._follow_up import watch
 from kconflict._follow_up.report import Origin
+from kconflict._kopf.lines import users_site
 from kconflict._logs.decide import DEFAULT_POLICY, Decision, DowngradePolicy
 from kconflict._logs.entry import record_entry, record_fields
 from kconflict._logs.integrations.structlog_call import find_call
-from kconflict._logs.kopf_lines import users_site
 from kconflict._stack import Site
 from kconflict._streaks import DEFAULT_ESCALATION, Escalation
 
@@ -185,7 +184,7 @@ class _Installation:
                 return
             _installation = None
             DEFAULT_POLICY.configure()
-            watch.stop(DEFAULT_POLICY)
+            _wrappers.stop(DEFAULT_POLICY)
             # A factory that was chained on later has to stay. Ours then only passes through.
             if logging.getLogRecordFactory() is self._factory:
                 logging.setLogRecordFactory(self._previous)
@@ -215,7 +214,7 @@ def install(
         DEFAULT_POLICY.configure(level, match_text, escalation, retry_within)
         DEFAULT_POLICY.watch()
         if retry_within is None:
-            watch.stop(DEFAULT_POLICY)
+            _wrappers.stop(DEFAULT_POLICY)
         if _installation is None:
             _installation = _Installation()
         return _installation.undo

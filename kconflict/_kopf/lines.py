@@ -7,14 +7,14 @@ import logging
 import os
 import re
 import sys
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from kconflict import _stack
 from kconflict._clients.base import lineage
 from kconflict._follow_up.table import Rerun
-from kconflict._follow_up.watch import handler_run
-from kconflict._logs.chains import FoundConflict, exceptions_among, explain
-from kconflict._logs.entry import LogEntry, exception_in
+from kconflict._kopf.handlers import handler_run
+from kconflict._recognise.chains import FoundConflict, exceptions_among, explain
 from kconflict._recognise.kinds import all_stale
 from kconflict._recognise.text import conflicts_in
 from kconflict._stack import Site
@@ -45,13 +45,13 @@ class RetryLine(NamedTuple):
     streak: tuple[StreakCount | None, Escalation | None] = (None, None)
 
 
-def is_from_kopf(entry: LogEntry) -> bool:
+def is_from_kopf(logger: str, file: str, message: object) -> bool:
     """Return whether kopf itself wrote the record, and not a handler through kopf's `logger`."""
-    if not entry.logger.startswith("kopf") or not f"{entry.logger}.".startswith("kopf."):
+    if not logger.startswith("kopf") or not f"{logger}.".startswith("kopf."):
         return False
-    if not entry.file or _ABOUT_A_HANDLER.match(str(entry.message)):
+    if not file or _ABOUT_A_HANDLER.match(str(message)):
         return True
-    return _is_kopfs(entry.file) and users_site(entry.file) is None
+    return _is_kopfs(file) and users_site(file) is None
 
 
 def users_site(file: str) -> Site | None:
@@ -71,19 +71,23 @@ def _is_kopfs(file: str) -> bool:
     return any(file.startswith(folder + os.sep) for folder in folders)
 
 
-def read(entry: LogEntry, *, match_text: bool) -> RetryLine | None:
-    """Parse one of kopf's lines. Return None unless it announces a retry that kopf has planned."""
-    line = _WILL_RETRY.match(str(entry.message))
+def read(
+    message: object, fields: Mapping[str, Any], error: BaseException | None, *, match_text: bool
+) -> RetryLine | None:
+    """Parse one of kopf's lines. Return None unless it announces a retry that kopf has planned.
+
+    `error` is the record's `exc_info`, if it has one.
+    """
+    line = _WILL_RETRY.match(str(message))
     # on.event handlers are never retried. Of all "Handler"s, they alone log with k8s_skip.
-    if line is None or (line["kind"] == "Handler" and entry.fields.get("k8s_skip")):
+    if line is None or (line["kind"] == "Handler" and fields.get("k8s_skip")):
         return None
     # A TemporaryError is logged without exc_info, while it is still being handled.
-    error = exception_in(entry.fields.get("exc_info"))
     if error is None:
         error = sys.exception()
     if error is not None and _is_being_stopped(error):
         return None
-    run = handler_run(line["handler"], entry.fields.get("k8s_ref", {}).get("uid"))
+    run = handler_run(line["handler"], fields.get("k8s_ref", {}).get("uid"))
     delay = float(line["delay"] or getattr(error, "delay", 0) or 0)
     rerun = Rerun(run, delay, handler=line["id"])
     if error is None:

@@ -7,30 +7,25 @@ turn. Wrappers only observe, except that kopf's also swaps handlers for `kconfli
 A "watcher" here is a `DowngradePolicy` with the follow-up on. Kubernetes watches are in `lists`.
 """
 
-import inspect
 import sys
 import weakref
-from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any
 
-from kconflict._clients.base import Look, Method, Seam, wrap_once
+from kconflict._clients.base import wrap_once
 from kconflict._clients.registry import LIBRARIES
 from kconflict._clients.resends import wrap_http_libraries
+from kconflict._clients.seams import Seam
 from kconflict._concurrency import Lock
 from kconflict._follow_up.callers import passing_caller_on
-from kconflict._follow_up.report import RUNNING_HANDLER
 from kconflict._follow_up.table import TABLE
 from kconflict._follow_up.traffic import WATCHERS, look
-
-KOPF_SEAM = ("kopf._core.actions.execution", "invoke_handler")  # Every handler runs through it.
+from kconflict._kopf import handlers
 
 _lock = Lock()
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 _modules_seen = 0  # How many modules were loaded at the last `start`.
 # For each wrapped seam: its class, its method's name, and our wrapper.
 _in_place: dict[Seam, tuple[object, str, object]] = {}
-_adjust_handler: Callable[[Any], Any] | None = None
 
 
 def start(watcher: object) -> None:
@@ -41,7 +36,7 @@ def start(watcher: object) -> None:
         modules = len(sys.modules)
         wrap_http_libraries()
         wrapped = [_wrap(seam) for library in LIBRARIES for seam in library.seams]
-        _modules_seen = modules if all([*wrapped, _wrap(_KOPF), _wrap(_KR8S_PORTAL)]) else 0
+        _modules_seen = modules if all([*wrapped, _wrap(handlers.SEAM), _wrap(_KR8S_PORTAL)]) else 0
 
 
 def keep_up(watcher: object) -> None:
@@ -63,24 +58,9 @@ def stop(watcher: object) -> None:
     TABLE.forget(watcher)
 
 
-def handler_run(handler: str, uid: object) -> Hashable:
-    """Return the key for the runs of one handler, as kopf prints it, on one object."""
-    return "kopf", handler, uid
-
-
-def adjust_kopf_handlers(adjust: Callable[[Any], Any]) -> bool:
-    """Have kopf run `adjust(handler)` in place of each handler.
-
-    Returns False if this release of kopf lacks the function that has to be wrapped.
-    """
-    global _adjust_handler
-    invoke = getattr(sys.modules.get(_KOPF.module), _KOPF.method, None)
-    if not inspect.isfunction(invoke) or "handler" not in inspect.signature(invoke).parameters:
-        return False
+def wrap_kopf() -> None:
     with _lock:
-        _adjust_handler = adjust
-        _wrap(_KOPF)
-    return True
+        _wrap(handlers.SEAM)
 
 
 def _wrap(seam: Seam) -> bool:
@@ -99,32 +79,5 @@ def _wrap(seam: Seam) -> bool:
     return True
 
 
-def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
-    """Wrap kopf's `invoke_handler`, to note which handler is running and that it succeeds."""
-
-    async def watched(*args: Any, **kwargs: Any) -> Any:
-        if _adjust_handler is not None:
-            kwargs["handler"] = _adjust_handler(kwargs["handler"])
-        wrap_http_libraries()  # The operator may have imported its client after `install()`.
-        running = RUNNING_HANDLER.set(getattr(kwargs.get("handler"), "id", None))
-        try:
-            result = await invoke_handler(*args, **kwargs)
-        finally:
-            RUNNING_HANDLER.reset(running)
-        with suppress(Exception):  # Never fail a handler that has succeeded.
-            _saw_handler_succeed(kwargs["handler"], kwargs["cause"])
-        return result
-
-    return watched
-
-
-def _saw_handler_succeed(handler: object, cause: object) -> None:
-    # Skip on.event handlers: they never retry, and can share a change handler's name.
-    if type(handler).__name__ != "WatchingHandler":
-        body = getattr(cause, "body", {})  # An activity has no object.
-        TABLE.succeeded(handler_run(str(handler), body.get("metadata", {}).get("uid")))
-
-
-_KOPF = Seam(KOPF_SEAM[0], "", KOPF_SEAM[1], _watched_handlers)
 # Sync kr8s sends every request from a thread of its own, whose stack has none of the user's code.
 _KR8S_PORTAL = Seam("kr8s._async_utils", "Portal", "call", lambda call, _: passing_caller_on(call))

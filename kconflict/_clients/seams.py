@@ -1,0 +1,85 @@
+"""A client's seam is the one method that all of its requests pass through. Describe each."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Method = Callable[..., Any]
+
+
+class SeenRequest(NamedTuple):
+    """A request that the user's own code has made, described for the follow-up."""
+
+    method: str
+    url: str
+    query: Any  # The parameters that are not in `url` yet, as pairs or a mapping.
+    body: object  # The request's body, as text or JSON. Needed only for a POST or a DELETE.
+    code: int
+    headers: Any  # The response's headers: the same object that the client's exception will hold.
+    stream: object = None  # The HTTP library's response. A watch lasts while it `is_open`.
+
+
+# Shows a request to the follow-up, and never raises. It takes a function that describes the
+# request, so that no work is done while nothing is followed.
+Look = Callable[[Callable[[], SeenRequest]], None]
+
+
+class Seam(NamedTuple):
+    """The one method of a client that all of its requests pass through."""
+
+    module: str
+    class_name: str
+    method: str
+    # Returns a wrapper that calls the method and then `Look`.
+    wrap: Callable[[Method, Look], Method]
+
+
+# Describes a request, given the arguments of the seam's method and its response or exception.
+Describe = Callable[[tuple[Any, ...], dict[str, Any], Any], SeenRequest]
+
+
+def watching(describe: Describe, *, is_async: bool) -> Callable[[Method, Look], Method]:
+    """Return a `Seam.wrap` that calls the method, and then shows the request to the follow-up."""
+
+    def wrap(method: Method, look: Look) -> Method:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            try:
+                response = method(*args, **kwargs)
+            except Exception as error:
+                look(functools.partial(describe, args, kwargs, error))
+                raise
+            look(functools.partial(describe, args, kwargs, response))
+            return response
+
+        async def watched_async(*args: Any, **kwargs: Any) -> Any:
+            try:
+                response = await method(*args, **kwargs)
+            except Exception as error:
+                look(functools.partial(describe, args, kwargs, error))
+                raise
+            look(functools.partial(describe, args, kwargs, response))
+            return response
+
+        return watched_async if is_async else watched
+
+    return wrap
+
+
+def describe_response(args: object, kwargs: object, response: Any) -> SeenRequest:
+    """Describe the request of a seam whose method returns a response of httpx or of requests."""
+    return seen_in(response)
+
+
+def seen_in(response: Any) -> SeenRequest:
+    """Describe the request behind a response of httpx or of requests."""
+    request, body = response.request, None
+    if request.method in ("POST", "DELETE"):
+        body = request.body if hasattr(request, "body") else request.content
+    url, code = str(request.url), response.status_code
+    stream = getattr(response, "raw", response)  # In requests, urllib3 has the connection.
+    return SeenRequest(request.method, url, None, body, code, response.headers, stream)
+
+
+def is_open(stream: object) -> bool:
+    """Return whether a response of httpx, urllib3 or aiohttp can still deliver data."""
+    return not getattr(stream, "is_closed", getattr(stream, "closed", True))

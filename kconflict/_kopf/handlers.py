@@ -1,0 +1,61 @@
+"""Wrap the function through which kopf runs every handler."""
+
+import inspect
+import sys
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
+
+from kconflict._clients.resends import wrap_http_libraries
+from kconflict._clients.seams import Look, Method, Seam
+from kconflict._follow_up.report import RUNNING_HANDLER
+from kconflict._follow_up.table import TABLE
+
+_adjust_handler: Callable[[Any], Any] | None = None
+
+
+def handler_run(handler: str, uid: object) -> Hashable:
+    """Return the key for the runs of one handler, as kopf prints it, on one object."""
+    return "kopf", handler, uid
+
+
+def adjust_with(adjust: Callable[[Any], Any]) -> bool:
+    """Have kopf run `adjust(handler)` in place of each handler, while `SEAM` is wrapped.
+
+    Returns False if this release of kopf lacks the function that has to be wrapped.
+    """
+    global _adjust_handler
+    invoke = getattr(sys.modules.get(SEAM.module), SEAM.method, None)
+    if not inspect.isfunction(invoke) or "handler" not in inspect.signature(invoke).parameters:
+        return False
+    _adjust_handler = adjust
+    return True
+
+
+def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
+    """Wrap kopf's `invoke_handler`, to note which handler is running and that it succeeds."""
+
+    async def watched(*args: Any, **kwargs: Any) -> Any:
+        if _adjust_handler is not None:
+            kwargs["handler"] = _adjust_handler(kwargs["handler"])
+        wrap_http_libraries()  # The operator may have imported its client after `install()`.
+        running = RUNNING_HANDLER.set(getattr(kwargs.get("handler"), "id", None))
+        try:
+            result = await invoke_handler(*args, **kwargs)
+        finally:
+            RUNNING_HANDLER.reset(running)
+        with suppress(Exception):  # Never fail a handler that has succeeded.
+            _saw_handler_succeed(kwargs["handler"], kwargs["cause"])
+        return result
+
+    return watched
+
+
+def _saw_handler_succeed(handler: object, cause: object) -> None:
+    # Skip on.event handlers: they never retry, and can share a change handler's name.
+    if type(handler).__name__ != "WatchingHandler":
+        body = getattr(cause, "body", {})  # An activity has no object.
+        TABLE.succeeded(handler_run(str(handler), body.get("metadata", {}).get("uid")))
+
+
+SEAM = Seam("kopf._core.actions.execution", "", "invoke_handler", _watched_handlers)
