@@ -8,17 +8,18 @@ import base64
 import json
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 from yaml.composer import Composer
 from yaml.constructor import SafeConstructor
-from yaml.cyaml import CParser
 from yaml.parser import ParserError
 from yaml.resolver import BaseResolver
 from yaml.scanner import ScannerError
 
+_NOT_BLANK = re.compile(r"\S")
 _TAG = "tag:yaml.org,2002:"
 _TRUE = "y|Y|yes|Yes|YES|true|True|TRUE|on|On|ON"
 _UNQUOTED = {
@@ -32,14 +33,20 @@ _UNQUOTED = {
 
 def documents_in(file: Path) -> list[object]:
     """Return the documents of a file. An error gives a line, but never quotes it."""
-    is_json = file.suffix == ".json"
+    content, is_json = file.read_bytes(), file.suffix == ".json"
     try:
-        if is_json:
-            return [json.loads(file.read_bytes(), parse_float=_number)]
-        documents = yaml.load_all(file.read_bytes(), _Loader)
+        text = content.decode(json.detect_encoding(content))
+        try:
+            if is_json or text.lstrip().startswith("{"):
+                return list(_json_values(text))
+        except json.JSONDecodeError:  # YAML can begin with a brace too.
+            if is_json:
+                raise
+        # kubectl ends the last line, which a `|` block then keeps.
+        documents = yaml.load_all(text.removesuffix("\n") + "\n", _Loader)
         # By way of JSON, which makes a text of each key, and a copy of each alias.
         return [json.loads(json.dumps(one)) for one in documents if one is not None]
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         mark = getattr(error, "problem_mark", None)
         line = mark.line + 1 if mark else getattr(error, "lineno", None)
         # These three describe a fault in fixed words. The others can quote a value.
@@ -49,13 +56,35 @@ def documents_in(file: Path) -> list[object]:
     raise ValueError(f"{file} is not valid {'JSON' if is_json else 'YAML'}.{where}")
 
 
-class _Loader(Composer, CParser, SafeConstructor, BaseResolver):  # type: ignore[misc]
-    """PyYAML on libyaml's parser, of which kubectl's is a port."""
+def _json_values(text: str) -> Iterator[object]:
+    """Yield the values of a text that may hold several in a row, as the output of jq does."""
+    decoder, end = json.JSONDecoder(parse_float=_number), 0
+    while start := _NOT_BLANK.search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
+        yield value
 
-    def __init__(self, content: bytes) -> None:
-        CParser.__init__(self, content)
+
+# kubectl's parser is a port of libyaml's. PyYAML's own refuses a tab between tokens, and says so.
+_Parser: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+class _Loader(Composer, SafeConstructor, BaseResolver):  # type: ignore[misc]
+    """Builds objects from the parser's events by kubectl's rules."""
+
+    def __init__(self, text: str) -> None:
         for base in (Composer, SafeConstructor, BaseResolver):
             base.__init__(self)
+        parser = _Parser(text)
+        self.check_event, self.peek_event = parser.check_event, parser.peek_event
+        self.get_event, self.dispose = parser.get_event, parser.dispose
+
+    def flatten_mapping(self, node: Any) -> None:
+        """Merge each `<<` where it stands, so that it overrides the keys before it."""
+        pairs: dict[object, object] = {}
+        for pair in node.value:
+            super().flatten_mapping(part := yaml.MappingNode(node.tag, [pair]))
+            pairs |= {(key.tag, str(key.value)): (key, value) for key, value in part.value}
+        node.value = list(pairs.values())
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()

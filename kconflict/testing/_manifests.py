@@ -58,8 +58,11 @@ def _checked(document: Any, source: str) -> Iterator[Json]:
     if not all(isinstance(head.get(key), str) for key in ("apiVersion", "kind")):
         raise ValueError(f"{source} is no manifest: it needs an apiVersion and a kind.")
     if document["kind"].endswith("List") and "items" in document:
+        # As in the server's own answers, the items of a ConfigMapList need not say what they are.
+        kind = document["kind"].removesuffix("List")
+        implied = {"apiVersion": document["apiVersion"], "kind": kind} if kind else {}
         for item in document["items"] or ():
-            yield from _checked(item, source)
+            yield from _checked(implied | item if isinstance(item, dict) else item, source)
         return
     given = document.get("metadata")
     if not isinstance(given, dict) or not isinstance(

@@ -1,6 +1,8 @@
 """`load`, `delete` and `wait_until_quiet`."""
 
 import json
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -85,6 +87,7 @@ def test_a_crd_that_cannot_be_served_is_refused(real):
     [
         ("a: 1\nb: hunter2: [", "not valid YAML. See line 2: mapping values are not allowed"),
         ("a: *hunter2", "not valid YAML. See line 1"),
+        ("{apiVersion: v1, kind: List, items: [{metadata: {name: a}}]}", "apiVersion and a kind"),
         ("- hunter2", "apiVersion and a kind"),
         ("{apiVersion: v1, kind: Secret}", "metadata.name"),
         ("# Nothing.", "holds no manifest"),
@@ -130,6 +133,9 @@ spec:
     first: &same {a: 1}
     second: &same {a: 2, b: 2}
     merged: {<<: *same, b: 3}
+    merged_last: {a: 0, c: 0, <<: *same}
+    merged_between: &nested {a: 0, <<: [{a: 4}, *same], b: 5}
+    merged_twice: {b: 0, <<: *nested, <<: {a: 6}}
     keys: {on: 1, 80: 2, 1.5: 3}
     tagged: [!!str 1, !!binary aGk=]
     values:
@@ -137,6 +143,7 @@ spec:
 WITH_TABS = json.dumps(
     WIDGET.manifest("web") | {"spec": {"free": {"rate": 1e-05, "n": 2.0}}}, indent="\t"
 )
+ENDS_IN_A_BLOCK = AS_PEOPLE_WRITE + "    script: |\n      true"
 
 
 @pytest.mark.parametrize(
@@ -144,6 +151,10 @@ WITH_TABS = json.dumps(
     [
         ("a.yaml", AS_PEOPLE_WRITE.encode()),
         ("windows.yaml", AS_PEOPLE_WRITE.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("utf-16.yaml", ENDS_IN_A_BLOCK.encode("utf-16")),
+        ("block.yaml", ENDS_IN_A_BLOCK.encode()),
+        ("kept.yaml", ENDS_IN_A_BLOCK.replace("|", "|+").encode() + b"\n\n"),
+        ("flow.yaml", yaml.safe_dump(WIDGET.manifest("web"), default_flow_style=True).encode()),
         ("a.json", WITH_TABS.encode()),
         ("json.yaml", WITH_TABS.encode()),
     ],
@@ -158,6 +169,47 @@ def test_it_stores_what_kubectl_stores(real, kubectl, tmp_path, name, content):
     real.delete(path)
     real.load(path)
     assert json.dumps(web.get()["spec"], indent=0) == json.dumps(expected, indent=0)
+
+
+TWO = [CONFIG_MAP.manifest(name) for name in "ab"]
+BARE = [{"metadata": one["metadata"], "data": one["data"]} for one in TWO]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("list.yaml", yaml.safe_dump({"apiVersion": "v1", "kind": "ConfigMapList", "items": BARE})),
+        ("lines.json", "\n".join(map(json.dumps, TWO))),
+        ("joined.yaml", "".join(map(json.dumps, TWO))),
+        ("documents.yaml", "\n---\n".join(map(json.dumps, TWO))),
+    ],
+    ids=lambda value: value if "\n" not in value and "{" not in value else "",
+)
+def test_it_finds_the_objects_that_kubectl_finds(real, kubectl, tmp_path, name, text):
+    (path := tmp_path / name).write_text(text)
+    real.load(path)
+    assert kubectl("delete", "-f", path, "-o", "name").stdout == "configmap/a\nconfigmap/b\n"
+
+
+def test_it_needs_no_libyaml(tmp_path):
+    (path := tmp_path / "a.yaml").write_text(
+        "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\ndata: {at: 22:30}"
+    )
+    (tmp_path / "tab.yaml").write_text("kind: ConfigMap\t# A comment.")
+    code = f"""if True:
+        import sys, urllib.request
+        sys.modules["yaml._yaml"] = None
+        import yaml, kconflict.testing
+        assert not yaml.__with_libyaml__
+        with kconflict.testing.FakeApiServer() as server:
+            server.load({str(path)!r})
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({{}}))
+            print(direct.open(server.url + "/api/v1/namespaces/default/configmaps/a").read())
+            server.load({str(tmp_path / "tab.yaml")!r})
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert '"at":"22:30"' in done.stdout
+    assert r"See line 1: found character '\t'" in done.stderr
 
 
 def test_a_misspelt_field_is_refused_in_an_object_that_exists_too(real):
