@@ -11,8 +11,8 @@ from kconflict._json.encode import Json
 from kconflict._json.server_fields import with_string_data_as_data
 from kconflict.testing._activity import is_routine
 from kconflict.testing._check import bookkeeping, intrusion
-from kconflict.testing._check.curtain import Curtain
 from kconflict.testing._check.edits import FINALIZER, edits_that_fit
+from kconflict.testing._check.gate import Gate
 from kconflict.testing._check.intrusion import CreateToCopy, Intrusion, MadeEdits, Timing
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot, own_fields
 from kconflict.testing._check.steps import BY_THE_TEST, Step, StepKeys, changed_fields
@@ -46,7 +46,7 @@ class Run:
         self._waits_for_retry = waits_for_retry
         self._lock = threading.Lock()
         self._object_locks: dict[ObjectName, threading.Lock] = defaultdict(threading.Lock)
-        self._curtain = Curtain()
+        self._gate = Gate()
         self._has_reached_step = False  # A rival with the timing WITHIN has reached its step.
         self._edits_to_make: tuple[Edit, ...] = plan.edits if plan else ()
         self._answered_writes: list[tuple[str, Address, int]] = []  # kopf's own too.
@@ -99,11 +99,11 @@ class Run:
             return self._backdoor.send(request)
         step = self._add_step(at._replace(name=at.name or request.selected_name), "GET")
         with self._rival_around(step, request):
-            self._curtain.wait_until_open()
+            self._gate.wait_until_open()
             response = self._backdoor.send(request)
         self._note_answer(step, response.code)
-        has_curtain = request.is_watch and self._plan and self._plan.timing is Timing.WITHIN
-        return self._curtain.in_front_of(response) if has_curtain else response
+        has_gate = request.is_watch and self._plan and self._plan.timing is Timing.WITHIN
+        return self._gate.in_front_of(response) if has_gate else response
 
     def serve_write(self, request: HttpRequest, at: Address) -> HttpResponse:
         if is_routine(at.resource):
@@ -234,7 +234,7 @@ class Run:
             and step.method != "GET"
             and step.target == (plan and plan.target)
         )
-        with self._curtain.closed() if is_within else nullcontext():
+        with self._gate.closed() if is_within else nullcontext():
             yield
             if is_within:
                 self._has_reached_step = True
@@ -269,7 +269,7 @@ class Run:
             ready = tuple(edit for edit in self._edits_to_make if intrusion.has_effect(edit, item))
             if ready and self._edit(ready) and self.made_edits:
                 self.rival_got_in = True
-                self._curtain.hide_versions_before(self.made_edits.after)
+                self._gate.hide_versions_before(self.made_edits.after)
                 taken = self.made_edits.edits
                 self._edits_to_make = tuple(one for one in self._edits_to_make if one not in taken)
 

@@ -11,7 +11,7 @@ from kconflict.testing._http import HttpResponse
 _LONGEST_WAIT = 10  # A webhook or a rival may itself read through the server.
 
 
-class Curtain:
+class Gate:
     """While it is closed, the program's reads and the events of its watches are held back."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Curtain:
         self._first_shown[item["metadata"]["uid"]] = int(item["metadata"]["resourceVersion"])
 
     def in_front_of(self, watch: HttpResponse) -> HttpResponse:
-        """Return the answer to a watch, with its events passing this curtain."""
+        """Return the answer to a watch, with its events passing this gate."""
         headers = {name.lower(): value for name, value in watch.headers}
         is_json = "json" in headers.get("content-type", "") and "content-encoding" not in headers
         if isinstance(watch.body, bytes) or not is_json:
