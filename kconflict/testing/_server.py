@@ -186,11 +186,7 @@ class ApiServer(ABC):
             TypeError, ValueError: A bad argument.
         """
         self._running()
-        self._activity.wait_until_quiet(seconds, timeout)
-        if run := self._run:
-            if run.wait_for_late_retry():
-                self._activity.wait_until_quiet(seconds, timeout)
-            run.take_snapshot()
+        (self._run or self._activity).wait_until_quiet(seconds, timeout)
 
     def check_conflicts(
         self,

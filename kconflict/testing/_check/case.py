@@ -18,7 +18,6 @@ from kconflict.testing._check.edits import ADD_LABEL
 from kconflict.testing._check.run import Run, paired_waits
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot
 from kconflict.testing._check.steps import Step, changed_fields
-from kconflict.testing._check.trials import Race, Trial
 
 _END = -1
 
@@ -36,7 +35,7 @@ class Difference(NamedTuple):
 class Case:
     """A trial with its runs. More are added for as long as it looks like a finding."""
 
-    trial: Trial
+    planned: Step  # The write of the first run that is disturbed.
     reader: ObjectReader
     undisturbed: list[Run]  # The check's own list, which goes on growing.
     disturbed: list[Run]
@@ -46,15 +45,15 @@ class Case:
     @property
     def write(self) -> Step:
         """The trial's write as the first disturbed run made it, if it made it."""
-        steps = (step for step in self.disturbed[0].steps if step.key == self.trial.write.key)
-        return next(steps, self.trial.write)
+        steps = (step for step in self.disturbed[0].steps if step.key == self.planned.key)
+        return next(steps, self.planned)
 
     @functools.cached_property
     def touched(self) -> set[Path]:
         """The fields that the rival changed."""
         if (made := self.disturbed[0].made_edits) is None:
             return set()
-        name = self.trial.write.target
+        name = self.planned.target
         before, after = (self.reader.comparable(name, one) for one in (made.before, made.after))
         return set(changed_fields(before, after))
 
@@ -65,12 +64,7 @@ class Case:
         return all(run.error for run in self.disturbed) and not is_the_edit
 
     def is_suspect(self) -> bool:
-        if not all(run.rival_got_in for run in self.disturbed):
-            return False
-        # A program that reports the failure of its create, and stops, is sound.
-        if self.trial.race is Race.LOST_ANSWER and not all(
-            map(self._created_again, self.disturbed)
-        ):
+        if not all(run.was_disturbed for run in self.disturbed):
             return False
         return self.has_raised or bool(self.differences())
 
@@ -93,26 +87,6 @@ class Case:
             for moment, field in self._fields()
         )
 
-    def _created_again(self, run: Run) -> bool:
-        """Tell whether a run has sent the trial's create more often than an undisturbed run does.
-
-        A name that is made up is another in the retry, so then all such creates count.
-        """
-        write = self.trial.write
-
-        def is_the_create(step: Step) -> bool:
-            if self.trial.has_fixed_name:
-                return step.target == write.target
-            return step.at.resource == write.at.resource and (
-                step.has_generated_name == write.has_generated_name
-            )
-
-        sent, usual = (
-            sum(step.key.manner == write.key.manner and is_the_create(step) for step in one.steps)
-            for one in (run, self.undisturbed[0])
-        )
-        return sent > usual
-
     def _fields(self) -> Iterator[tuple[int, Field]]:
         """Yield the fields that differ at the end, and then at each wait since the rival came."""
         runs = [
@@ -122,14 +96,14 @@ class Case:
             *filter(None, [self.rival_first]),
         ]
         waits = paired_waits(runs)
-        since = max(run.snapshots_before_rival for run in self.disturbed)
+        since = max(run.snapshots_before for run in self.disturbed)
         earlier = self._left_by_runs(since - 1) if 0 < since <= waits else None
         for moment in (_END, *reversed(range(since, waits))):
             for field in fields_that_differ(self._snapshots(moment), self.reader.initial, earlier):
                 yield moment, field
 
     def _snapshots(self, moment: int) -> Snapshots:
-        write = self.trial.write
+        write = self.planned
         found = {ObjectName.of(write.at): write.object_before} if write.object_before else {}
         return {
             **self._left_by_runs(moment),
@@ -148,7 +122,7 @@ class Case:
 
     def _with_rival_last(self, run: Run, moment: int) -> Snapshot:
         snapshot, made = run.snapshots[moment], self.disturbed[0].made_edits
-        name = run.keys.name_of(self.trial.write.target)
+        name = run.keys.name_of(self.planned.target)
         saved = snapshot.get(name, self.reader.initial.get(name))
         # An object that was deleted has taken the rival's edit with it, rightly.
         is_edited = self.touched and self._has_edited_object(self.disturbed[0], moment)
@@ -157,7 +131,7 @@ class Case:
         return snapshot | {name: self.reader.saved(name, made.made_on(saved.original))}
 
     def _has_edited_object(self, run: Run, moment: int) -> bool:
-        saved = run.snapshots[moment].get(run.keys.name_of(self.trial.write.target))
+        saved = run.snapshots[moment].get(run.keys.name_of(self.planned.target))
         return bool(
             saved and run.made_edits and saved.uid == run.made_edits.after["metadata"]["uid"]
         )

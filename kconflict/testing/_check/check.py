@@ -4,16 +4,19 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from kconflict import _validate
-from kconflict.testing._check import findings, scenario, self_conflict, trials
+from kconflict.testing._check import findings, scenario, self_conflict
 from kconflict.testing._check.case import Case
 from kconflict.testing._check.compare import Field, Role, fields_that_differ
+from kconflict.testing._check.disturbances import DISTURBANCES
+from kconflict.testing._check.disturbances.base import (
+    Disturbance,
+)
+from kconflict.testing._check.disturbances.users_rival import UsersRival
 from kconflict.testing._check.findings import Finding
-from kconflict.testing._check.intrusion import Intrusion
-from kconflict.testing._check.run import Run, paired_waits
+from kconflict.testing._check.run import paired_waits
 from kconflict.testing._check.runner import Runner, ServerParts
 from kconflict.testing._check.snapshot import ObjectReader
 from kconflict.testing._check.steps import Step, StepKey
-from kconflict.testing._check.trials import Race, Trial
 from kconflict.testing._faults import Aim, check_rival
 from kconflict.testing._rival import Edit
 
@@ -46,7 +49,6 @@ class ConflictCheck:
         self._skipped = _checked_resources(skip_resources)
         self._show_line = server.show_progress
         self._shown_at = time.monotonic()
-        self._rival_first_runs: list[tuple[Intrusion, Run]] = []
         self._findings: list[Finding] = []
         self.runner = Runner(server, function, self._reader)
         self.checked: dict[StepKey, Step] = {}  # Each write, as it went in its first trial.
@@ -55,12 +57,12 @@ class ConflictCheck:
         """Make all the runs. Return the message with which the test has to fail, if it has to."""
         with scenario.interruptible():
             writes = self._learn_writes()
-            suspects = list(self._try_each(writes))
+            suspects = [(one, case) for one, case in self._try_each(writes) if one.is_suspect(case)]
             # One more undisturbed run shows up a slow clock. If that has moved on during the
             # trials, it now differs from the first two runs.
             self._run_undisturbed_until(3)
-            for case in suspects:
-                self._investigate(case)
+            for trial, case in suspects:
+                self._investigate(trial, case)
             self_conflicts = self._find_self_conflicts()
         left_out = [field for field in self._varying_fields() if field not in self_conflicts]
         for line in findings.describe_left_out(left_out):
@@ -93,119 +95,64 @@ class ConflictCheck:
     def _is_skipped(self, step: Step) -> bool:
         return any(aim.matches(step.at) for aim in self._skipped)
 
-    def _steps_before(self, write: Step) -> list[Step]:
-        steps = self.runner.undisturbed[0].steps
-        return steps[: steps.index(write)]
-
-    def _try_each(self, writes: list[Step]) -> Iterator[Case]:
-        """Make one run for each trial of each write, and yield those that look wrong."""
+    def _try_each(self, writes: list[Step]) -> Iterator[tuple[Disturbance, Case]]:
+        """Make one run for each trial of each write."""
         # What only one undisturbed run writes varies by itself, so its loss would not show.
         in_second_run = {step.key for step in self.runner.undisturbed[1].steps}
         for number, write in enumerate(writes, 1):
             what = f"write {number} of {len(writes)}, {write.method} {write.at}"
             self._show_progress(what)
             if write.key in in_second_run:
-                fitting = trials.trials_for(
-                    write,
-                    self._steps_before(write),
-                    self._users_rival,
-                    has_fixed_name=write.target not in self.runner.made_up,
+                steps = self.runner.undisturbed[0].steps
+                earlier, is_fixed = (
+                    steps[: steps.index(write)],
+                    write.target not in self.runner.made_up,
                 )
-                yield from filter(None, map(self._try, fitting))
+                trials = (
+                    kind(write, earlier, is_fixed, self._users_rival) for kind in DISTURBANCES
+                )
+                yield from ((trial, self._try(trial)) for trial in trials if trial.fits())
             if write.key not in self.checked:
                 self._say(f"{what}, did not come again or could not be disturbed: unchecked")
 
-    def _try(self, trial: Trial) -> Case | None:
-        run = self.runner.run(trial.intrusion)
-        case = Case(trial, self._reader, self.runner.undisturbed, [run])
-        if run.rival_got_in:
+    def _try(self, trial: Disturbance) -> Case:
+        run = self.runner.run(trial)
+        case = Case(trial.write, self._reader, self.runner.undisturbed, [run])
+        if run.was_disturbed:
             self.checked.setdefault(trial.write.key, case.write)
         elif run.error:
             raise run.error
-        elif run.rival_was_refused and trial.race is Race.USERS_RIVAL:
+        elif run.rival_was_refused and isinstance(trial, UsersRival):
             self._say(f"the server refused your rival's edit of {trial.write.at}")
-        return case if case.is_suspect() else None
+        return case
 
-    def _investigate(self, case: Case) -> None:
+    def _investigate(self, trial: Disturbance, case: Case) -> None:
         """Gather more runs for a suspect until it is cleared, or else record it as a finding."""
-        write = case.trial.write
-        if not case.is_suspect():
+        if not trial.is_suspect(case):
             return
-        self._show_progress(f"taking a closer look at {write.method} {write.at}")
-        if plan := self._plan_to_come_first(case):
-            case.rival_first = self._run_with_rival_first(plan)
-            if not self._has_digested(case.rival_first):
-                self._try_simpler(case.trial)
-                return
-            if case.erases_label():
-                self._record(Finding.of_erased_label(case))
-        if case.touched:
-            earlier = trials.rival_earlier(
-                case.trial, self._steps_before(write), case.touched, case.write.status
-            )
-            run = self._run_between(case, earlier) if earlier else None
-            if run and run.error and not self._has_digested(run):
-                self._try_simpler(case.trial)
-                return
-            if not case.has_raised:
-                self._run_between(case, trials.rival_after(case.trial))
-        if self._is_confirmed(case):
-            self._record(Finding.of(case))
+        write = f"{trial.write.method} {trial.write.at}"
+        self._show_progress(f"taking a closer look at {write}")
+        is_digested = trial.add_controls(case, self.runner)
+        if case.erases_label():
+            self._record(Finding.of_erased_label(case))
+        if not is_digested:
+            # Go on with less of an edit that the program fails on even with no race.
+            for simpler in trial.simpler():
+                self._investigate(simpler, self._try(simpler))
+            if not trial.simpler():
+                self._say(
+                    f"a rival of {write} is left out, as a run with it fails even with no race"
+                )
+        elif self._is_confirmed(trial, case):
+            self._record(Finding.of(trial, case))
 
-    def _plan_to_come_first(self, case: Case) -> Intrusion | None:
-        run = case.disturbed[0]
-        if run.raced_create:
-            return trials.created_from_the_start(
-                case.trial, run.steps_before_rival, run.raced_create
-            )
-        if run.made_edits and run.made_edits.has_changed_anything:
-            plan = trials.rival_first(case.trial, run.steps_before_rival, case.touched)
-            return plan._replace(edits=run.made_edits.edits)
-        return None
-
-    def _run_with_rival_first(self, plan: Intrusion) -> Run:
-        """Return the run for a plan. One serves all writes to an object with the same rival."""
-        for earlier_plan, run in self._rival_first_runs:
-            if earlier_plan == plan:
-                return run
-        self._rival_first_runs.append((plan, run := self.runner.run(plan)))
-        return run
-
-    def _has_digested(self, run: Run) -> bool:
-        """Tell whether the rival got in, and the program did its work all the same.
-
-        It may raise after its last write, as a scenario does that asserts on the result.
-        """
-        made, usual = (
-            {step.key for step in one.steps if step.is_write and step.status < 300}
-            for one in (run, self.runner.undisturbed[0])
-        )
-        return run.rival_got_in and (not run.error or made >= usual)
-
-    def _run_between(self, case: Case, plan: Intrusion) -> Run | None:
-        """Add a run in which the rival races with nothing, if the case still needs one."""
-        if not case.is_suspect():
-            return None
-        run = self.runner.run(plan, waits_for_retry=case.disturbed[0].was_retried)
-        if self._has_digested(run):
-            case.between.append(run)
-        return run
-
-    def _try_simpler(self, trial: Trial) -> None:
-        """Go on with less of an edit that the program fails on even with no race."""
-        if not (simpler := trial.simpler()):
-            write = f"{trial.write.method} {trial.write.at}"
-            self._say(f"a rival of {write} is left out, as a run with it fails even with no race")
-        for case in filter(None, map(self._try, simpler)):
-            self._investigate(case)
-
-    def _is_confirmed(self, case: Case) -> bool:
+    def _is_confirmed(self, trial: Disturbance, case: Case) -> bool:
         """Tell whether a suspect comes again with its rival, and stays away without."""
-        while case.is_suspect():
+        while trial.is_suspect(case):
             if len(case.disturbed) < _RUNS_WITH_RIVAL:
                 # If no retry has come before, to wait for one would only take time.
-                waits = case.disturbed[0].was_retried
-                case.disturbed.append(self.runner.run(case.trial.intrusion, waits_for_retry=waits))
+                waits = case.disturbed[0].waiter.was_retried
+                case.disturbed.append(self.runner.run(trial, waits_for_retry=waits))
             elif len(self.runner.undisturbed) < _RUNS_WITHOUT_RIVAL:
                 self._run_undisturbed_until(len(self.runner.undisturbed) + 1)
             else:

@@ -8,58 +8,18 @@ from kconflict.testing._activity import is_from_a_wait
 from kconflict.testing._blame import describe_error
 from kconflict.testing._check.case import Case, Difference
 from kconflict.testing._check.compare import Fate, Field
-from kconflict.testing._check.edits import ADD_LABEL, FieldEdit
+from kconflict.testing._check.disturbances.base import (
+    USE_A_REF,
+    Advice,
+    Disturbance,
+)
+from kconflict.testing._check.edits import ADD_LABEL
 from kconflict.testing._check.run import Run
 from kconflict.testing._check.steps import Step
-from kconflict.testing._check.trials import Race
-from kconflict.testing._faults import Aim
 
 _MOST_LINES = 10
 
 
-class Advice(NamedTuple):
-    """The likely cause of one kind of finding, and its cure."""
-
-    cause: str
-    cure: str
-
-
-_USE_A_REF = "Make the write with ObjectRef.update"
-_NO_VERSION = Advice(
-    "this write or a later one has no resourceVersion, and was worked out from an earlier read.",
-    f"{_USE_A_REF}, also in place of a kopf handler's `patch`. Or send the version that was "
-    "read, and read again after a conflict.",
-)
-_OLD_COPY = Advice(
-    "the program sent an old copy of the object with a new resourceVersion.",
-    f"{_USE_A_REF}, or apply the edit to the object that was read last.",
-)
-_NOT_RETRIED = Advice(
-    "nothing retries the conflict.", f"{_USE_A_REF}, or read the object again and repeat the edit."
-)
-_DROPPED = _NOT_RETRIED._replace(
-    cause="the write was refused, and was not made again before the scenario ended."
-)
-_RETRY_EXACTLY = "Retry exactly the read, the edit and the write that conflicted."
-_REPEATED = Advice("the retry repeated a step that had already taken effect.", _RETRY_EXACTLY)
-_INEXACT_RETRY = Advice(
-    "the write was dropped, or its retry repeated or left out a step.", _RETRY_EXACTLY
-)
-_CREATE_WITH_A_REF = "Use ObjectRef.create_if_absent, create_or_update or apply"
-_RACED_CREATE = Advice(
-    "the program counts on the object still being absent after it has looked.",
-    f"{_CREATE_WITH_A_REF}, or go on after AlreadyExists as if the object had been found.",
-)
-_OWN_CREATE = Advice(
-    "the program tried again, and met AlreadyExists for the object that it had created itself.",
-    f"{_CREATE_WITH_A_REF}, or take AlreadyExists for a success.",
-)
-_SECOND_OBJECT = Advice(
-    "the program tried again, and created a second object, as generateName or the program itself "
-    "makes up a new name each time.",
-    "Give the object a name that is the same each time, such as its owner's, and create it with "
-    "ObjectRef.create_if_absent.",
-)
 _ERASES_LABEL = Advice(
     "the program erases the label whenever it runs, race or not, as it would any other writer's.",
     "Change only your own labels, and keep the rest of the object that you read. If the program "
@@ -77,16 +37,14 @@ class Finding(NamedTuple):
     races: dict[str, str]  # What was done to the first of the writes, and how to repeat that.
 
     @classmethod
-    def of(cls, case: Case) -> "Finding":
-        differences = case.differences()
+    def of(cls, trial: Disturbance, case: Case) -> "Finding":
         error = _describe_error(case.disturbed[0]) if case.has_raised else None
-        advice = _advice(case, differences)
-        repeat = _how_to_repeat(case, differences)
-        return cls(advice, [case.write], error, differences, {_describe_race(case): repeat})
+        races = {trial.describe(case): trial.how_to_repeat(case)}
+        return cls(trial.advice(case), [case.write], error, case.differences(), races)
 
     @classmethod
     def of_erased_label(cls, case: Case) -> "Finding":
-        name = case.write.target._replace(name=case.trial.write.at.name)
+        name = case.write.target._replace(name=case.planned.at.name)
         difference = Difference(name, ADD_LABEL.pointer, Fate.RIVAL_UNDONE, None)
         repeat = "To repeat it, give the object another label before the scenario."
         race = "A rival added a label, once just before the write and once at the very start."
@@ -150,7 +108,7 @@ def describe_self_conflict(fields: list[Field]) -> str:
         *_at_most((f"{_describe_field(field)} varies" for field in fields), "fields vary"),
         "Likely cause: threads, tasks or handlers write the same object, and one of them drops or "
         "overwrites an edit.",
-        f"Cure: {_USE_A_REF}. If a field may rightly vary, pass it in `ignore`.",
+        f"Cure: {USE_A_REF}. If a field may rightly vary, pass it in `ignore`.",
     ]
     return "\n    ".join(lines)
 
@@ -198,88 +156,3 @@ def _describe_error(run: Run) -> str:
     if is_from_a_wait(run.error):
         return f"wait_until_quiet raised TimeoutError: {run.error}"
     return f"The scenario raised {describe_error(run.error)}."
-
-
-def _describe_race(case: Case) -> str:
-    race = case.trial.race
-    if race is Race.LOST_ANSWER:
-        return "The object was stored, but the answer was lost."
-    if race is Race.CREATED_FIRST:
-        return "A rival created the object first, after the program had looked for it."
-    if race is Race.USERS_RIVAL:
-        return "Your rival got in just before the write."
-    deeds = " and ".join(edit.describe() for edit in _own_edits(case)) or "moved the version"
-    moment = "the program's last read" if race is Race.BEFORE_LAST_READ else "the write"
-    return f"Just before {moment}, a rival {deeds}."
-
-
-def _own_edits(case: Case) -> list[FieldEdit]:
-    """Return those of the check's own edits that the server kept."""
-    made, touched = case.disturbed[0].made_edits, case.touched
-    return [
-        edit
-        for edit in (made.edits if made else ())
-        if isinstance(edit, FieldEdit)
-        and (edit == ADD_LABEL or any(edit.route[: len(path)] == path for path in touched))
-    ]
-
-
-def _advice(case: Case, differences: list[Difference]) -> Advice:
-    race, write, steps = case.trial.race, case.write, case.disturbed[0].steps
-    if race is Race.CREATED_FIRST:
-        return _RACED_CREATE
-    if race is Race.LOST_ANSWER:
-        return _OWN_CREATE if case.trial.has_fixed_name else _SECOND_OBJECT
-    if write.status < 300:
-        return _OLD_COPY if race is Race.BEFORE_LAST_READ else _NO_VERSION
-    fates = {one.fate for one in differences}
-    was_sent_again = any(
-        (one.target, one.method) == (write.target, write.method) and one.status < 300
-        for one in itertools.dropwhile(lambda step: step is not write, steps)
-    )
-    if not was_sent_again:
-        return _NOT_RETRIED if case.has_raised else _DROPPED
-    if Fate.RIVAL_UNDONE in fates:
-        return _OLD_COPY
-    return _REPEATED if case.has_raised or Fate.EXTRA in fates else _INEXACT_RETRY
-
-
-def _how_to_repeat(case: Case, differences: list[Difference]) -> str:
-    race, write = case.trial.race, case.write
-    resource = f"{write.at.plural}/{write.at.subresource}".rstrip("/")
-    aim = Aim(resource, write.at.name if case.trial.has_fixed_name else None)
-    skip = sum(
-        aim.matches(at) and _is_counted(race, method, status)
-        for method, at, status in case.disturbed[0].writes_before_rival
-    )
-    keywords = aim._replace(skip=skip).as_keywords()
-    call = "To repeat it, call this before the scenario:"
-    if race is Race.LOST_ANSWER:
-        return f"{call} lose_next_response({', '.join(keywords)})"
-    if race is Race.CREATED_FIRST:
-        return (
-            "To repeat it, `load` the object between the program's look and its create. The "
-            f"answer alone comes from fail_next({', '.join(['409', *keywords])})"
-        )
-    if race is Race.BEFORE_LAST_READ:
-        return (
-            "To repeat it, `load` that change between the program's last two reads of the object."
-        )
-    if race is Race.USERS_RIVAL:
-        name = getattr(case.trial.intrusion.edits[0], "__name__", "")
-        keywords.append(f"rival={name if name.isidentifier() else 'rival'}")
-    # For a write that was simply refused, a new version is enough.
-    elif write.status != 409 or any(one.fate is Fate.RIVAL_UNDONE for one in differences):
-        codes = [code for edit in _own_edits(case) if (code := edit.as_code())]
-        if not codes:
-            call = "To repeat it, write that edit as a function `rival`, and call:"
-        body = codes[0] if len(codes) == 1 else f"({', '.join(codes)})"
-        keywords.append(f"rival=lambda o: {body}" if codes else "rival=rival")
-    return f"{call} conflict_next({', '.join(keywords)})"
-
-
-def _is_counted(race: Race, method: str, status: int) -> bool:
-    """Tell whether the fault that repeats a race counts an earlier write towards its `skip`."""
-    if race is Race.LOST_ANSWER:
-        return status < 300
-    return race is Race.CREATED_FIRST or (method != "POST" and status not in (201, 404))

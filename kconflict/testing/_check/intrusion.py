@@ -1,19 +1,19 @@
-"""What the rival does in one run, and at which moment."""
+"""Let a rival in at a certain moment of a run."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from typing import NamedTuple
 
-from kconflict._address import Address
-from kconflict._json.diff import same
-from kconflict._json.encode import Json
-from kconflict._json.rebase import rebase
-from kconflict.testing._check.edits import FINALIZER, FieldEdit
+from kconflict.testing._check.edits import FINALIZER
+from kconflict.testing._check.gate import Gate
+from kconflict.testing._check.made_edits import has_effect, make_edits, release_finalizer
+from kconflict.testing._check.run import Intruder, Run
 from kconflict.testing._check.snapshot import ObjectName
-from kconflict.testing._check.steps import StepKey
-from kconflict.testing._http import HttpRequest
-from kconflict.testing._rival import Edit, EditRefused, Rival, edited
+from kconflict.testing._check.steps import Step, StepKey
+from kconflict.testing._http import HttpRequest, HttpResponse
+from kconflict.testing._rival import Edit
 
 
 class Timing(Enum):
@@ -24,97 +24,134 @@ class Timing(Enum):
     # Along with the step, so that the program never sees the one without the other. With no step,
     # at the start of the run. An edit that cannot be made yet goes with a later write.
     WITHIN = auto()
-    # The rival writes nothing. The step is carried out, and its answer is lost.
-    IN_PLACE_OF_ANSWER = auto()
-
-
-class CreateToCopy(NamedTuple):
-    """A create that the program made in an earlier run, for the rival to make in this one."""
-
-    request: HttpRequest
-    uids: Mapping[ObjectName, str]  # Those that objects had in that run, such as the owner.
-
-    def with_uids(self, uids: Mapping[ObjectName, str]) -> HttpRequest:
-        body = self.request.body
-        for name in self.uids.keys() & uids.keys():
-            body = body.replace(self.uids[name].encode(), uids[name].encode())
-        return self.request._replace(body=body)
 
 
 class Intrusion(NamedTuple):
-    """The plan for the rival in one run: to edit or create `target` at a certain moment."""
+    """The plan for the rival in one run: to edit `target` at a certain moment."""
 
     timing: Timing
     step: StepKey | None
     target: ObjectName
     edits: tuple[Edit, ...] = ()  # With none, only the object's version moves.
-    # True has the rival send the very request of `step` first.
-    create: CreateToCopy | bool = False
+
+    def start(self, run: Run) -> Intruder:
+        return _EditingRival(run, self)
 
 
-class MadeEdits(NamedTuple):
-    """The edits that the server took from the rival, and the object before and after them."""
+class TimedRival(Intruder, ABC):
+    """Gets in when its plan says. A subclass says what it does then."""
 
-    edits: tuple[Edit, ...]
-    before: Json
-    after: Json
+    def __init__(self, run: Run, plan: Intrusion) -> None:
+        super().__init__(run)
+        self.plan = plan
+        self.gate = Gate()
+        self.has_reached_step = False  # Only for the timing WITHIN.
 
-    @property
-    def has_changed_anything(self) -> bool:
-        return any(has_effect(edit, self.before) for edit in self.edits)
+    @abstractmethod
+    def get_in(self, step: Step) -> bool:
+        """Do the rival's work before or after a step, and tell whether the server took it."""
 
-    def made_on(self, item: Json) -> Json:
-        """Return `item` as it would be if the rival came now, with the server's defaults."""
+    @abstractmethod
+    def get_in_early(self) -> None:
+        """Do as much of the rival's work as can be done by now, for the timing WITHIN."""
+
+    @abstractmethod
+    def is_retry(self, step: Step, status: int) -> bool:
+        """Tell whether a step is the program's return to the write that was upset."""
+
+    def is_within(self, step: Step) -> bool:
+        return self._is_at(step, Timing.WITHIN)
+
+    def begin(self) -> None:
+        if self.plan.step is None:
+            self.has_reached_step = True
+            self.get_in_early()
+
+    def serve(
+        self, step: Step, request: HttpRequest, send: Callable[[], HttpResponse]
+    ) -> HttpResponse:
+        with self.around(step):
+            if not step.is_write:
+                self.gate.wait_until_open()
+            response = send()
+        run = self.run
+        if run.waiter.expects_retry:
+            if self.is_retry(step, response.code):
+                run.waiter.note_retry()
+        elif run.was_disturbed and step.is_write_to(self.plan.target) and response.code >= 300:
+            run.waiter.expect_retry()
+        has_gate = request.is_watch and self.plan.timing is Timing.WITHIN
+        return self.gate.in_front_of(response) if has_gate else response
+
+    @contextmanager
+    def around(self, step: Step) -> Iterator[None]:
+        if self._is_at(step, Timing.BEFORE) and self.get_in(step):
+            self.run.note_disturbed(step)
+        is_within = self.is_within(step)
+        with self.gate.closed() if is_within else nullcontext():
+            yield
+            if is_within:
+                self.has_reached_step = True
+                self.get_in_early()
+        if self._is_at(step, Timing.AFTER) and self.get_in(step):
+            self.run.note_disturbed(step)
+        if step.method != "GET":
+            self.after_any_write()
+
+    def _is_at(self, step: Step, timing: Timing) -> bool:
+        return (self.plan.step, self.plan.timing) == (step.key, timing)
+
+
+class _EditingRival(TimedRival):
+    def __init__(self, run: Run, plan: Intrusion) -> None:
+        super().__init__(run, plan)
+        self._edits_to_make = plan.edits
+
+    def get_in(self, step: Step) -> bool:
         try:
-            sent, wanted = _all_edited(self.before, self.edits), _all_edited(item, self.edits)
-        except Exception:  # A user's rival need not cope with an object as it is at the end.
-            return item
-        result: Json = rebase(self.after, sent, wanted)
-        return result
+            return self._edit(self.plan.edits)
+        except BaseException as error:  # pytest.fail() raises no Exception.
+            self.run.rival_error = error
+            return False
 
+    def get_in_early(self) -> None:
+        run = self.run
+        if item := run.reader.read(run.keys.name_of(self.plan.target)):
+            ready = tuple(edit for edit in self._edits_to_make if has_effect(edit, item))
+            if ready and self._edit(ready) and run.made_edits:
+                run.was_disturbed = True
+                self.gate.hide_versions_before(run.made_edits.after)
+                taken = run.made_edits.edits
+                self._edits_to_make = tuple(one for one in self._edits_to_make if one not in taken)
 
-def make_edits(rival: Rival, at: Address, edits: tuple[Edit, ...]) -> MadeEdits | None:
-    """Make those of the edits that the server takes. Return None if it takes none."""
-    if (before := rival.read(at)) is None:
-        return None
-    in_status: list[Edit] = [
-        edit for edit in edits if isinstance(edit, FieldEdit) and edit.is_in_status
-    ]
-    taken: list[Edit] = []
-    # The status takes a request of its own, which can be refused by itself.
-    for group in ([edit for edit in edits if edit not in in_status], in_status):
-        if group and _is_taken(rival, at, group):
-            taken += group
-        elif len(group) > 1:
-            taken += [edit for edit in group if _is_taken(rival, at, [edit])]
-    if not (taken if edits else _is_taken(rival, at, [])):
-        return None
-    return MadeEdits(tuple(taken), before, rival.read(at) or before)
+    def is_retry(self, step: Step, status: int) -> bool:
+        return step.is_write_to(self.plan.target) and status < 300
 
+    def is_within(self, step: Step) -> bool:
+        is_due = self.has_reached_step and bool(self._edits_to_make) and step.method != "GET"
+        return super().is_within(step) or (is_due and step.target == self.plan.target)
 
-def has_effect(edit: Edit, item: Json) -> bool:
-    """Tell whether an edit would change an object. A user's rival may raise on a young one."""
-    with suppress(Exception):
-        return not same(edited(item, edit), item)
-    return False
+    def serve(
+        self, step: Step, request: HttpRequest, send: Callable[[], HttpResponse]
+    ) -> HttpResponse:
+        edits_before = self.run.made_edits
+        response = super().serve(step, request, send)
+        if step.is_write and self.has_reached_step and self.run.made_edits is not edits_before:
+            # The rival has come along with this write, so the answer has to show its edit too.
+            path = step.at.path(step.at.subresource)
+            fresh = self.run.backdoor.send(HttpRequest("GET", path, request.headers)).whole()
+            return fresh._replace(code=response.code) if fresh.code == 200 else response
+        return response
 
+    def after_any_write(self) -> None:
+        run = self.run
+        if run.made_edits and FINALIZER in run.made_edits.after["metadata"].get("finalizers", ()):
+            release_finalizer(run.rival, run.reader.address_of(run.keys.name_of(self.plan.target)))
 
-def release_finalizer(rival: Rival, at: Address) -> None:
-    """Let a deleted object go if only the rival's finalizer holds it, as a controller would."""
-    metadata = (rival.read(at) or {}).get("metadata", {})
-    if "deletionTimestamp" in metadata and metadata.get("finalizers") == [FINALIZER]:
-        _is_taken(rival, at, [lambda item: item["metadata"].pop("finalizers", None)])
-
-
-def _is_taken(rival: Rival, at: Address, edits: Iterable[Edit]) -> bool:
-    try:
-        rival.write(at, lambda item: _all_edited(item, edits))
-    except EditRefused:
-        return False
-    return True
-
-
-def _all_edited(item: Json, edits: Iterable[Edit]) -> Json:
-    for edit in edits:
-        item = edited(item, edit)
-    return item
+    def _edit(self, edits: tuple[Edit, ...]) -> bool:
+        run = self.run
+        run.written.add(name := run.keys.name_of(self.plan.target))
+        made = make_edits(run.rival, run.reader.address_of(name), edits)
+        run.made_edits = made or run.made_edits
+        run.rival_was_refused = made is None
+        return made is not None

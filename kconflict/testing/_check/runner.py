@@ -4,20 +4,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kconflict._writes import fights
-from kconflict.testing._activity import Activity, holds_within
+from kconflict.testing._activity import Activity
 from kconflict.testing._check import scenario
-from kconflict.testing._check.intrusion import Intrusion
-from kconflict.testing._check.run import Run
+from kconflict.testing._check.run import Plan, Run
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader
 from kconflict.testing._check.steps import StepKeys
+from kconflict.testing._check.waiting import Waiter
 from kconflict.testing._faults import Faults
 from kconflict.testing._fence import fenced
 from kconflict.testing._http import Backdoor
-from kconflict.testing._kinds import CRDS
 from kconflict.testing._rival import Rival
-
-_CRD_CLEANUP = "customresourcecleanup.apiextensions.k8s.io"
-_CRD_GOES_WITHIN = 10  # It never goes if one of its objects has a finalizer.
 
 
 class ServerParts(NamedTuple):
@@ -42,6 +38,7 @@ class Runner:
         self._reader = reader
         self._restore = server.checkpoint()
         self._known: list[ObjectName] = []  # The objects of the first run.
+        self._shared_runs: list[tuple[Plan, Run]] = []
         self.made_up: set[ObjectName] = set()  # Those that had another name in a later one.
         self.undisturbed: list[Run] = []
         self.current: Run | None = None
@@ -59,23 +56,23 @@ class Runner:
             self._known = list(dict.fromkeys(step.target for step in run.steps))
         self.made_up |= {step.target for step in run.steps if ObjectName.of(step.at) != step.target}
 
-    def run(self, plan: Intrusion | None, *, waits_for_retry: bool = True) -> Run:
+    def run(self, plan: Plan | None, *, waits_for_retry: bool = True) -> Run:
         server = self._server
         run = Run(
             server.backdoor,
             server.rival,
             self._reader,
             StepKeys(self._known, self.made_up),
+            Waiter(server.activity, waits_for_retry=waits_for_retry),
             plan,
             notes_changes=not self.undisturbed,
-            waits_for_retry=waits_for_retry,
         )
         server.activity.failed_handlers.clear()
         server.activity.failed_events.clear()
         with server.faults.set_aside(), fenced(), scenario.noting_dead_threads(run.dead_threads):
             self.current = run
             try:
-                run.begin()
+                run.intruder.begin()
                 run.error = scenario.call(self._function)
                 self._finish(run, has_rival=plan is not None)
                 if not (plan or run.error):
@@ -87,9 +84,28 @@ class Runner:
         self._reader.note_initial(run.written)
         return run
 
+    def run_once(self, plan: Plan) -> Run:
+        """Return the run for a plan. One serves all writes to an object with the same rival."""
+        for earlier_plan, run in self._shared_runs:
+            if earlier_plan == plan:
+                return run
+        self._shared_runs.append((plan, run := self.run(plan)))
+        return run
+
+    def has_digested(self, run: Run) -> bool:
+        """Tell whether the rival got in, and the program did its work all the same.
+
+        It may raise after its last write, as a scenario does that asserts on the result.
+        """
+        made, usual = (
+            {step.key for step in one.steps if step.is_write and step.status < 300}
+            for one in (run, self.undisturbed[0])
+        )
+        return run.was_disturbed and (not run.error or made >= usual)
+
     def _finish(self, run: Run, *, has_rival: bool) -> None:
         server = self._server
-        server.activity.wait_until_idle()
+        run.waiter.until_finished(self._reader, run.written)
         server.faults.raise_rival_error()
         if run.rival_error:
             raise run.rival_error
@@ -100,15 +116,4 @@ class Runner:
             failures += [(handler, error) for (handler, _), error in events.items()]
         if failures and not run.error:
             run.failed_handler, run.error = failures[0]
-        self._let_deleted_crds_go(run)
         run.take_snapshot()
-
-    def _let_deleted_crds_go(self, run: Run) -> None:
-        """Wait while the server deletes a CRD's objects, or it would delete restored ones too."""
-        names = [name for name in run.written.copy() if name.resource == CRDS]
-
-        def are_done() -> bool:
-            crds = filter(None, map(self._reader.read, names))
-            return all(_CRD_CLEANUP not in crd["metadata"].get("finalizers", ()) for crd in crds)
-
-        holds_within(_CRD_GOES_WITHIN, are_done)

@@ -62,6 +62,9 @@ class Step:
         """Tell whether this is a write, refused or not, to an object that was there."""
         return self.method in ("PUT", "PATCH", "DELETE") and self.status not in (201, 404)
 
+    def is_write_to(self, target: ObjectName) -> bool:
+        return self.is_write and self.target == target
+
     def is_read_of(self, target: ObjectName) -> bool:
         """Tell whether this is a read of an object, or a list or a watch that would include it."""
         resource, namespace, name = self.target

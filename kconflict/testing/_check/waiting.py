@@ -1,0 +1,60 @@
+"""How long one run of a check waits for the program."""
+
+import threading
+import time
+from collections.abc import Iterable
+
+from kconflict.testing._activity import Activity, holds_within
+from kconflict.testing._check.snapshot import ObjectName, ObjectReader
+from kconflict.testing._kinds import CRDS
+
+_RETRY_WITHIN = 5  # The seconds that a program has to come back to a write that was upset.
+_CRD_CLEANUP = "customresourcecleanup.apiextensions.k8s.io"
+_CRD_GOES_WITHIN = 10  # It never goes if one of its objects has a finalizer.
+
+
+class Waiter:
+    """Does all the waiting of one run."""
+
+    def __init__(self, activity: Activity, *, waits_for_retry: bool) -> None:
+        self._activity = activity
+        self._waits_for_retry = waits_for_retry
+        self._retry_due: float | None = None
+        self._retried = threading.Event()
+
+    @property
+    def expects_retry(self) -> bool:
+        return self._retry_due is not None
+
+    @property
+    def was_retried(self) -> bool:
+        return self._retried.is_set()
+
+    def expect_retry(self) -> None:
+        """Note that a write has been upset, so that the program may come back to it."""
+        self._retry_due = time.monotonic() + _RETRY_WITHIN
+
+    def note_retry(self) -> None:
+        self._retried.set()
+
+    def until_quiet(self, seconds: float, timeout: float) -> None:
+        """Do the scenario's `wait_until_quiet`. A program that backs off is quiet, yet not done."""
+        self._activity.wait_until_quiet(seconds, timeout)
+        if self._retry_due is None or self.was_retried or not self._waits_for_retry:
+            return
+        if self._retried.wait(self._retry_due - time.monotonic()):
+            self._activity.wait_until_quiet(seconds, timeout)
+
+    def until_finished(self, reader: ObjectReader, written: Iterable[ObjectName]) -> None:
+        """Wait for what the server is still doing when the scenario has returned.
+
+        That includes deleting a CRD's objects, as it would otherwise delete restored ones too.
+        """
+        self._activity.wait_until_idle()
+        names = [name for name in list(written) if name.resource == CRDS]
+
+        def are_done() -> bool:
+            crds = filter(None, map(reader.read, names))
+            return all(_CRD_CLEANUP not in crd["metadata"].get("finalizers", ()) for crd in crds)
+
+        holds_within(_CRD_GOES_WITHIN, are_done)
