@@ -9,25 +9,37 @@ from pathlib import Path
 import kopf
 
 from kconflict.testing._client_config import replace
+from kconflict.testing._real.mocks import Mocks
 
 _NEVER_IMPORTED_ANEW = {"__main__", "kconflict", "kopf", *sys.stdlib_module_names}
 
 
 def import_anew(
-    undo: ExitStack, folders: list[Path], modules: Iterable[str], registry: kopf.OperatorRegistry
-) -> None:
-    """Have each run import the operator's modules itself, as that registers their handlers."""
+    undo: ExitStack, files: list[Path], modules: Iterable[str], registry: kopf.OperatorRegistry
+) -> Mocks:
+    """Have each run import the operator's modules itself, as that registers their handlers.
+
+    Each new module gets the mocks that are on the copy that the test has imported.
+    """
     named = set(map(package_of, modules)) - _NEVER_IMPORTED_ANEW
     earlier = named | _packages_with_handlers(kopf.get_default_registry())
+    # A stand-in that a test has put into sys.modules has no spec, and stays.
     hidden = {
-        name: sys.modules.pop(name) for name in list(sys.modules) if package_of(name) in earlier
+        name: sys.modules.pop(name)
+        for name, module in sys.modules.copy().items()
+        if package_of(name) in earlier and getattr(module, "__spec__", None)
+    }
+    # kopf runs a file under a name of its own, even if the test has imported that file.
+    stems = {file.stem for file in files}
+    scripts = {
+        name: one for name, one in sys.modules.copy().items() if name.split(".")[-1] in stems
     }
     present = set(sys.modules)
 
     def forget() -> None:
         packages = earlier | _packages_with_handlers(registry)
         for name in sys.modules.keys() - present:
-            if package_of(name) in packages or any(_is_in(name, folder) for folder in folders):
+            if package_of(name) in packages or any(_is_in(name, file.parent) for file in files):
                 del sys.modules[name]
                 parent, _, last = name.rpartition(".")
                 if parent in present:  # `from parent import last` would find it there.
@@ -37,6 +49,9 @@ def import_anew(
     undo.callback(forget)
     # A module is looked for in the current folder too, as with `python -m`.
     replace(undo, sys, "path", [*sys.path, *([os.getcwd()] if named else [])])
+    mocks = Mocks(hidden | scripts)
+    mocks.apply_at_import(undo)
+    return mocks
 
 
 def _is_in(name: str, folder: Path) -> bool:

@@ -33,6 +33,7 @@ from kconflict.testing._check.bookkeeping import KOPF_FINALIZERS
 from kconflict.testing._check.edits import MARK
 from kconflict.testing._client_config import replace
 from kconflict.testing._real.kopf_imports import import_anew, modules_with_handlers, package_of
+from kconflict.testing._real.mocks import MockDropped
 
 _BACKOFF = 0.1
 # A handler that asks for its own delay may be polling. It is hurried only this many times, so that
@@ -66,7 +67,7 @@ class KopfOperator:
                 f'{missing} is no file. run_kopf takes a file, or "-m" and a module.'
             )
         self._modules: tuple[str, ...] = given.get("modules") or ()
-        self._folders = [file.parent for file in files]
+        self._files = files
         self._name = ", ".join(map(str, [*files, *self._modules])) or words[0]
         has_scope = given.get("namespaces") or os.environ.get("KOPF_RUN_NAMESPACE")
         self._command = ["run", *([] if has_scope else ["-A"]), *words]
@@ -100,7 +101,7 @@ class KopfOperator:
         thread = threading.Thread(target=self._run, args=[vault], name="kopf", daemon=True)
         with self._cleanup as undo:
             _keep_logging(undo)
-            import_anew(undo, self._folders, self._modules, self._registry)
+            self._mocks = import_anew(undo, self._files, self._modules, self._registry)
             undo.callback(kopf.set_default_registry, kopf.get_default_registry())
             self._wrap_handlers(undo)
             with ExitStack() as starting:
@@ -130,11 +131,14 @@ class KopfOperator:
         """Stand in for `kopf.run`, which the command calls once the operator is imported."""
         if not modules_with_handlers(self._registry):
             raise RuntimeError("It registers no handler.")
+        self._mocks.refuse_if_dropped()
         run(insights=self._insights, **options)
 
     def _wait_until_ready(self, thread: threading.Thread) -> None:
         deadline = time.monotonic() + _PATIENCE
         while not self._is_watching():
+            if isinstance(self._error, MockDropped):
+                raise self._error
             if self._error or not thread.is_alive() or time.monotonic() > deadline:
                 why = f": {type(self._error).__name__}." if self._error else ". See its log."
                 raise RuntimeError(
