@@ -14,10 +14,10 @@ from kconflict.testing._check.compare import (
     fate_of,
     fields_that_differ,
 )
-from kconflict.testing._check.edits import ADD_LABEL
+from kconflict.testing._check.edits import ADD_LABEL, changed_fields
 from kconflict.testing._check.run import Run, paired_waits
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot
-from kconflict.testing._check.steps import Step, changed_fields
+from kconflict.testing._check.steps import Step
 
 _END = -1
 

@@ -4,13 +4,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from kconflict import _validate
-from kconflict.testing._check import findings, scenario, self_conflict
+from kconflict.testing._check import bookkeeping, findings, scenario, self_conflict
 from kconflict.testing._check.case import Case
 from kconflict.testing._check.compare import Field, Role, fields_that_differ
 from kconflict.testing._check.disturbances import DISTURBANCES
-from kconflict.testing._check.disturbances.base import (
-    Disturbance,
-)
+from kconflict.testing._check.disturbances.base import Disturbance
 from kconflict.testing._check.disturbances.users_rival import UsersRival
 from kconflict.testing._check.findings import Finding
 from kconflict.testing._check.run import paired_waits
@@ -44,6 +42,7 @@ class ConflictCheck:
     ) -> None:
         _validate.function("scenario", function)
         check_rival(users_rival)
+        bookkeeping.KOPF_FIELDS.clear()
         self._users_rival = users_rival
         self._reader = ObjectReader(server.backdoor, _checked_pointers(ignore))
         self._skipped = _checked_resources(skip_resources)

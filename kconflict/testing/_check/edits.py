@@ -15,7 +15,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from kconflict._json.diff import pointer_to, same
+from kconflict._json.diff import Path, pointer_to, same
 from kconflict._json.encode import Json
 from kconflict._json.rebase import merge_key
 
@@ -172,6 +172,16 @@ ADD_TO_STATUS = (
     AddMark(("status", MARK)),
     InsertFirst(_CONDITIONS, _CONDITION, _code(_CONDITION)),
 )
+
+
+def changed_fields(old: Any, new: Any, path: Path = ()) -> Iterator[Path]:
+    """Yield the paths at which two objects differ. A list counts as one field."""
+    if isinstance(old or {}, dict) and isinstance(new or {}, dict) and (old or new):
+        old, new = old or {}, new or {}
+        for key in old | new:
+            yield from changed_fields(old.get(key), new.get(key), (*path, key))
+    elif not same(old, new):
+        yield path
 
 
 def edits_that_fit(before: Json, after: Json, *, is_secret: bool) -> tuple[FieldEdit, ...]:

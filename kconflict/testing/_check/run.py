@@ -11,10 +11,10 @@ from kconflict._json.encode import Json
 from kconflict._json.server_fields import with_string_data_as_data
 from kconflict.testing._activity import is_routine
 from kconflict.testing._check import bookkeeping
-from kconflict.testing._check.edits import edits_that_fit
+from kconflict.testing._check.edits import changed_fields, edits_that_fit
 from kconflict.testing._check.made_edits import MadeEdits
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot, own_fields
-from kconflict.testing._check.steps import BY_THE_TEST, Step, StepKeys, changed_fields
+from kconflict.testing._check.steps import BY_THE_TEST, Step, StepKeys
 from kconflict.testing._check.waiting import Waiter
 from kconflict.testing._http import Backdoor, HttpRequest, HttpResponse
 from kconflict.testing._rival import Rival

@@ -109,8 +109,8 @@ class ObjectReader:
 def own_fields(item: Json, ignore: Iterable[str] = ()) -> Json:
     """Return the fields of an object that are the work of a program or of the test."""
     fields = _without_kopfs_entries(item)
-    for pointer in (*_LEFT_OUT, *ignore):
-        fields = _without(fields, steps(pointer))
+    for path in (*map(steps, (*_LEFT_OUT, *ignore)), *bookkeeping.KOPF_FIELDS.copy()):
+        fields = _without(fields, path)
     return {key: value for key, value in fields.items() if value != {}}
 
 

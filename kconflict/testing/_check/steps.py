@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from kconflict._address import Address
-from kconflict._json.diff import Path, same
+from kconflict._json.diff import Path
 from kconflict.testing._check.edits import FieldEdit
 from kconflict.testing._check.snapshot import ObjectName, SavedObject
 
@@ -112,13 +112,3 @@ class StepKeys:
             self._targets[name] = name if name in self._known else next(alike, name)
             self._unseen.pop(self._targets[name], None)
         return self._targets[name]
-
-
-def changed_fields(old: Any, new: Any, path: Path = ()) -> Iterator[Path]:
-    """Yield the paths at which two objects differ. A list counts as one field."""
-    if isinstance(old or {}, dict) and isinstance(new or {}, dict) and (old or new):
-        old, new = old or {}, new or {}
-        for key in old | new:
-            yield from changed_fields(old.get(key), new.get(key), (*path, key))
-    elif not same(old, new):
-        yield path

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Hashable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 try:
     import kopf
@@ -29,7 +30,7 @@ from kopf._core.reactor import running
 
 from kconflict.testing._activity import Activity, is_routine
 from kconflict.testing._blame import describe_error
-from kconflict.testing._check.bookkeeping import KOPF_FINALIZERS
+from kconflict.testing._check.bookkeeping import KOPF_FINALIZERS, noting_fields
 from kconflict.testing._check.edits import MARK
 from kconflict.testing._client_config import replace
 from kconflict.testing._real.kopf_imports import import_anew, modules_with_handlers, package_of
@@ -216,7 +217,15 @@ class KopfOperator:
 
     def _after_startup_handler(self, outcome: execution.Outcome, retries: int) -> None:
         self._hide_rivals_label()  # The handler may have set another storage.
-        if (finalizer := self._settings.persistence.finalizer) not in KOPF_FINALIZERS:
+        persistence = self._settings.persistence
+        for storage, method in (
+            (persistence.diffbase_storage, "store"),
+            (persistence.progress_storage, "store"),
+            (persistence.progress_storage, "touch"),
+        ):
+            noting = noting_fields(getattr(storage, method))
+            self._cleanup.enter_context(mock.patch.object(storage, method, noting))
+        if (finalizer := persistence.finalizer) not in KOPF_FINALIZERS:
             KOPF_FINALIZERS.add(finalizer)
             self._cleanup.callback(KOPF_FINALIZERS.discard, finalizer)
         if outcome.exception and (outcome.final or retries >= _QUICK_RETRIES):
