@@ -88,8 +88,7 @@ class Campaign:
         """Wait at the end of the block until the Lease is released, or the deadline has passed.
 
         Once the work has stopped, the callbacks have one `renew_deadline` and the release another.
-        A second call, after an interruption, keeps the same deadline. Only the clock is relied on,
-        as an exception from a signal handler can break any job.
+        A second call, after a cancellation, keeps the same deadline.
         """
         await self.driver.until(self._work_has_stopped)
         self._release_by = min(self._release_by, time.monotonic() + 2 * self.timings.renew_deadline)

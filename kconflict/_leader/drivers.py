@@ -16,7 +16,6 @@ from typing import cast
 
 from kconflict._clients.registry import is_pending, refuse_pending
 from kconflict._concurrency import TaskGate, ThreadGate, run_sync, wait_until
-from kconflict._leader.interrupts import EXITS
 
 # A job is a part of the election that runs in the background.
 Job = Callable[[], Coroutine[object, None, None]]
@@ -108,7 +107,6 @@ class TaskDriver(Driver):
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
         self._is_closed = False  # The block has ended, so no job is restarted any more.
-        self._in_callback: set[object] = set()  # The tasks that are running a user's callback.
 
     def notify(self) -> None:
         # Use the thread-safe call even on the loop's thread, to wake it from a signal handler.
@@ -119,13 +117,11 @@ class TaskDriver(Driver):
         def ended(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             # kopf, asyncio.run and many a shutdown handler cancel every task that they can find.
-            # And what a signal handler raises lands in whichever task is running.
-            was_stopped = task.cancelled() or isinstance(task.exception(), EXITS)
-            if restart and was_stopped and not (self._is_closed or self.is_forked):
+            if restart and task.cancelled() and not (self._is_closed or self.is_forked):
                 self.start(job, then, restart=True)
                 return
             self._finish(then)
-            if not was_stopped:
+            if not task.cancelled():
                 task.result()  # Raise any exception, so that the loop reports it.
 
         task = self._loop.create_task(job(), name=_NAME)
@@ -136,11 +132,7 @@ class TaskDriver(Driver):
         result = callback()
         # Do not wait for a task that the callback returns, as in `lambda: create_task(...)`.
         if is_pending(result) and not isinstance(result, asyncio.Task):
-            self._in_callback.add(task := asyncio.current_task())
-            try:
-                await cast(Awaitable[object], result)
-            finally:
-                self._in_callback.discard(task)
+            await cast(Awaitable[object], result)
 
     def is_interruption(self, error: BaseException) -> bool:
         if isinstance(error, asyncio.CancelledError):
@@ -149,42 +141,29 @@ class TaskDriver(Driver):
         return isinstance(error, KeyboardInterrupt | GeneratorExit)
 
     async def close_after(self, last_job: Job) -> None:
-        """Run `last_job` to its end, even if interrupted meanwhile, and leave no task behind.
-
-        It runs in the caller's own task, so the block's end depends on no other.
-        """
-        interruption = await outlast(last_job)
+        """Run `last_job` to its end, even if cancelled meanwhile, and leave no task behind."""
+        cancellation = await outlast(last_job)
         self._is_closed = True
         for task in self._tasks:
             task.cancel()
         deadline = time.monotonic() + _TIME_TO_CANCEL
-
-        def have_ended() -> bool:
-            return all(task.done() for task in self._tasks)
-
-        interruption = await outlast(
-            lambda: self.until(have_ended, deadline - time.monotonic()), interruption
+        cancellation = await outlast(
+            lambda: self.until(lambda: not self._tasks, deadline - time.monotonic()), cancellation
         )
-        # A client that was interrupted can ignore every cancellation, and asyncio.run would wait
-        # for it. A callback that takes its time is left to finish.
-        for task in self._tasks - self._in_callback:
-            asyncio.Future.cancel(task)  # Marks it as cancelled without asking its coroutine.
-        if interruption:
-            raise interruption
+        if cancellation:
+            raise cancellation
 
 
 async def outlast(
-    wait: Callable[[], Awaitable[object]], interruption: BaseException | None = None
+    wait: Callable[[], Awaitable[object]], cancellation: BaseException | None = None
 ) -> BaseException | None:
-    """Await `wait()` to its end, starting it again after each cancellation or exit.
+    """Await `wait()` to its end, starting it again after each cancellation.
 
-    Returns that interruption, for the caller to raise. `interruption` is one that the caller has
-    put off already. An exit outranks a cancellation.
+    Returns the last cancellation, for the caller to raise, or else the one that it was given.
     """
     while True:
         try:
             await wait()
-            return interruption
-        except (asyncio.CancelledError, *EXITS) as error:
-            if not isinstance(interruption, EXITS):
-                interruption = error
+            return cancellation
+        except asyncio.CancelledError as error:
+            cancellation = error

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from kconflict._address import Address
 from kconflict._clients.base import Adapter
 from kconflict._json.encode import Json
-from kconflict._leader.interrupts import raise_swallowed_exit
 from kconflict._transport.answers import Meaning
 from kconflict._transport.requester import Exchange, exchange
 
@@ -166,14 +165,11 @@ class Lease:
             done = await exchange(
                 self._adapter, self._address, method, path, timeout(), body, resend=False
             )
-        except (Exception, BaseExceptionGroup) as raised:
-            error = raised
-        else:
-            return _body_of(done)
-        raise_swallowed_exit(error)
-        # For a write, the client's error is behind an OutcomeUnknown.
-        cause = error if method == "GET" else error.__cause__ or error
-        raise LeaseRequestFailed(type(cause).__name__)
+        except Exception as error:
+            # For a write, the client's error is behind an OutcomeUnknown.
+            cause = error if method == "GET" else error.__cause__ or error
+            raise LeaseRequestFailed(type(cause).__name__) from None
+        return _body_of(done)
 
 
 def _body_of(done: Exchange) -> Json:

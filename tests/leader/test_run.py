@@ -316,18 +316,13 @@ async def test_bad_use_of_run(make, work):
         await elector.run(work)
 
 
-@pytest.mark.parametrize("where", ["work", "campaign"])
-def test_exit_that_strikes_in_a_task_still_releases(make, lease, where, monkeypatch):
-    """As `sys.exit()` in a signal handler does."""
-
-    def exit_once(*args):
-        monkeypatch.undo()
+@pytest.mark.parametrize("where", ["work", "another task"])
+def test_exit_in_a_task_still_releases(make, lease, where):
+    async def leave():
         sys.exit(3)
 
     async def work():
-        if where == "work":
-            exit_once()
-        monkeypatch.setattr(Lease, "claim", exit_once)
+        await (leave() if where == "work" else asyncio.create_task(leave()))
         await asyncio.Event().wait()
 
     with pytest.raises(SystemExit, match="3"):
