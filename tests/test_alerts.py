@@ -26,6 +26,8 @@ HISTORIES = {
     "first event of a new series": "_x30 1x30",
     "later event": "1x29 2x30",
     "first event after a restart": "5x28 stale 1x30",
+    "first event after a restart, which gives the old value": "1x27 stale _ 1x30",
+    "the same, with one scrape in between": "1x28 stale 1x30",
     "first event, and then the process ends": "_x30 1 stale",
 }
 
