@@ -140,7 +140,9 @@ def _without(value: Any, path: tuple[str, ...]) -> Any:
                 yield key, _without(child, path[1:])
 
     if isinstance(value, dict):
-        return _without_emptied(dict(kept(value.items())), value)
+        # An empty map on the way may be what a removed entry has left behind.
+        pairs = (pair for pair in value.items() if pair != (path[0], {}))
+        return _without_emptied(dict(kept(pairs)), value)
     return [child for _, child in kept(enumerate(value))] if isinstance(value, list) else value
 
 
