@@ -366,3 +366,48 @@ def test_metadata_of_a_generic_resource_that_is_edited_in_two_ways(generic):
         ref.update(mutate)
     with pytest.raises((TypeError, AttributeError), match="label"):
         ref.update(lambda obj: setattr(obj.metadata, "label", {}))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "edit"),
+    [
+        ("labels", {"b": "1"}, lambda metadata: metadata.labels.update(c="1")),
+        ("finalizers", ["example.com/b"], lambda metadata: metadata.finalizers.clear()),
+    ],
+)
+def test_earlier_copy_of_generic_metadata_is_not_edited_in_vain(generic, name, value, edit):
+    widget, ref = generic
+    widget.merge({"metadata": {"finalizers": ["example.com/a"]}})
+
+    def too_late(obj):
+        metadata = obj.metadata
+        obj["metadata"][name] = value
+        edit(metadata)
+
+    def in_order(obj):
+        edit(obj.metadata)
+        obj["metadata"][name] = value
+        assert getattr(obj.metadata, name) == value
+
+    with pytest.raises(TypeError, match="Use one of the two"):
+        ref.update(too_late)
+    ref.update(in_order)
+    assert widget.metadata[name] == value
+
+
+def test_generic_metadata_is_converted_once_however_often_it_is_used(generic, monkeypatch):
+    widget, ref = generic
+    converted = []
+    for name in ("to_dict", "from_dict"):
+        real = getattr(ObjectMeta, name)
+        monkeypatch.setattr(ObjectMeta, name, lambda x, real=real: converted.append(1) or real(x))
+
+    def mutate(obj):
+        obj["spec"]["free"] = {}
+        for n in range(1500):
+            obj["spec"]["free"][f"k{n}"] = obj.metadata.name
+            obj.metadata.labels[f"a{n}"] = "1"
+            obj["metadata"]["labels"][f"b{n}"] = obj.metadata.labels[f"a{n}"]
+
+    ref.update(mutate)
+    assert (len(converted), len(widget.metadata["labels"])) == (1, 3001)
