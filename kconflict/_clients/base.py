@@ -6,6 +6,7 @@ import inspect
 import itertools
 import json
 import re
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping
 from types import MappingProxyType
@@ -186,7 +187,7 @@ class ClientLibrary:
 
     def is_a(self, value: object, *class_names: str) -> bool:
         """Return whether `value` is an instance of one of these classes, without importing them."""
-        return not lineage(value).keys().isdisjoint(itertools.product(self.packages, class_names))
+        return not lineage(value).isdisjoint(itertools.product(self.packages, class_names))
 
     # The client's errors.
 
@@ -269,15 +270,20 @@ class ClientLibrary:
     seams: ClassVar[tuple[Seam, ...]] = ()
 
 
-def lineage(value: object) -> Mapping[tuple[str, str], type]:
-    """Return the classes of `value` by (top-level package, name), to test without an import."""
-    cls: type = type(value)
-    return _lineage(cls)
+def cached_by_class(function: Callable[[Any], T]) -> Callable[[type], T]:
+    """Cache a function of a class, but not keep the class: a reconcile may make one each time."""
+    cached = functools.lru_cache(maxsize=1024)(lambda reference: function(reference()))
+    return lambda cls: cached(weakref.ref(cls))
 
 
-@functools.lru_cache(maxsize=256)
-def _lineage(cls: type) -> Mapping[tuple[str, str], type]:
-    return {(one.__module__.partition(".")[0], one.__name__): one for one in cls.__mro__}
+def lineage(value: object) -> frozenset[tuple[str, str]]:
+    """Return the classes of `value` as (top-level package, name), to test without an import."""
+    return _lineage(type(value))
+
+
+@cached_by_class
+def _lineage(cls: type) -> frozenset[tuple[str, str]]:
+    return frozenset((one.__module__.partition(".")[0], one.__name__) for one in cls.__mro__)
 
 
 def known(address: Address) -> Locate:

@@ -4,12 +4,12 @@ Some clients copy what is assigned to their objects, or hand out copies of what 
 report that to the `OBSERVER`, which knows the object that `mutate` is running on.
 """
 
-import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol, Self
+from weakref import WeakSet
 
-from kconflict._clients.base import EditContext
+from kconflict._clients.base import EditContext, cached_by_class
 from kconflict._errors import BadEdit
 
 MAPS = ("labels", "annotations")
@@ -26,6 +26,7 @@ class Observer(Protocol):
 
 
 OBSERVER: ContextVar[Observer | None] = ContextVar("kconflict.observer", default=None)
+_hooked = WeakSet[type]()  # The classes that `after_assignments` has wrapped.
 
 
 def report_copy(original: object, copy: object) -> None:
@@ -33,13 +34,14 @@ def report_copy(original: object, copy: object) -> None:
         observer.note_copy(original, copy)
 
 
-@functools.cache
 def after_assignments(cls: Any, hook: Callable[[Any, str, Any], None]) -> None:
     """Call `hook(instance, name, value)` after each assignment to a `cls` inside a `mutate`.
 
     This wraps the class for good. A subclass would not do: pydantic takes milliseconds to build
     one, and kr8s would pick it for the user's other objects of that kind.
     """
+    if cls in _hooked:
+        return
     assign = cls.__setattr__
 
     def __setattr__(instance: object, name: str, value: object) -> None:
@@ -48,9 +50,10 @@ def after_assignments(cls: Any, hook: Callable[[Any, str, Any], None]) -> None:
             hook(instance, name, value)
 
     cls.__setattr__ = __setattr__
+    _hooked.add(cls)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def observe_model(cls: Any) -> None:
     """Report the assignments to a pydantic model, which copies each dict and list it is given."""
     if hasattr(cls, "__pydantic_validator__"):

@@ -229,8 +229,8 @@ def _edit_context(item: Any) -> EditContext:
 
 
 def _box_contents(item: Any, name: str, contents: object) -> None:
-    """Keep the contents of `item` in a `LentBox`, also after `mutate` has replaced them."""
-    from kconflict._clients.kr8s_box import LentBox
+    """Keep the contents of `item` in a `EditedBox`, also after `mutate` has replaced them."""
+    from kconflict._clients.kr8s_box import EditedBox
 
     if name == "raw":
-        item._raw = LentBox(contents)
+        item._raw = EditedBox(contents)

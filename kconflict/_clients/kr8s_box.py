@@ -7,7 +7,7 @@ import box
 from kconflict._clients.edit_context import MAPS, report_copy
 
 
-class LentBox(box.Box):
+class EditedBox(box.Box):
     """A Box that reports each value that it copies, and adds missing labels and annotations.
 
     Where `labels` is missing, kr8s would hand out an empty Box that belongs to nothing.
@@ -15,7 +15,7 @@ class LentBox(box.Box):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Box and BoxList convert every nested dict with `box_class`, so each one passes here.
-        kwargs["box_class"] = LentBox
+        kwargs["box_class"] = EditedBox
         super().__init__(*args, **kwargs)
         for original in args:
             report_copy(original, self)

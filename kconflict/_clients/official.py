@@ -28,7 +28,6 @@ from kconflict._clients.base import (
     Request,
     complaint,
     known,
-    lineage,
     seconds_in,
     stand_in,
 )
@@ -137,9 +136,8 @@ class Official(ClientLibrary):
 
 def _package_of(api_client: object) -> str:
     """Return the client's package: `kubernetes`, `kubernetes.aio` or `kubernetes_asyncio`."""
-    classes = lineage(api_client)
-    for root in _PACKAGES:
-        if cls := classes.get((root, "ApiClient")):
+    for cls in reversed(type(api_client).__mro__):
+        if cls.__name__ == "ApiClient" and cls.__module__.partition(".")[0] in _PACKAGES:
             return cls.__module__.partition(".client")[0]
     raise TypeError("It has no real ApiClient behind it.")
 

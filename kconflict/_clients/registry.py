@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from kconflict._clients.base import BoundClient, ClientLibrary, ErrorAnswer, Method
+from kconflict._clients.base import BoundClient, ClientLibrary, ErrorAnswer, Method, cached_by_class
 from kconflict._clients.kopf import KopfClient
 from kconflict._clients.kr8s import Kr8s
 from kconflict._clients.lightkube import Lightkube
@@ -37,11 +37,10 @@ _READ_FORMS = (
 
 def library_of(value: object) -> ClientLibrary:
     """Return the client library that the class of `value` comes from, without importing any."""
-    cls: type = type(value)
-    return _library_of_class(cls)
+    return _library_of_class(type(value))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def _library_of_class(cls: type) -> ClientLibrary:
     packages = {ancestor.__module__.partition(".")[0] for ancestor in cls.__mro__}
     return next((one for one in LIBRARIES if packages.intersection(one.packages)), _NO_CLIENT)
@@ -54,8 +53,7 @@ def answer_of(error: BaseException) -> ErrorAnswer | None:
 
 def fields_of(value: Any) -> Mapping[str, Any] | None:
     """Return the fields of a client's object by their JSON names, or None for any other value."""
-    cls: type = type(value)
-    if (names := json_names(cls)) is not None:
+    if (names := json_names(type(value))) is not None:
         return {name: getattr(value, attribute) for attribute, name in names.items()}
     return library_of(value).contents_of(value)
 
@@ -65,7 +63,7 @@ def as_mapping(value: Any) -> Mapping[str, Any] | None:
     return value if isinstance(value, Mapping) else fields_of(value)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def json_names(cls: Any) -> Mapping[str, str] | None:
     """Return a typed model's JSON names by attribute, or None for any other class.
 

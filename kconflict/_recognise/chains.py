@@ -106,8 +106,8 @@ def _is_a_failure_of_its_own(error: BaseException) -> bool:
     `Exception` and `RuntimeError` are exempt, because people wrap anything in those.
     """
     return any(
-        package in sys.stdlib_module_names and issubclass(cls, Exception)
-        for (package, _), cls in lineage(error).items()
+        cls.__module__.partition(".")[0] in sys.stdlib_module_names and issubclass(cls, Exception)
+        for cls in type(error).__mro__
         if cls not in (Exception, RuntimeError)
     )
 

@@ -1,7 +1,9 @@
 """What the clients do behind our back, and what we do about it."""
 
 import asyncio
+import gc
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -243,3 +245,18 @@ def test_last_try_of_a_read_gets_most_of_the_time(
     with pytest.raises(TimeoutError):
         ref.get(timeout=timeout)
     assert clock.sleeps == tries
+
+
+def test_class_that_kr8s_has_made_is_not_kept_alive(thing, plane):
+    widget, api = thing(WIDGET).create(), kr8s.api(kubeconfig=plane.kubeconfig)
+
+    def reconcile():
+        cls = kr8s.objects.new_class("Widget", "example.com/v1", asyncio=False)
+        ref = ObjectRef(cls.get, widget.name, namespace=widget.namespace, api=api)
+        result = ObjectRef.of(ref.update(scale_up).object).update(scale_up)
+        ref.update(scale_up, seen=result)
+        return weakref.ref(cls)
+
+    classes = [reconcile() for _ in range(3)]
+    gc.collect()
+    assert ([cls() for cls in classes], widget.replicas) == ([None] * 3, 10)
