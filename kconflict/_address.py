@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import NamedTuple, Self
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 from urllib.parse import quote, unquote
 
 from kconflict import _validate
@@ -21,6 +21,9 @@ _PATH = re.compile(
     r"(?:/namespaces/(?P<namespace>[^/]+)(?=/(?!status$|finalize$).))?"
     r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+))?(?:/(?P<subresource>.+))?/?"
 )
+_SCHEME_AND_DEFAULT_PORT = re.compile(r"^https?://|:(?:80|443)(?=/|$)")
+# The server's own URL can have a path, as behind Rancher, so the last root is the API's.
+_ROOT = re.compile(r"(.*)((?<!/namespaces)/(?:api/v1|apis/[^/]+/[^/]+)/.+)")
 # An explicit list, as some custom resources, such as Gateway, have a group under k8s.io too.
 _K8S_IO_GROUPS = (
     "admissionregistration apiextensions apiregistration certificates coordination discovery "
@@ -89,6 +92,17 @@ class Address(NamedTuple):
         """`identity` and the subresource: equal for two writes if one can repeat the other."""
         return *self.identity, self.subresource
 
+    def may_be(self, seen: "Address") -> bool:
+        """Return whether this can be the same object as `seen`, given the parts that it lacks."""
+        if self.server:
+            return self.identity == seen.identity
+        in_namespace = self.namespace in (None, seen.namespace)
+        return in_namespace and (self.resource, self.name) == (seen.resource, seen.name)
+
+    def may_be_in(self, subresource: str) -> bool:
+        """Return whether this is in `subresource`. With no server, it may be in any."""
+        return not self.server or self.subresource == subresource
+
     @property
     def collection_path(self) -> str:
         scope = f"/namespaces/{quote(self.namespace, safe='')}" if self.namespace else ""
@@ -100,6 +114,60 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         name = f"{self.namespace}/{self.name}" if self.namespace else self.name
         return f'{self.resource} "{name}"'
+
+
+class _Addressed(Protocol):
+    address: Address
+
+
+_Item = TypeVar("_Item", bound=_Addressed)
+
+
+class ByObject(Generic[_Item]):
+    """A set of items that each have an `address`, which finds them by their object."""
+
+    def __init__(self) -> None:
+        self._items: dict[tuple[str, str | None, str], list[_Item]] = {}
+
+    def add(self, item: _Item) -> None:
+        if item not in (items := self._items.setdefault(self._key(item.address), [])):
+            items.append(item)
+
+    def discard(self, item: _Item) -> None:
+        if item in (items := self._items.get(key := self._key(item.address), [])):
+            items.remove(item)
+            if not items:
+                del self._items[key]
+
+    def all(self) -> list[_Item]:
+        return [item for items in list(self._items.values()) for item in items]
+
+    def about(self, seen: Address) -> list[_Item]:
+        """Return the items of an object, including any with an unknown server or namespace."""
+        if not self._items:
+            return []
+        resource, namespace, name = key = self._key(seen)
+        found = self._items.get(key, [])
+        if namespace is not None:
+            found = found + self._items.get((resource, None, name), [])
+        return found and [one for one in found if one.address.server in ("", seen.server)]
+
+    @staticmethod
+    def _key(address: Address) -> tuple[str, str | None, str]:
+        return address.resource, address.namespace, address.name
+
+
+@functools.lru_cache(maxsize=64)
+def server_of(url: str) -> str:
+    """Normalise a server's URL, as each client spells it differently."""
+    return _SCHEME_AND_DEFAULT_PORT.sub("", url.lower()).rstrip("/")
+
+
+@functools.lru_cache(maxsize=512)
+def address_in(url: str) -> Address | None:
+    """Return the object or collection that a request's URL names, or None if it names none."""
+    split = _ROOT.fullmatch(url.replace("/namespaces//", "/"))  # An empty one means all.
+    return Address.parse(split[2], server_of(split[1])) if split else None
 
 
 @functools.lru_cache(maxsize=256)  # Cached, so that the keys of many objects share one string.

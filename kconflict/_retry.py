@@ -19,9 +19,10 @@ from kconflict._clients.registry import refuse_pending
 from kconflict._clients.resends import ResendWatch
 from kconflict._concurrency import run_sync, sleep
 from kconflict._errors import OutcomeUnknown, RetriesExhausted
-from kconflict._follow_up.table import FollowedAttempts
+from kconflict._follow_up import callers, refusals
+from kconflict._follow_up.table import TABLE
 from kconflict._own_log import log
-from kconflict._recognise.classify import classify, is_conflict
+from kconflict._recognise.classify import cause_of, classify, is_conflict
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -272,10 +273,10 @@ def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[...
     async def call_with_retries(*args: Any, **kwargs: Any) -> Any:
         async def attempt() -> Any:
             retries.begin_attempt()
-            with followed:
+            with _followed(rerun):
                 return await call_once(args, kwargs)
 
-        followed = FollowedAttempts(policy.max_wait)
+        rerun = refusals.Rerun(object(), policy.max_wait, is_announced=False)
         with _telemetry.Span("retry", {"code.function.name": f"{module}.{name}"}) as span:
             retries = Retries(Deadline(policy), span, f"{name}()")
             return await retries.run(attempt, is_async=is_async)
@@ -284,6 +285,22 @@ def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[...
         return run_sync(call_with_retries(*args, **kwargs))
 
     return functools.wraps(function)(call_with_retries if is_async else call_sync)
+
+
+@contextmanager
+def _followed(rerun: refusals.Rerun) -> Iterator[None]:
+    """Tell the follow-up how one attempt ends, so that a later one settles what this one logged."""
+    with callers.running():
+        try:
+            yield
+        except Exception as error:
+            cause: BaseException | None = error if is_conflict(error) else None
+            while cause is not None and (refusal := refusals.behind(cause)) is None:
+                cause = cause_of(cause)
+            if cause is not None and refusal is not None:
+                TABLE.failed(refusal, rerun)
+            raise
+        TABLE.succeeded(rerun.key)
 
 
 def _conflicted_with_itself(name: str) -> OutcomeUnknown:

@@ -9,23 +9,34 @@ A "watcher" here is a `DowngradePolicy` with the follow-up on. Kubernetes watche
 
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from kconflict._clients.base import wrap_once
 from kconflict._clients.registry import LIBRARIES
 from kconflict._clients.resends import wrap_http_libraries
-from kconflict._clients.seams import Seam
+from kconflict._clients.seams import Seam, SeenRequest
 from kconflict._concurrency import Lock
+from kconflict._follow_up import traffic
 from kconflict._follow_up.callers import passing_caller_on
 from kconflict._follow_up.table import TABLE
-from kconflict._follow_up.traffic import WATCHERS, look
 from kconflict._kopf import handlers
 
+WATCHERS: weakref.WeakSet[Any] = weakref.WeakSet()
 _lock = Lock()
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 _modules_seen = 0  # How many modules were loaded at the last `start`.
 # For each wrapped seam: its class, its method's name, and our wrapper.
 _in_place: dict[Seam, tuple[object, str, object]] = {}
+
+
+def look(sent: int, describe: Callable[[], SeenRequest]) -> None:
+    """Show one finished request to the follow-up, if that is on. Never raises."""
+    if WATCHERS:
+        try:
+            traffic.saw(describe(), sent)
+        except Exception:  # Never fail the user's request. At worst, a retry goes unseen.
+            return
 
 
 def start(watcher: object) -> None:

@@ -21,7 +21,7 @@ except ModuleNotFoundError as error:
 
 from kconflict import _telemetry, _validate, _wrappers
 from kconflict._clients.registry import refuse_pending
-from kconflict._follow_up.refusals import locate
+from kconflict._follow_up.locate import locate
 from kconflict._kopf import handlers
 from kconflict._kopf.lines import CountedRequeue
 from kconflict._logs.integrations.stdlib import install as _install_filter
@@ -292,7 +292,7 @@ class _HandlerRun(_telemetry.Span):
     def _add_to_streak(self, found: FoundConflict, escalation: Escalation | None) -> StreakCount:
         """Count the conflict in the handler's streak, or for a daemon in the object's."""
         is_daemon = type(self._handler).__name__ == "DaemonHandler"
-        if is_daemon and (located := locate(*found, self._kwargs)):
+        if is_daemon and (located := locate(found, self._kwargs.get("namespace"))):
             streaks = _unwatched_daemon_streaks if located.blind_spot else _daemon_streaks
             return streaks.add(streak_key(located.address), escalation)
         return _streaks.add(self._key, escalation)

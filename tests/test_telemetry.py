@@ -191,7 +191,7 @@ def test_unretried_conflict_is_counted_by_the_level_of_its_report(collect):
     kconflict.install()
     logging.getLogger("observed").error("failed", exc_info=conflict())
     logging.getLogger("observed").error(STALE.replace("demo", "only-text"))
-    table._report_at_exit()
+    table.report_overdue(at_exit=True)
     assert points(collect()["kconflict.log.unretried"]) == [
         ({"kconflict.resource": "configmaps", "kconflict.level": "error"}, 1),
         ({"kconflict.resource": "configmaps", "kconflict.level": "warning"}, 1),

@@ -24,7 +24,7 @@ from kconflict._clients.base import (
     seconds_in,
 )
 from kconflict._clients.edit_context import WrapperEditContext, after_assignments
-from kconflict._clients.seams import Look, Seam, SeenRequest, seen_in
+from kconflict._clients.seams import MOMENTS, Look, Seam, SeenRequest, seen_in
 
 T = TypeVar("T")
 
@@ -43,12 +43,13 @@ class _WatchedCall:
         self._call, self._look = call, look
 
     async def __aenter__(self) -> Any:
+        sent = next(MOMENTS)
         try:
             response = await self._call.__aenter__()
         except Exception as error:
-            self._look(functools.partial(seen_in, getattr(error, "response", None)))
+            self._look(sent, functools.partial(seen_in, getattr(error, "response", None)))
             raise
-        self._look(functools.partial(_seen, response))
+        self._look(sent, functools.partial(_seen, response))
         return response
 
     async def __aexit__(self, *exc_info: object) -> Any:

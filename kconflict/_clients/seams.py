@@ -1,10 +1,15 @@
 """A client's seam is the one method that all of its requests pass through. Describe each."""
 
 import functools
+import itertools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 Method = Callable[..., Any]
+
+MOMENTS = itertools.count(1)  # Numbers events. Unlike a clock, it never gives two the same.
+IN_REF = ContextVar("kconflict.in_ref", default=False)  # True while kconflict itself is sending.
 
 
 class SeenRequest(NamedTuple):
@@ -13,15 +18,15 @@ class SeenRequest(NamedTuple):
     method: str
     url: str
     query: Any  # The parameters that are not in `url` yet, as pairs or a mapping.
-    body: object  # The request's body, as text or JSON. Needed only for a POST or a DELETE.
+    body: object  # The request's body, as text or JSON.
     code: int
     headers: Any  # The response's headers: the same object that the client's exception will hold.
     stream: object = None  # The HTTP library's response. A watch lasts while it `is_open`.
 
 
-# Shows a request to the follow-up, and never raises. It takes a function that describes the
-# request, so that no work is done while nothing is followed.
-Look = Callable[[Callable[[], SeenRequest]], None]
+# Shows a request to the follow-up, and never raises. It takes the moment at which the request was
+# sent, and a function that describes it, so that no work is done while nothing is followed.
+Look = Callable[[int, Callable[[], SeenRequest]], None]
 
 
 class Seam(NamedTuple):
@@ -43,21 +48,23 @@ def watching(describe: Describe, *, is_async: bool) -> Callable[[Method, Look], 
 
     def wrap(method: Method, look: Look) -> Method:
         def watched(*args: Any, **kwargs: Any) -> Any:
+            sent = next(MOMENTS)
             try:
                 response = method(*args, **kwargs)
             except Exception as error:
-                look(functools.partial(describe, args, kwargs, error))
+                look(sent, functools.partial(describe, args, kwargs, error))
                 raise
-            look(functools.partial(describe, args, kwargs, response))
+            look(sent, functools.partial(describe, args, kwargs, response))
             return response
 
         async def watched_async(*args: Any, **kwargs: Any) -> Any:
+            sent = next(MOMENTS)
             try:
                 response = await method(*args, **kwargs)
             except Exception as error:
-                look(functools.partial(describe, args, kwargs, error))
+                look(sent, functools.partial(describe, args, kwargs, error))
                 raise
-            look(functools.partial(describe, args, kwargs, response))
+            look(sent, functools.partial(describe, args, kwargs, response))
             return response
 
         return watched_async if is_async else watched
@@ -73,7 +80,7 @@ def describe_response(args: object, kwargs: object, response: Any) -> SeenReques
 def seen_in(response: Any) -> SeenRequest:
     """Describe the request behind a response of httpx or of requests."""
     request, body = response.request, None
-    if request.method in ("POST", "DELETE"):
+    if request.method != "GET":
         body = request.body if hasattr(request, "body") else request.content
     url, code = str(request.url), response.status_code
     stream = getattr(response, "raw", response)  # In requests, urllib3 has the connection.

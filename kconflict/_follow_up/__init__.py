@@ -1,18 +1,10 @@
-"""Check that a conflict whose log record was downgraded gets its retry, and report it if not.
+"""Check that a conflict whose log line was downgraded gets its retry, and report it if not.
 
-The follow-up sends no request. It only looks at what the process does by itself:
-
-    traffic    sorts each request into a 409, a write, a read, a list or a deletion
-    refusals   remembers recent 409s, to find the request that a log record is about
-    callers    tells a retry from another write, by the user's code that sends it
-    lists      remembers lists and watches, which may have led the process back to an object
-    table      holds an entry (`followed`) for each object with a conflict that awaits its retry
-    alarm      wakes the table at a deadline, and at exit
-    report     logs what the table has found
-
-A "run" is one execution of a kopf handler, a `reconciling` block or a function under
-`retry_on_conflict`. To "settle" a conflict is to stop following it, with no report. A "moment" is
-a number from `lists.MOMENTS`, which says in what order requests came. A 409 is "swallowed" if it
-was neither logged nor retried, and failed no run. Only an object that is followed already has its
-swallowed 409s tracked.
+Each write that gets a 409 leaves one record, a `Refusal`, which `traffic` makes as the answer
+passes the client's seam. Later requests update the record, and a write settles it only if it was
+sent after the 409, belongs to the same work (`callers`) and can be the same edit (`edits`). A log
+line that is downgraded marks the record as owed a report, which puts it into the `table`. It leaves
+the table when it is settled, when its object is deleted, or when the run that it failed succeeds.
+Otherwise the `alarm` has the table `report` it at its deadline: as a WARNING if the process may
+have looked at the object again (`lists`), and else as an ERROR.
 """

@@ -1,4 +1,4 @@
-"""Tell the retry of a refused write from another write, by the user's code that sends each.
+"""Tell whether a write belongs to the same work as a refused one: by its lines, and by its run.
 
 A call path is the user's lines on a stack, innermost first. Take this program:
 
@@ -9,19 +9,24 @@ A call path is the user's lines on a stack, innermost first. Take this program:
     5      save(heartbeat)
 
 The code that met the conflict is the path from the refused request out to the function that caught
-the error: (1, 3). A later write is its retry if the write's own path starts with that. The write of
-the next `reconcile()` does, whoever calls it. The heartbeat, whose path starts (1, 5), does not.
+the error: (1, 3). A later write comes from the same lines if its own path starts with that. That of
+the next `reconcile()` does, whoever calls it. The heartbeat's, which starts (1, 5), does not.
 """
 
 import functools
+import operator
 import sys
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
 
 from kconflict import _stack
 from kconflict._clients.base import Method
 from kconflict._clients.registry import LIBRARIES
-from kconflict._stack import TASK_START, CallPath, Frame
+from kconflict._stack import CallPath, Frame
 
 # Frames in these packages are not the user's code.
 _LIBRARY_PACKAGES = frozenset(
@@ -29,7 +34,6 @@ _LIBRARY_PACKAGES = frozenset(
         *((*library.packages, *library.http_libraries) for library in LIBRARIES)
     )
 )
-_NO_USER_CODE = (TASK_START,)
 
 # The caller that waits while a client sends its request from another thread. The list has one item
 # during the call, and is then emptied, because a copy of the context can outlive the call.
@@ -38,31 +42,33 @@ _waiting_caller: ContextVar[list[tuple[Frame, BaseException | None]]] = ContextV
 )
 
 
-class Writer(NamedTuple):
-    """The code behind a successful write."""
+@dataclass(slots=True, eq=False)
+class Run:
+    """One run of a kopf handler, a `reconciling` block or a function under `retry_on_conflict`."""
 
-    path: CallPath
-    handling: tuple[CallPath, ...] = ()  # The paths of the object's 409s that it is handling.
-
-    def retries(self, met_by: CallPath) -> bool:
-        """Return whether this write counts as the retry of a conflict that `met_by` has met.
-
-        It also counts if either code cannot be seen: the write has no frame of the user's, or
-        `met_by` is empty.
-        """
-        if self.path == _NO_USER_CODE:
-            return True
-        return any(path[: len(met_by)] == met_by for path in (self.path, *self.handling))
+    subject: Hashable = None  # The kopf object or the guard's key that the code is working for.
+    handler: str | None = None  # The id of the kopf handler.
 
 
-# Stands for a write whose stack was not looked at. It is the retry of no code that is known.
-UNSEEN_WRITER = Writer(())
+RUNNING = ContextVar("kconflict.run", default=Run())  # noqa: B039 (It is never changed.)
+
+
+@contextmanager
+def running(subject: Hashable = None, handler: str | None = None) -> Iterator[None]:
+    """Make the block a `Run`. What is not given is that of the run around it."""
+    outer = RUNNING.get()
+    token = RUNNING.set(Run(subject or outer.subject, handler or outer.handler))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # An abandoned coroutine is closed in another context.
+            RUNNING.reset(token)
 
 
 def current_caller() -> tuple[CallPath, BaseException | None]:
     """Return the path of the code that makes the current request, and the error it is handling."""
     frame, handled = next(iter(_waiting_caller.get(())), (_stack.caller(), sys.exception()))
-    return interned(_stack.call_path(frame, _LIBRARY_PACKAGES)), handled
+    return _interned(_stack.call_path(frame, _LIBRARY_PACKAGES)), handled
 
 
 def passing_caller_on(call: Method) -> Method:
@@ -80,9 +86,14 @@ def passing_caller_on(call: Method) -> Method:
     return wrapper
 
 
-def up_to_catcher(request: CallPath, caught: BaseException) -> CallPath:
-    """Return the code that met a conflict: the request's path, out to where it was caught."""
-    return _stack.path_to_catcher(request, caught, _LIBRARY_PACKAGES)
+def lines_up_to_catcher(request: CallPath, caught: BaseException) -> int:
+    """Return how many lines of a request's path lead out to where its conflict was caught."""
+    return len(_stack.path_to_catcher(request, caught, _LIBRARY_PACKAGES))
+
+
+def common_lines(one: CallPath, other: CallPath) -> int:
+    """Return how many lines two paths start with in common."""
+    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def line_that_called_client(error: BaseException) -> CallPath:
@@ -94,6 +105,6 @@ def line_that_called_client(error: BaseException) -> CallPath:
 
 
 @functools.lru_cache(maxsize=256)
-def interned(path: CallPath) -> CallPath:
+def _interned(path: CallPath) -> CallPath:
     """Return a shared copy of `path`, as thousands of conflicts can come from the same code."""
     return path

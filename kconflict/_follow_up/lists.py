@@ -5,18 +5,19 @@ here takes a lock, because the table calls in while it holds its own.
 """
 
 import itertools
+import time
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kconflict._address import Address
-from kconflict._clients.seams import is_open
+from kconflict._clients.seams import MOMENTS, is_open
 from kconflict._concurrency import BoundedMap, in_forked_child
-from kconflict._follow_up.report import Finding
+from kconflict._follow_up.report import Reason
 
 MAX_COLLECTIONS = 5_000
-MOMENTS = itertools.count(1)  # Numbers events. Unlike a clock, it never gives two the same.
+MAX_AGE = 30  # Seconds after a 409 within which its log line is expected.
 _POLLS_AFTER = 3  # This many lists count as polling. Start-up alone can make one or two.
 
 # The server, the resource, the namespace or None for all, and the name if only one is selected.
@@ -49,8 +50,13 @@ class Mark(NamedTuple):
     """The point in time of a 409, to tell later requests from earlier ones."""
 
     moment: int
+    time: float
     was_watched: bool  # A watch was open at the 409, so it has received the rival's change.
     collection: _Collection | None  # Held to keep it alive while the conflict is followed.
+
+    @property
+    def is_recent(self) -> bool:
+        return time.monotonic() - self.time < MAX_AGE
 
 
 # A collection lives while it is among the recent ones, or a watch or a mark holds it.
@@ -104,7 +110,8 @@ def mark(address: Address) -> Mark:
         for stream, collection in _watches.copy().items()
     )
     key = address.server, address.resource, address.namespace, ""
-    return Mark(next(MOMENTS), was_watched, _collection(key) if address.server else None)
+    collection = _collection(key) if address.server else None
+    return Mark(next(MOMENTS), time.monotonic(), was_watched, collection)
 
 
 def was_emptied(address: Address, since: Mark) -> bool:
@@ -113,14 +120,14 @@ def was_emptied(address: Address, since: Mark) -> bool:
     return bool(address.server) and any(one.emptied > since.moment for one in _holding(address))
 
 
-def finding(address: Address, since: Mark) -> Finding | None:
+def reason(address: Address, since: Mark) -> Reason | None:
     """Return how a list or a watch may bring the object to the process again, or None."""
     holding = _holding(address)
     if any(one.listed > since.moment for one in holding):
-        return Finding.LISTED
+        return Reason.LISTED
     if since.was_watched or any(one.watched > since.moment for one in holding):
-        return Finding.WATCHED
-    return Finding.POLLS if sum(one.lists for one in holding) >= _POLLS_AFTER else None
+        return Reason.WATCHED
+    return Reason.POLLS if sum(one.lists for one in holding) >= _POLLS_AFTER else None
 
 
 def forget() -> None:

@@ -1,200 +1,174 @@
-"""Find the request that a logged conflict belongs to.
-
-A 409's body names no namespace or subresource, and not always the object that was being written.
-Only the request has these. So each 409 that a seam sees is remembered as a "refusal", and `locate`
-looks it up when a record arrives. The record can come late, even after the retry, so what happens
-to the object in between is remembered too.
-"""
+"""The record of a refused write, and how later requests update it."""
 
 import functools
-import itertools
-import re
-import sys
 import threading
-import time
 import weakref
-from collections.abc import Hashable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from kconflict._address import Address, usual_plural
+from kconflict._address import Address, ByObject
 from kconflict._clients.registry import answer_of, library_of
-from kconflict._concurrency import BoundedMap, Lock
+from kconflict._concurrency import Lock
 from kconflict._follow_up import callers, lists
-from kconflict._follow_up.callers import UNSEEN_WRITER, Writer
-from kconflict._follow_up.lists import MOMENTS, Mark
-from kconflict._follow_up.report import Finding
-from kconflict._recognise.classify import classify
-from kconflict._recognise.kinds import ConflictInfo
+from kconflict._follow_up.edits import Edit, Fingerprint
+from kconflict._follow_up.report import Origin, Reason, Report
 from kconflict._stack import CallPath, chained
 
-_QUOTAS = "resourcequotas"  # The 409 of a create under a quota names the quota, not the object.
-_MAX_AGE = 30  # Seconds after a 409 within which its log record is expected.
-_MAX_WRITERS = 50  # How many different writers are remembered for one object.
-_SCHEME_AND_DEFAULT_PORT = re.compile(r"^https?://|:(?:80|443)(?=/|$)")
-# The server's own URL can have a path, as behind Rancher, so the last root is the API's.
-_ROOT = re.compile(r"(.*)((?<!/namespaces)/(?:api/v1|apis/[^/]+/[^/]+)/.+)")
+_MAX_RECENT = 1000
+LOCK = Lock()  # Guards the records, and the table that holds those which are owed a report.
 
 
-@dataclass(slots=True)
-class LocatedConflict:
-    """A logged conflict, with all that is known of the write that met it."""
+class Rerun(NamedTuple):
+    """The coming retry of a run that a conflict has failed. Its success settles the conflict."""
+
+    key: Hashable  # Identifies a kopf handler and its object, a guard's key, or a decorated call.
+    delay: float = 0  # Seconds until the retry.
+    is_announced: bool = True  # kopf or the guard has scheduled it, so a restart makes it too.
+    handler: str | None = None  # The id of the kopf handler, for a report.
+
+
+@dataclass(slots=True, eq=False)
+class Refusal:
+    """One write that got a 409, and what the process has done to its object since."""
 
     # If the request was not seen, the address has no server and stands for any subresource. It
-    # then has a namespace only if the record gives one.
+    # then has a namespace only if the log line gives one.
     address: Address
-    identity: Hashable  # Equal for two records of one 409. It keeps no exception alive.
-    mark: Mark
+    mark: lists.Mark  # When the 409 came.
     is_create: bool  # If so, a later NotFound is expected, and settles nothing.
-    met_by: CallPath  # The code whose write is the retry. If it is empty, any write is.
-    blind_spot: Finding | None = None  # Why its retry would not be seen, if it would not.
-    # The rest is what happened between the 409 and the record.
-    was_settled: bool = False  # The write was retried, or the object has gone.
-    was_requested: bool = False  # There was some request for the object.
-    other_write: int = 0  # The moment of the last write to the same subresource, or 0.
+    path: CallPath = ()  # The user's lines that sent it, innermost first.
+    edit: Fingerprint | None = None
+    blind_spot: Reason | None = None  # Why its retry would not be seen, if it would not.
+    run: callers.Run = field(default_factory=callers.RUNNING.get)
 
+    # A retry has to come through the first `lines_needed` lines of `path`. That number is known
+    # only once the conflict is caught, so the best match of any possible retry is kept.
+    lines_needed: int = 0
+    lines_matched: int = -1
+    was_read: bool = False  # Or written through another subresource.
+    was_written: bool = False
+    was_not_found: bool = False
+    is_over: bool = False  # It was deleted, a rerun has succeeded, or a later record stands for it.
 
-@dataclass(slots=True, weakref_slot=True)
-class _History:
-    """The moments of the latest requests for an object that has met a 409."""
-
-    requested: int = 0
-    deleted: int = 0
-    # By subresource and writer.
-    written: dict[tuple[str, Writer], int] = field(default_factory=dict)
-    not_found: dict[Address, int] = field(default_factory=dict)  # By the request's address.
-    # The paths of its 409s that were neither logged nor retried, each with the time of the last.
-    unlogged: dict[CallPath, float] = field(default_factory=dict)
-
-    def expects_record(self) -> bool:
-        """Return whether a recent 409 may still be logged, and so become an open conflict."""
-        for path, refused_at in self.unlogged.copy().items():
-            if refused_at < time.monotonic() - _MAX_AGE:
-                self.unlogged.pop(path, None)
-        return bool(self.unlogged)
-
-
-@dataclass(slots=True)
-class _Refusal:
-    """A 409 that a client's seam has seen, whether or not it is ever logged."""
-
-    address: Address
-    is_create: bool
-    headers: object  # Held so that no other object reuses its id, which is this refusal's key.
-    history: _History
-    path: CallPath  # The user's code that sent the request.
-    mark: Mark
-    time: float
-    thread: int
     is_logged: bool = False
+    origin: Origin | None = None  # Where its report goes. It is set while one is owed.
+    rerun: Rerun | None = None
 
-    def later_writes(self) -> dict[Writer, int]:
-        """Return the writers of the same subresource since this 409, each with its moment."""
-        return {
-            writer: moment
-            for (subresource, writer), moment in self.history.written.copy().items()
-            if moment > self.mark.moment and subresource == self.address.subresource
-        }
+    @property
+    def is_settled(self) -> bool:
+        """Whether the write was made up for, or is no longer needed."""
+        is_gone = self.was_not_found and not self.is_create
+        return self.is_over or is_gone or self.lines_matched >= self.lines_needed
 
-    def was_settled(self, met_by: CallPath = ()) -> bool:
-        """Return whether the write has been retried since, or the object has gone."""
-        history, since = self.history, self.mark.moment
-        if history.requested < since:
-            return False
-        if history.deleted > since or any(one.retries(met_by) for one in self.later_writes()):
-            return True
-        return not self.is_create and any(
-            moment > since and shows_gone(asked, self.address)
-            for asked, moment in history.not_found.copy().items()
+    @property
+    def is_announced(self) -> bool:
+        return self.rerun is not None and self.rerun.is_announced
+
+    @property
+    def was_deleted_with_the_rest(self) -> bool:
+        return not self.is_create and lists.was_emptied(self.address, self.mark)
+
+    def stands_for(self, earlier: "Refusal") -> bool:
+        """Return whether a retry of this refusal would make up for an `earlier` one too."""
+        return (
+            (self.path, self.lines_needed) == (earlier.path, earlier.lines_needed)
+            and (self.edit and self.edit.keys) == (earlier.edit and earlier.edit.keys)
+            and self.run.subject == earlier.run.subject
+            and self.mark.moment > earlier.mark.moment
         )
 
+    def reason(self, last_409: lists.Mark) -> Reason:
+        """Return what was seen since the 409, which gives a report its level."""
+        if self.blind_spot or self.was_written or self.was_read:
+            return self.blind_spot or (Reason.OTHER_WRITE if self.was_written else Reason.READ)
+        unseen = Reason.NO_RERUN if self.is_announced else Reason.NOTHING
+        return lists.reason(self.address, max(self.mark, last_409)) or unseen
 
-_lock = Lock()
-_refusals = BoundedMap[int, _Refusal](1000)  # By the id of the response's headers.
-_histories = weakref.WeakValueDictionary[Hashable, _History]()  # Kept alive by the refusals.
-
-
-@functools.lru_cache(maxsize=64)
-def server_of(url: str) -> str:
-    """Normalise a server's URL, as each client spells it differently."""
-    return _SCHEME_AND_DEFAULT_PORT.sub("", url.lower()).rstrip("/")
-
-
-@functools.lru_cache(maxsize=512)
-def address_in(url: str) -> Address | None:
-    """Return the object or collection that a request's URL names, or None if it names none."""
-    split = _ROOT.fullmatch(url.replace("/namespaces//", "/"))  # An empty one means all.
-    return Address.parse(split[2], server_of(split[1])) if split else None
+    def report(self, reason: Reason) -> Report:
+        assert self.origin is not None
+        return Report(self.address, self.origin, reason)
 
 
-def note_refusal(address: Address, headers: object, *, is_create: bool) -> tuple[Mark, CallPath]:
-    """Remember a 409, by the response's `headers`, which the client's exception will hold too.
+class Recent(NamedTuple):
+    """A record from the seam, with what it takes to find it again."""
 
-    Returns when it came, and the path of the code that sent the write.
-    """
+    refusal: Refusal
+    headers: object  # Held so that no other object reuses its id, which is the key in `RECENT`.
+    thread: int
+
+
+# A client's exception has no URL, but it holds the very headers of the response.
+RECENT = OrderedDict[int, Recent]()
+UNSEEN = weakref.WeakKeyDictionary[BaseException, Refusal]()  # Where the request was not seen.
+OPEN = ByObject[Refusal]()  # The records that are owed a report, or may still be logged.
+
+
+def behind(error: BaseException) -> Refusal | None:
+    """Return the record of the 409 that a client's exception stands for, if it has one."""
+    if recent := RECENT.get(id(library_of(error).headers_in(error))):
+        return recent.refusal
+    return UNSEEN.get(error) if answer_of(error) else None
+
+
+def note_refusal(address: Address, headers: object, edit: Edit, *, is_create: bool) -> Refusal:
+    """Make the record of a 409 that the current thread or task has just got."""
     headers = object() if headers is None else headers
-    mark, (path, _) = lists.mark(address), callers.current_caller()
-    with _lock:
-        history = _histories.setdefault(address.identity, _History())
-        history.unlogged[path] = now = time.monotonic()
-        when = mark, now, threading.get_ident()
-        _refusals.put(id(headers), _Refusal(address, is_create, headers, history, path, *when))
-    return mark, path
+    path, _ = callers.current_caller()
+    refusal = Refusal(address, lists.mark(address), is_create, path, edit.fingerprint())
+    refusal.lines_needed = len(path)
+    with LOCK:
+        OPEN.add(refusal)
+        RECENT[id(headers)] = Recent(refusal, headers, threading.get_ident())
+        if len(RECENT) > _MAX_RECENT:
+            _, oldest = RECENT.popitem(last=False)
+            if oldest.refusal.origin is None:
+                OPEN.discard(oldest.refusal)
+    return refusal
 
 
 def note_read(address: Address) -> None:
-    if (history := _histories.get(address.identity)) is not None:
-        history.requested = next(MOMENTS)
+    for refusal in _to_update(address):
+        refusal.was_read = True
 
 
-def note_write(address: Address, *, has_open_conflict: bool) -> Writer:
-    """Remember a successful write, and return the code that is making it.
+def note_write(address: Address, sent: int, edit: Callable[[], Edit]) -> None:
+    """Apply a successful write, which the current thread or task sent at the moment `sent`.
 
-    The stack is looked at only if the object has a conflict that is WAITING, or a 409 of the last
-    `_MAX_AGE` seconds that may still be logged. Otherwise the writer is `UNSEEN_WRITER`, so a
-    record that comes later still gets a warning, and not silence.
+    The stack and the body are looked at only if the object has an open record.
     """
-    history = _histories.get(address.identity)
-    is_awaited = has_open_conflict or (history is not None and history.expects_record())
-    writer = _current_writer(address) if is_awaited else UNSEEN_WRITER
-    if history is not None:
-        with _lock:
-            history.written.pop((address.subresource, writer), None)
-            history.written[address.subresource, writer] = history.requested = next(MOMENTS)
-            if len(history.written) > _MAX_WRITERS:
-                del history.written[next(iter(history.written))]
-            for path in (writer.path, *writer.handling):
-                history.unlogged.pop(path, None)
-    return writer
-
-
-def _current_writer(address: Address) -> Writer:
-    """Describe the code that is writing now, and the object's 409s that it is handling."""
-    path, handled = callers.current_caller()
-    handling = []
-    for error in chained(handled):
-        if (conflict := classify(error)) is None or answer_of(error) is None:
+    if not (refusals := _to_update(address)):
+        return
+    edit, paths, run = functools.cache(edit), _paths_of_writer(address), callers.RUNNING.get()
+    for refusal in refusals:
+        if not refusal.address.may_be_in(address.subresource):
+            refusal.was_read = True
             continue
-        if (refusal := _refusal_behind(error)) is not None:
-            if refusal.address.identity == address.identity:
-                handling.append(refusal.path)
-        elif conflict.name == address.name:
-            handling.append(callers.line_that_called_client(error))
-    return Writer(path, tuple(handling))
-
-
-def _refusal_behind(error: BaseException | None) -> _Refusal | None:
-    """Return the refusal whose response a client's exception was made from, if it was seen."""
-    return None if error is None else _refusals.get(id(library_of(error).headers_in(error)))
+        refusal.was_written = True
+        if sent > refusal.mark.moment and refusal.run.subject in (None, run.subject):
+            matched = max(callers.common_lines(refusal.path, path) for path in paths)
+            is_better = matched > refusal.lines_matched
+            if is_better and (refusal.edit is None or refusal.edit.can_be(edit())):
+                refusal.lines_matched = matched
 
 
 def note_gone(address: Address, *, deleted: bool) -> None:
-    """Remember that the object was deleted, or else that a request for it got a NotFound."""
-    if (history := _histories.get(address.identity)) is not None:
-        history.requested = next(MOMENTS)
-        if deleted:
-            history.deleted = history.requested
-        else:
-            history.not_found[address] = history.requested
+    """Apply the deletion of an object, or else a NotFound, in all of its subresources."""
+    for refusal in _to_update(address):
+        refusal.is_over |= deleted
+        refusal.was_not_found |= shows_gone(address, refusal.address)
+        refusal.was_read = True
+
+
+def has_swallowed_another(refusal: Refusal) -> bool:
+    """Return whether the current run has met a 409 there, and neither logged nor retried it."""
+    return any(
+        one.run is callers.RUNNING.get() and one.address.key == refusal.address.key
+        for one in OPEN.about(refusal.address)
+        # A create's 409 is usually an AlreadyExists that was expected.
+        if one.lines_matched < 1 and not (one.is_logged or one.is_create or one.is_settled)
+    )
 
 
 def shows_gone(asked: Address, refused: Address) -> bool:
@@ -210,99 +184,18 @@ def shows_gone(asked: Address, refused: Address) -> bool:
     )
 
 
-def locate(
-    conflict: ConflictInfo,
-    error: BaseException | None,
-    caught: BaseException | None,
-    fields: Mapping[str, object],
-) -> LocatedConflict | None:
-    """Find the write that a logged conflict belongs to. Return None if no object is named.
-
-    `error` is the client's exception, and `caught` is the one that the user's code has caught,
-    which may wrap it. A record's `fields` give the namespace if the request was not seen.
-    """
-    if (refusal := _refusal_behind(error)) is None:
-        unseen = _locate_unseen(conflict, error, fields)
-        if unseen is None or unseen.blind_spot is Finding.UNWATCHED or not _refusals:
-            return unseen
-        if (refusal := _likeliest(unseen.address)) is None:
-            return unseen
-    address, mark = refusal.address, refusal.mark
-    if not refusal.is_logged:
-        refusal.is_logged = True
-        refusal.history.unlogged.pop(refusal.path, None)
-    if conflict.resource == _QUOTAS != address.plural:  # An apply can be a create too.
-        refusal.is_create = True
-    if caught is None or caught.__traceback__ is None:
-        caught = error
-    met_by = () if caught is None else callers.up_to_catcher(refusal.path, caught)
-    located = LocatedConflict(address, mark.moment, mark, refusal.is_create, met_by)
-    if refusal.history.requested > mark.moment:
-        located.was_settled, located.was_requested = refusal.was_settled(met_by), True
-        located.other_write = max(refusal.later_writes().values(), default=0)
-    return located
+def _to_update(address: Address) -> list[Refusal]:
+    """Return the object's unsettled records. Any that is too old for a log line is closed too."""
+    with LOCK:
+        found = OPEN.about(address)
+        for one in found:
+            if one.origin is None and (one.is_settled or not one.mark.is_recent):
+                OPEN.discard(one)
+    return found and [one for one in found if not one.is_settled]
 
 
-def _locate_unseen(
-    conflict: ConflictInfo, error: BaseException | None, fields: Mapping[str, object]
-) -> LocatedConflict | None:
-    """Locate a conflict with no known request, from its Status, its exception and the record."""
-    if not conflict.resource or not conflict.name:
-        return None
-    address = _address_in_status(conflict.resource, whereabouts(fields)[0], conflict.name)
-    is_create = conflict.resource == _QUOTAS
-    if error is None:
-        mark = lists.mark(address)
-        return LocatedConflict(address, address, mark, is_create, (), Finding.ONLY_TEXT)
-    blind_spot = None
-    if (url := library_of(error).unwatched_url_in(error)) is not None:
-        blind_spot = Finding.UNWATCHED
-        if (asked := address_in(url.partition("?")[0])) is not None:
-            address = asked if asked.name else address._replace(namespace=asked.namespace)
-    mark, met_by = lists.mark(address), callers.line_that_called_client(error)
-    return LocatedConflict(address, weakref.ref(error), mark, is_create, met_by, blind_spot)
-
-
-def whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
-    """Return the namespace that a record's fields give, and the name of kopf's object if any.
-
-    The namespace is that of kopf's `k8s_ref`, else `namespace`, else a `key` such as "prod/web".
-    """
-    handled = fields.get("k8s_ref")
-    if isinstance(handled, dict):
-        return handled.get("namespace"), handled.get("name")
-    namespace, key = fields.get("namespace"), fields.get("key")
-    if isinstance(namespace, str):
-        return namespace, None
-    return key.partition("/")[0] if isinstance(key, str) and key.count("/") == 1 else None, None
-
-
-def _likeliest(named: Address) -> _Refusal | None:
-    """Guess which recent 409 a conflict is about, when only the object's name is known.
-
-    A 409 that was already retried is never chosen. A wrong guess then gives a false report, and not
-    silence.
-    """
-    oldest, thread = time.monotonic() - _MAX_AGE, threading.get_ident()
-    on_quota = named.resource == _QUOTAS
-    with _lock:
-        recent = list(itertools.takewhile(lambda r: r.time > oldest, reversed(_refusals.values())))
-    return max(
-        (
-            refusal
-            for refusal in recent
-            if (refusal.address.name == named.name and refusal.address.resource == named.resource)
-            or (on_quota and refusal.is_create)
-            if not refusal.was_settled()
-        ),
-        key=lambda r: (r.address.namespace == named.namespace, not r.is_logged, r.thread == thread),
-        default=None,
-    )
-
-
-def _address_in_status(resource: str, namespace: str | None, name: str) -> Address:
-    """Build an address from the resource and the name in a Status. Its server is unknown."""
-    plural, _, group = resource.lower().partition(".")
-    if not resource.islower():  # A failed precondition names the kind, as in `Deployment.apps`.
-        plural = usual_plural(plural)
-    return Address("", sys.intern(group), "", sys.intern(plural), namespace, name)
+def _paths_of_writer(address: Address) -> list[CallPath]:
+    """Return the path of the code that is writing, and those of the conflicts that it handles."""
+    path, handled = callers.current_caller()
+    records = filter(None, map(behind, chained(handled)))
+    return [path, *(one.path for one in records if one.address.may_be(address))]

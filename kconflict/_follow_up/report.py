@@ -1,8 +1,8 @@
 """Log that a conflict was not retried, to the logger that made the original record."""
 
 import contextlib
+import functools
 import logging
-from contextvars import ContextVar
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -12,11 +12,9 @@ from kconflict._own_log import log_at
 from kconflict._stack import Site
 
 _STDERR = logging.Logger("kconflict")  # With no parent, it writes to `logging.lastResort`.
-# The id of the kopf handler that is running.
-RUNNING_HANDLER: ContextVar[str | None] = ContextVar("kconflict.handler", default=None)
 
 
-class Finding(Enum):
+class Reason(Enum):
     """What the process was seen to do after a conflict. The value is the report's `reason`."""
 
     # ERROR: nothing can have made up for the conflict.
@@ -63,7 +61,7 @@ class Finding(Enum):
 
     @property
     def is_error(self) -> bool:
-        return self in (Finding.NOTHING, Finding.NO_RERUN, Finding.STUCK)
+        return self in (Reason.NOTHING, Reason.NO_RERUN, Reason.STUCK)
 
 
 class Origin(NamedTuple):
@@ -74,13 +72,20 @@ class Origin(NamedTuple):
     k8s_ref: dict[str, Any] | None = None  # The object that kopf was handling.
     handler: str | None = None  # The kopf handler's id, as `site` may be inside kopf.
 
+    def within(self, handler: str | None) -> "Origin":
+        """Return this origin with `handler`, and with the parts that many have in common shared."""
+        return Origin(self.logger, _shared(self.site), self.k8s_ref, _shared(handler))
+
+
+_shared = functools.lru_cache(maxsize=256)(lambda value: value)
+
 
 class Report(NamedTuple):
     """The log line for a downgraded conflict that has had no retry in time."""
 
     address: Address
     origin: Origin
-    finding: Finding
+    reason: Reason
 
     def send(self) -> None:
         """Log and count the report. Never raises."""
@@ -94,9 +99,9 @@ class Report(NamedTuple):
             fields["conflict_namespace"] = address.namespace
         if origin.handler:
             fields["handler"] = origin.handler
-        fields["reason"] = self.finding.value
+        fields["reason"] = self.reason.value
         level, message = logging.ERROR, "A conflict was never retried"
-        if not self.finding.is_error:
+        if not self.reason.is_error:
             level, message = logging.WARNING, "A conflict was perhaps never retried"
         unprinted: dict[str, object] = {"keep_level": True}
         if origin.k8s_ref:

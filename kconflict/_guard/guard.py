@@ -9,8 +9,10 @@ from typing import Any, Self
 
 from kconflict import _stack, _telemetry, _validate
 from kconflict._clients.registry import fields_of
+from kconflict._follow_up.callers import running
+from kconflict._follow_up.refusals import Rerun
 from kconflict._follow_up.report import Origin
-from kconflict._follow_up.table import TABLE, Rerun
+from kconflict._follow_up.table import TABLE
 from kconflict._guard.watchdog import Health, Watchdog
 from kconflict._logs.decide import DEFAULT_POLICY, FailedRun
 from kconflict._own_log import LOGGER, log
@@ -83,7 +85,11 @@ class ReconcileGuard:
             raise TypeError('Pass a key such as "default/web", not the object itself.')
         outcome = ReconcileOutcome()
         subject = {"kconflict.key": str(key)}
-        with self._watchdog.running(key), _telemetry.Span("reconcile", subject) as span:
+        with (
+            self._watchdog.running(key),
+            _telemetry.Span("reconcile", subject) as span,
+            running(("guard", key)),
+        ):
             try:
                 yield outcome
             except Exception as error:

@@ -3,12 +3,11 @@
 import inspect
 import sys
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any
 
 from kconflict._clients.resends import wrap_http_libraries
 from kconflict._clients.seams import Look, Method, Seam
-from kconflict._follow_up.report import RUNNING_HANDLER
+from kconflict._follow_up.callers import running
 from kconflict._follow_up.table import TABLE
 
 _adjust_handler: Callable[[Any], Any] | None = None
@@ -39,23 +38,17 @@ def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
         if _adjust_handler is not None:
             kwargs["handler"] = _adjust_handler(kwargs["handler"])
         wrap_http_libraries()  # The operator may have imported its client after `install()`.
-        running = RUNNING_HANDLER.set(getattr(kwargs.get("handler"), "id", None))
-        try:
+        handler = kwargs.get("handler")
+        # An activity has no object.
+        uid = getattr(kwargs.get("cause"), "body", {}).get("metadata", {}).get("uid")
+        with running(("kopf", uid), getattr(handler, "id", None)):
             result = await invoke_handler(*args, **kwargs)
-        finally:
-            RUNNING_HANDLER.reset(running)
-        with suppress(Exception):  # Never fail a handler that has succeeded.
-            _saw_handler_succeed(kwargs["handler"], kwargs["cause"])
+            # Skip on.event handlers: they never retry, and can share a change handler's name.
+            if type(handler).__name__ != "WatchingHandler":
+                TABLE.succeeded(handler_run(str(handler), uid))
         return result
 
     return watched
-
-
-def _saw_handler_succeed(handler: object, cause: object) -> None:
-    # Skip on.event handlers: they never retry, and can share a change handler's name.
-    if type(handler).__name__ != "WatchingHandler":
-        body = getattr(cause, "body", {})  # An activity has no object.
-        TABLE.succeeded(handler_run(str(handler), body.get("metadata", {}).get("uid")))
 
 
 SEAM = Seam("kopf._core.actions.execution", "", "invoke_handler", _watched_handlers)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from kconflict import _stack
 from kconflict._clients.base import lineage
-from kconflict._follow_up.table import Rerun
+from kconflict._follow_up.refusals import Rerun
 from kconflict._kopf.handlers import handler_run
 from kconflict._recognise.chains import FoundConflict, exceptions_among, explain
 from kconflict._recognise.kinds import all_stale

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kconflict import _telemetry, _validate, _wrappers
-from kconflict._follow_up.followed import FollowUpPolicy
-from kconflict._follow_up.refusals import LocatedConflict, locate, whereabouts
+from kconflict._follow_up.callers import RUNNING
+from kconflict._follow_up.locate import locate
+from kconflict._follow_up.refusals import Refusal, Rerun
 from kconflict._follow_up.report import Origin
-from kconflict._follow_up.table import TABLE, Rerun, Standing
+from kconflict._follow_up.table import TABLE, Policy
 from kconflict._kopf import lines as kopf_lines
 from kconflict._logs.entry import LogEntry, exception_in
 from kconflict._logs.harmless import harmless_conflicts
@@ -130,25 +131,26 @@ class DowngradePolicy:
         """
         if self.retry_within is not None:
             _wrappers.keep_up(self)
+        whereabouts = _whereabouts(fields)
         decisions: dict[Hashable, Decision] = {}
-        counts: dict[Hashable, StreakCount] = {}  # A record counts once in each streak.
-        for conflict, error, caught in found:
-            located = locate(conflict, error, caught, fields)
-            key = streak_key(located.address) if located else (origin().site, *whereabouts(fields))
-            # Each piece of code that has met a conflict owes a retry of its own.
-            write = (located.address, located.met_by) if located else key
+        counts: dict[Hashable, StreakCount] = {}  # A line counts once in each streak.
+        for one in found:
+            refusal = locate(one, whereabouts[0])
+            key = streak_key(refusal.address) if refusal else (origin().site, *whereabouts)
+            write = refusal if refusal and refusal.path else key  # Text can name one write twice.
             if write in decisions:
                 continue
-            if key not in counts:
-                counts[key] = (run and run.streak) or add_to_streak(self.escalation, key)
-            streak = counts[key]
-            if located and self.retry_within is not None and not located.was_settled:
-                if (standing := self._follow(located, self.retry_within, origin, run)) is None:
+            if run and run.streak:
+                streak = run.streak
+            elif refusal and refusal.is_logged:  # A 409 counts once, however many lines it gets.
+                streak = StreakCount(1, escalated=False)
+            else:
+                streak = counts[key] = counts.get(key) or add_to_streak(self.escalation, key)
+            if refusal is not None:
+                if (followed := self._follow(refusal, streak, origin, run)) is None:
                     return None
-                streak = _escalation_for(streak, standing)
-                if streak.escalated:
-                    TABLE.escalated(standing.entry)
-            decisions[write] = Decision(conflict, streak)
+                streak, refusal.is_logged = followed, True
+            decisions[write] = Decision(one.conflict, streak)
         for decision in decisions.values():
             if decision.streak.escalated:
                 _telemetry.count_escalation(decision.conflict.resource)
@@ -159,31 +161,37 @@ class DowngradePolicy:
 
     def _follow(
         self,
-        conflict: LocatedConflict,
-        within: float,
+        refusal: Refusal,
+        streak: StreakCount,
         origin: Callable[[], Origin],
         run: FailedRun | None,
-    ) -> Standing | None:
-        """Hand one conflict to the follow-up's table."""
-        if not conflict.address.server:  # The request was not seen, so a wrapper may be gone.
+    ) -> StreakCount | None:
+        """Hand one conflict to the follow-up, if it awaits a retry. See `FollowUpTable.follow`."""
+        if self.retry_within is None or refusal.is_settled:
+            return streak
+        if not refusal.address.server:  # The request was not seen, so a wrapper may be gone.
             _wrappers.mend(self)
         escalation = run.escalation if run and run.streak else self.escalation
-        rerun = run.rerun if run else None
-        return TABLE.follow(conflict, FollowUpPolicy(self, within, escalation), rerun, origin)
+        policy = Policy(self, self.retry_within, escalation.lasting if escalation else 0)
+        handler = (run and run.rerun.handler) or RUNNING.get().handler
+        followed = TABLE.follow(refusal, policy, lambda: origin().within(handler), streak)
+        if run:
+            TABLE.failed(refusal, run.rerun)
+        return followed
 
 
-def _escalation_for(streak: StreakCount, standing: Standing) -> StreakCount:
-    """Decide whether a record stays an ERROR, from its streak and from the follow-up's count.
+def _whereabouts(fields: Mapping[str, object]) -> tuple[str | None, object]:
+    """Return the namespace that a record's fields give, and the name of kopf's object if any.
 
-    The record stays one if its streak has escalated, unless the user has just had an ERROR about
-    the object. It also stays one if the object is stuck, even with `escalation=None`. That catches
-    conflicts that are too far apart to form a streak.
+    The namespace is that of kopf's `k8s_ref`, else `namespace`, else a `key` such as "prod/web".
     """
-    if streak.escalated and not standing.has_had_error:
-        return streak
-    if standing.is_stuck:
-        return StreakCount(standing.entry.logged, escalated=True)
-    return StreakCount(streak.length, escalated=False) if streak.escalated else streak
+    handled = fields.get("k8s_ref")
+    if isinstance(handled, dict):
+        return handled.get("namespace"), handled.get("name")
+    namespace, key = fields.get("namespace"), fields.get("key")
+    if isinstance(namespace, str):
+        return namespace, None
+    return key.partition("/")[0] if isinstance(key, str) and key.count("/") == 1 else None, None
 
 
 def _is_nameless_text(found: list[FoundConflict]) -> bool:

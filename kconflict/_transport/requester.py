@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from kconflict._address import Address
 from kconflict._clients.base import Adapter, Reply, Request
+from kconflict._clients.seams import IN_REF
 from kconflict._concurrency import sleep
 from kconflict._errors import OutcomeUnknown
 from kconflict._json.encode import Json, go_json, go_json_patch
@@ -92,12 +93,15 @@ async def exchange(
     elif adapter.dry_run and method != "GET":
         query = {**query, "dryRun": "All"}
     request = Request(method, path, timeout, *_encoded(method, body), query, resend)
+    IN_REF.set(True)
     try:
         reply = await _send(adapter, request)
     except Exception as error:
         if request.is_read:
             raise
         raise _unknown(request, address, type(error).__name__, error) from error
+    finally:
+        IN_REF.set(False)
     try:
         answer = json.loads(reply.content)
     except ValueError:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from kconflict import _telemetry, _validate
 from kconflict._address import Address
 from kconflict._clients.base import BoundClient
+from kconflict._clients.seams import MOMENTS
 from kconflict._concurrency import BoundedMap
 from kconflict._errors import ObjectReplaced
-from kconflict._follow_up.table import TABLE
+from kconflict._follow_up import traffic
 from kconflict._json.diff import Change, Path
 from kconflict._json.encode import Json
 from kconflict._own_log import log
@@ -164,6 +165,7 @@ class Call:
         self._last_read: ServerObject | None = None
 
     async def write(self, operation: Operation) -> WriteResult[Any]:
+        began = next(MOMENTS)
         await self._locate()
         with self._open_span(operation.name) as span:
             await operation.begin(self)
@@ -176,7 +178,8 @@ class Call:
             work = self.ticket.work = self._run_attempts(operation)
             outcome, stored = await work
             if not self.client.adapter.dry_run:
-                TABLE.ref_wrote(self.address._replace(subresource=operation.subresource))
+                written = self.address._replace(subresource=operation.subresource)
+                traffic.ref_wrote(written, began, stored and stored.json)
             elif stored is not None:
                 _dry_run_results.put(stored.revision, None)
             span.ended(outcome.value)
@@ -191,7 +194,7 @@ class Call:
             except Gone as gone:
                 error = gone.error
             else:
-                TABLE.ref_read(self.address)
+                traffic.ref_read(self.address)
                 return self.client.decode(stored.content)
             raise error
 

@@ -9,13 +9,14 @@ from tests.support.objects import CONFIG_MAP, write_stale
 from tests.support.private import refusals, streaks, table, table_module
 
 log = logging.getLogger("operator")
+OTHER_CODE = [("WARNING", "the object was written since, but by other code")]
 
 
 @pytest.fixture(autouse=True)
 def wait(monkeypatch):
     """Moves the table's and the streaks' clock on. The thread's clock stays, so it sleeps."""
     table.forget()
-    refusals._refusals.clear()
+    refusals.RECENT.clear()
     stopped = types.SimpleNamespace(now=time.monotonic(), monotonic=lambda: stopped.now)
     for module in (table_module, streaks):
         monkeypatch.setattr(module, "time", stopped)
@@ -32,6 +33,19 @@ def wait(monkeypatch):
 def loud(caplog):
     """The level of each record above INFO."""
     return lambda: [r.levelname for r in caplog.records if r.levelno > logging.INFO]
+
+
+@pytest.fixture
+def reports(wait, caplog):
+    """The level and the start of the reason of each report since the last call."""
+
+    def reports():
+        wait(130)
+        records = [record for record in caplog.records if record.name != "asyncio"]
+        caplog.clear()
+        return [(record.levelname, record.reason.partition(", so")[0]) for record in records]
+
+    return reports
 
 
 @pytest.fixture

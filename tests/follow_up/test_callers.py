@@ -12,32 +12,17 @@ import pytest
 from kubernetes.client import ApiException
 
 import kconflict
-from tests.follow_up.conftest import Writes, log
+from tests.follow_up.conftest import OTHER_CODE, Writes, log
 from tests.follow_up.test_clients import CALLS
 from tests.support import clients
 from tests.support.errors import STALE, conflict
 from tests.support.objects import CONFIG_MAP
-from tests.support.private import callers, refusals, table_module
-
-OTHER_CODE = [("WARNING", "the object was written since, but by other code")]
+from tests.support.private import callers, lists
 
 
 @pytest.fixture(autouse=True)
 def _installed():
     kconflict.install()
-
-
-@pytest.fixture
-def reports(wait, caplog):
-    """The level and the start of the reason of each report since the last call."""
-
-    def reports():
-        wait(130)
-        records = [record for record in caplog.records if record.name != "asyncio"]
-        caplog.clear()
-        return [(record.levelname, record.reason.partition(", so")[0]) for record in records]
-
-    return reports
 
 
 def body(thing, version):
@@ -287,8 +272,7 @@ def test_each_piece_of_code_retries_only_its_own_conflict(web, reports):
         assert reports() == expected
 
 
-def test_conflicts_past_the_limit_are_still_told_apart_by_their_code(web, reports, monkeypatch):
-    monkeypatch.setattr(table_module, "_MAX_DEBTS", 2)
+def test_conflicts_that_repeat_are_still_told_apart_by_their_code(web, reports):
     raises_again(web, "1")
     for _ in range(3):
         plain(web, "1")
@@ -296,15 +280,41 @@ def test_conflicts_past_the_limit_are_still_told_apart_by_their_code(web, report
     assert reports() == OTHER_CODE
 
 
-def test_where_the_code_cannot_be_seen_any_write_counts(web, reports):
+def test_where_the_conflicts_code_cannot_be_seen_any_code_counts(web, reports):
     log.error(str(web.error()))
     web.write()
     log.error("failed", exc_info=conflict("web"))
     web.write()
     assert reports() == []
+
+
+def test_write_with_none_of_the_users_code_is_no_retry_of_the_users_code(web, reports):
     web.log_conflict()
     with ThreadPoolExecutor() as pool:
         pool.submit(web.core.patch_namespaced_config_map, *web.where, {}).result()
+    assert reports() == OTHER_CODE
+
+
+@pytest.mark.parametrize(("later_key", "expected"), [("a", []), ("b", OTHER_CODE)])
+@pytest.mark.parametrize("write", [plain, save], ids=["logged", "raised"])
+def test_only_the_same_key_of_a_guard_retries(web, reports, write, later_key, expected):
+    with kconflict.ReconcileGuard() as guard:
+        for key, version in (("a", "1"), (later_key, None)):
+            with guard.reconciling(key):
+                write(web, version)
+    assert reports() == expected
+
+
+def test_work_queue_whose_retry_runs_in_another_thread(web, reports):
+    def job(version):
+        try:
+            save(web, version)
+        except ApiException:
+            log.exception("failed")
+            return second.submit(job, None)
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        first.submit(job, "1").result().result()
     assert reports() == []
 
 
@@ -426,7 +436,7 @@ def test_text_that_names_no_object_cannot_be_followed(loud, retry_within, expect
 
 def test_a_heartbeat_long_before_a_late_record_is_no_retry(web, reports, monkeypatch):
     error = web.error()
-    monkeypatch.setattr(refusals, "_MAX_AGE", -1)
+    monkeypatch.setattr(lists, "MAX_AGE", -1)
     web.write()
     log.error("failed", exc_info=error)
     assert reports() == OTHER_CODE

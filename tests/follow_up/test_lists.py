@@ -20,7 +20,7 @@ from tests.support import clients
 from tests.support.errors import conflict
 from tests.support.helpers import eventually
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, GIZMO, WIDGET, Thing
-from tests.support.private import Address, lists, refusals, table
+from tests.support.private import Address, lists, server_of, table
 
 NOTHING = ("ERROR", "has not written, read, listed or watched")
 READ = ("WARNING", "only read again")
@@ -141,7 +141,7 @@ def test_every_client(name, thing, namespace, plane, tmp_path, reported):
     client = clients.Client(name.replace("pykube", "pykube:sync"), plane.kubeconfig, tmp_path)
     write, read = CALLS[name](client, "web", namespace, plane.kubeconfig)
     list_them, events = LISTS_AND_WATCHES[CALLS[name].__name__](client, namespace)
-    address = Address(refusals.server_of(plane.url), "", "v1", "configmaps", namespace, "web")
+    address = Address(server_of(plane.url), "", "v1", "configmaps", namespace, "web")
 
     def drop():
         try:

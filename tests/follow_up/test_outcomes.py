@@ -16,7 +16,7 @@ from tests.follow_up.conftest import Writes, log
 from tests.logs.conftest import SETUPS, Sink
 from tests.support.errors import STALE, conflict
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, Thing
-from tests.support.private import decide, refusals, table, table_module, traffic
+from tests.support.private import address_in, decide, table, table_module, wrappers
 
 
 @pytest.fixture(autouse=True)
@@ -333,7 +333,7 @@ def test_later_attempt_settles_what_an_earlier_one_logged(web, wait, loud, is_as
 
 
 def test_conflict_that_does_not_fit_keeps_its_level(wait, caplog, monkeypatch):
-    monkeypatch.setattr(table_module, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(table_module, "MAX_OWED", 2)
     for name in ("a", "b", "c", "a"):
         log.error(name, exc_info=conflict(name))
     assert caplog.messages == ["c"]
@@ -351,7 +351,7 @@ def test_table_keeps_no_exception_or_context(undo):
     alive = weakref.ref(error)
     del error
     gc.collect()
-    assert (alive(), len(table._entries)) == (None, 1)
+    assert (alive(), len(table._entry_of)) == (None, 1)
 
 
 def test_none_and_undo_turn_it_off(web, wait, loud, undo):
@@ -361,7 +361,7 @@ def test_none_and_undo_turn_it_off(web, wait, loud, undo):
     web.log_conflict()
     wait()
     assert loud() == []
-    assert decide.DEFAULT_POLICY not in traffic.WATCHERS
+    assert decide.DEFAULT_POLICY not in wrappers.WATCHERS
 
 
 @pytest.mark.parametrize(
@@ -376,5 +376,25 @@ def test_none_and_undo_turn_it_off(web, wait, loud, undo):
     ],
 )
 def test_server_may_have_a_path(prefix, path, expected):
-    place = refusals.address_in(f"https://Host:443{prefix}{path}").key
+    place = address_in(f"https://Host:443{prefix}{path}").key
     assert place == (f"host{prefix}", *expected)
+
+
+@pytest.mark.parametrize("retry_within", [120, None])
+@pytest.mark.parametrize("form", [lambda error: error, str])
+def test_409_that_a_step_and_its_loop_both_log_counts_once(web, wait, caplog, form, retry_within):
+    kconflict.install(retry_within=retry_within)
+    for _ in range(10):
+        assert caplog.records == []
+        wait(15)
+        try:
+            web.log_and_raise()
+        except ApiException as error:
+            log.error("The round failed: %s", form(error))
+    assert [record.conflict_count for record in caplog.records] == [10]
+
+
+def test_any_number_of_like_conflicts_on_one_object_fit(wait, loud):
+    for _ in range(2_000):
+        log.error("failed", exc_info=conflict())
+    assert (loud(), len(table._entry_of)) == ([], 1)

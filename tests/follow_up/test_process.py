@@ -132,7 +132,7 @@ def test_client_that_is_patched_during_set_up_is_watched_once_it_is_back(web, pl
                 logging.exception("failed")
                 if retry:
                     core.patch_namespaced_config_map(*{web.where}, {{}})
-            table._report_at_exit()
+            table.report_overdue(at_exit=True)
             print("done")
     """
     assert run(program) == ["done", f"{REPORT}web", "done"]

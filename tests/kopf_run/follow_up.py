@@ -116,7 +116,7 @@ async def healthy(namespace, stopped, **_):
 
 @kopf.on.update(*WIDGETS, field="spec.replicas", new=2)
 def deadline(**_):
-    for entry in table._entries:
+    for entry in table._entries.all():
         entry.deadline = 0
     table.report_overdue()
 

@@ -96,3 +96,19 @@ def test_undo_gives_kopf_its_own_ways_back(plane, thing, namespace):
         widget.merge({"spec": {"replicas": 4}})
         run.wait_for("will try again in 60 seconds")
         assert loud(run)[-1]["severity"] == "error"
+
+
+@pytest.mark.parametrize(("later", "expected"), [("a", []), ("b", [("warn", "a")])])
+def test_only_a_run_for_the_same_object_retries(later, expected, plane, thing, namespace):
+    thing(CONFIG_MAP, "shared").create()
+    first = thing(WIDGET, "a").create()
+    flags = "--log-format=json"
+    with kopf_run(HERE / "shared.py", namespace, flags, KUBECONFIG=plane.kubeconfig) as run:
+        run.wait_for("Creation is processed")
+        if later == "a":
+            first.merge({"spec": {"replicas": 2}})
+        else:
+            thing(WIDGET, later).create()
+        run.wait_for("is processed", 2)
+        run.terminate()
+        assert [(one["severity"], one["object"]["name"]) for one in loud(run)] == expected

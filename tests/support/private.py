@@ -5,13 +5,14 @@ So when a module moves, this is the one file of the tests that changes.
 
 from kconflict import _streaks as streaks
 from kconflict import _telemetry as telemetry
-from kconflict._address import Address
+from kconflict import _wrappers as wrappers
+from kconflict._address import Address, address_in, server_of
 from kconflict._clients import official
 from kconflict._clients.base import Reply
 from kconflict._clients.from_object import names_in
 from kconflict._clients.official import OpenApiAdapter
 from kconflict._clients.registry import answer_of
-from kconflict._follow_up import callers, lists, refusals, traffic
+from kconflict._follow_up import callers, edits, lists, refusals
 from kconflict._follow_up import table as table_module
 from kconflict._follow_up.table import TABLE as table
 from kconflict._json import diff as json_diff
