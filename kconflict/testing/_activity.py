@@ -9,7 +9,9 @@ from contextlib import contextmanager
 
 from kconflict import _validate
 
+POLL = 0.005
 _LONGEST_WRITE = 60
+_LONGEST_LAG = 5
 _ROUTINE = {
     "events",
     "events.events.k8s.io",
@@ -33,7 +35,7 @@ def holds_within(seconds: float, condition: Callable[[], bool]) -> bool:
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.01)
+        time.sleep(POLL)
     return True
 
 
@@ -53,6 +55,12 @@ class Activity:
         self._under_way: Counter[str] = Counter()
         self._ended_at: dict[str, float] = {}
         self._stuck: dict[Hashable, str] = {}
+        self.last_at = 0.0  # When the latest write or handler ended.
+        self.server_settles_at = 0.0  # Until then, it may be acting on a write by itself.
+        self.requests = 0  # How many have come, but for kopf's own.
+        self.long_sleeps = 0  # How often kopf has slept through a delay that was not hurried.
+        # For each operator that is running, `KopfLoop.background`.
+        self.operators: list[Callable[[float], dict[object, object] | None]] = []
         # The exceptions of the handlers that kopf will not run again, by the handler's id.
         self.failed_handlers: dict[str, Exception] = {}
         # What `on.event` handlers raised at an object's latest event, by handler and object's uid.
@@ -73,7 +81,7 @@ class Activity:
     def note(self, what: str) -> None:
         """Count the server as busy at this moment."""
         with self._changed:
-            self._ended_at[what] = time.monotonic()
+            self._ended_at[what] = self.last_at = time.monotonic()
             self._changed.notify_all()
 
     def set_stuck(self, handler: Hashable, why: str | None) -> None:
@@ -81,7 +89,6 @@ class Activity:
         with self._changed:
             if why:
                 self._stuck[handler] = why
-                self._changed.notify_all()
             else:
                 self._stuck.pop(handler, None)
 
@@ -91,29 +98,38 @@ class Activity:
             if not self._changed.wait_for(lambda: not self._under_way, _LONGEST_WRITE):
                 raise _not_quiet(_LONGEST_WRITE, self._under_way)
 
-    def wait_until_quiet(self, seconds: float, timeout: float) -> None:
+    def wait_until_quiet(
+        self, seconds: float, timeout: float, is_idle: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Wait until nothing has happened for `seconds`, or until `is_idle` says nothing will."""
         _validate.seconds("seconds", seconds)
         _validate.seconds("timeout", timeout)
         # Time before the call does not count: the program may not have begun to react.
         began = time.monotonic()
-        deadline = began + timeout
-        with self._changed:
-            while not self._stuck:
-                now = time.monotonic()
+        while True:
+            with self._changed:
+                if self._stuck:
+                    why = min(self._stuck.values())
+                    raise TimeoutError(f"The server will not become quiet. {why}")
+                now, last_at, under_way = time.monotonic(), self.last_at, list(self._under_way)
                 since = max(began, now - seconds)
-                recent = {what: at for what, at in self._ended_at.items() if at > since}
-                quiet_at = max([began, *recent.values()]) + seconds
-                if not (recent or self._under_way):
-                    if now >= quiet_at:
-                        return
-                    self._changed.wait(quiet_at - now)
-                elif now < deadline:
-                    self._changed.wait(
-                        min(seconds if self._under_way else quiet_at - now, deadline - now)
-                    )
-                else:
-                    raise _not_quiet(timeout, {*self._under_way, *recent})
-            raise TimeoutError(f"The server will not become quiet. {min(self._stuck.values())}")
+                busy = {*under_way, *(what for what, at in self._ended_at.items() if at > since)}
+            overdue = now - max(began, last_at) - seconds
+            if not busy and overdue >= 0:
+                # On a loaded machine, kopf may not have got round to an event yet.
+                is_behind = any(look(0) is None for look in self.operators.copy())
+                if overdue > _LONGEST_LAG or (not is_behind and self.is_still_since(last_at)):
+                    return
+            elif not under_way and is_idle():
+                return
+            if busy and now >= began + timeout:
+                raise _not_quiet(timeout, busy)
+            time.sleep(min(max(POLL, (now - max(began, last_at)) / 4), 0.05))
+
+    def is_still_since(self, last_at: float) -> bool:
+        """Tell whether nothing has begun or ended since `last_at` had this value."""
+        with self._changed:
+            return not (self._under_way or self._stuck) and self.last_at == last_at
 
 
 def _not_quiet(timeout: float, busy: Iterable[str]) -> TimeoutError:

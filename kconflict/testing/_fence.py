@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -29,7 +29,8 @@ _wrappers: weakref.WeakSet[Method] = weakref.WeakSet()
 class Fence:
     """Refuses requests to other clusters for the length of a `with` block, and remembers them."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_request: Callable[[], None] = lambda: None) -> None:
+        self.on_request = on_request  # It is called in the thread or task that sends.
         self._refused: set[str] = set()
 
     def __enter__(self) -> "Fence":
@@ -55,12 +56,12 @@ class Fence:
 
 
 @contextmanager
-def fenced() -> Iterator[None]:
+def fenced(on_request: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Put a fence around a block, and raise at its end if a request was refused.
 
     The program may have swallowed the error of the request itself, or turned it into another.
     """
-    with Fence() as fence:
+    with Fence(on_request) as fence:
         try:
             yield
         except Exception as error:
@@ -136,6 +137,8 @@ def _checking(method: Method, sender: Sender) -> Method:
         url = sender.url_in(dict(zip(names, args, strict=False)) | kwargs) if _fences else None
         if url is not None:
             _refuse_unless_allowed(str(url))
+            for fence in _fences.copy():
+                fence.on_request()
 
     def checking(*args: Any, **kwargs: Any) -> Any:
         check(args, kwargs)

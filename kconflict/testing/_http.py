@@ -16,6 +16,8 @@ from urllib.parse import parse_qsl
 
 from kconflict.testing import _protobuf
 
+_THREAD = "kconflict-testing"
+
 
 class HttpRequest(NamedTuple):
     """A request whose body has been read in full."""
@@ -44,6 +46,10 @@ class HttpRequest(NamedTuple):
     @property
     def is_watch(self) -> bool:
         return self.query.get("watch", "").lower() in ("true", "1")
+
+    @property
+    def is_kopfs(self) -> bool:
+        return self.headers.get("User-Agent", "").startswith("kopf/")
 
     @property
     def name_in_body(self) -> str:
@@ -162,7 +168,7 @@ class _ConnectionHandler(BaseHTTPRequestHandler):
         else:
             if response.abort:
                 threading.Thread(
-                    target=self._on_hang_up, args=[response.abort], daemon=True
+                    target=self._on_hang_up, args=[response.abort], name=_THREAD, daemon=True
                 ).start()
             self._stream(response.body)
 
@@ -194,6 +200,7 @@ class _ConnectionHandler(BaseHTTPRequestHandler):
         abort()
 
     def handle(self) -> None:
+        threading.current_thread().name = _THREAD
         with suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
@@ -217,9 +224,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
         self.respond = respond
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_address[1]}"
         self._connections: set[Any] = set()
-        threading.Thread(
-            target=self.serve_forever, args=(0.02,), name="kconflict-testing", daemon=True
-        ).start()
+        threading.Thread(target=self.serve_forever, args=(0.02,), name=_THREAD, daemon=True).start()
 
     def process_request(self, request: Any, client_address: Any) -> None:
         self._connections.add(request)

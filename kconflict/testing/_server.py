@@ -5,6 +5,7 @@ import os
 import ssl
 import sys
 import tempfile
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -28,6 +29,11 @@ from kconflict.testing._rival import Rival
 
 if TYPE_CHECKING:
     from kubernetes.client import ApiClient
+
+# The server takes a moment to act on a write to one of these groups, and does not say when it has.
+_SERVER_CONFIGURATION = {
+    f"{group}.k8s.io" for group in ("admissionregistration", "apiextensions", "apiregistration")
+}
 
 
 class RecordedRequest(NamedTuple):
@@ -344,7 +350,10 @@ class ApiServer(ABC):
 
     def _respond(self, request: HttpRequest) -> HttpResponse:
         at, run = address_in(request.path), self._run
+        self._activity.requests += not request.is_kopfs
         if at and request.is_write:
+            if at.group in _SERVER_CONFIGURATION:
+                self._activity.server_settles_at = time.monotonic() + 1
             send = functools.partial(run.serve_write, at=at) if run else self._send
             with self._writing(at._replace(name=at.name or request.name_in_body)):
                 response = self._faults.serve(request, at, send)

@@ -1,8 +1,22 @@
 import asyncio
 import subprocess
+import textwrap
 
 import pytest
 import rattler
+
+from tests.support.objects import CONFIG_MAP, WIDGET, crd
+
+HEAD = """
+import time, kconflict, kopf
+from kubernetes import client
+
+def count():
+    core = client.CoreV1Api()
+    counter = core.read_namespaced_config_map("a", "default")
+    counter.data["count"] = str(int(counter.data["count"]) + 1)
+    core.replace_namespaced_config_map("a", "default", counter)
+"""
 
 
 @pytest.fixture
@@ -44,3 +58,14 @@ def kubectl(kubectl_program, real, tmp_path):
         return subprocess.run([kubectl_program, *options, *args], capture_output=True, text=True)
 
     return run
+
+
+@pytest.fixture
+def operator(real, tmp_path):
+    def write(code, name="operator.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(HEAD + textwrap.dedent(code))
+        return tmp_path / name
+
+    real.load(crd(WIDGET), CONFIG_MAP.manifest("a"))
+    return write

@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-import textwrap
 
 import kopf
 import pytest
@@ -13,28 +12,7 @@ from kconflict.testing import RealApiServer
 from tests.support.helpers import eventually
 from tests.support.objects import CONFIG_MAP, WIDGET, Thing, crd
 from tests.support.rest import Rest
-
-HEAD = """
-import time, kconflict, kopf
-from kubernetes import client
-
-def count():
-    core = client.CoreV1Api()
-    counter = core.read_namespaced_config_map("a", "default")
-    counter.data["count"] = str(int(counter.data["count"]) + 1)
-    core.replace_namespaced_config_map("a", "default", counter)
-"""
-
-
-@pytest.fixture
-def operator(real, tmp_path):
-    def write(code, name="operator.py"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(HEAD + textwrap.dedent(code))
-        return tmp_path / name
-
-    real.load(crd(WIDGET), CONFIG_MAP.manifest("a"))
-    return write
+from tests.testing.conftest import HEAD
 
 
 def check(server, path, **options):

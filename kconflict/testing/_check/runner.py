@@ -13,6 +13,7 @@ from kconflict.testing._check.waiting import Waiter
 from kconflict.testing._faults import Faults
 from kconflict.testing._fence import fenced
 from kconflict.testing._http import Backdoor
+from kconflict.testing._idle import Idleness
 from kconflict.testing._rival import Rival
 
 
@@ -36,6 +37,7 @@ class Runner:
         self._server = server
         self._function = function
         self._reader = reader
+        self._idleness = Idleness(server.activity)
         self._restore = server.checkpoint()
         self._known: list[ObjectName] = []  # The objects of the first run.
         self._shared_runs: list[tuple[Plan, Run]] = []
@@ -63,13 +65,22 @@ class Runner:
             server.rival,
             self._reader,
             StepKeys(self._known, self.made_up),
-            Waiter(server.activity, waits_for_retry=waits_for_retry),
+            Waiter(
+                server.activity,
+                self._idleness,
+                is_first=not self.undisturbed,
+                waits_for_retry=waits_for_retry,
+            ),
             plan,
             notes_changes=not self.undisturbed,
         )
         server.activity.failed_handlers.clear()
         server.activity.failed_events.clear()
-        with server.faults.set_aside(), fenced(), scenario.noting_dead_threads(run.dead_threads):
+        with (
+            server.faults.set_aside(),
+            fenced(self._idleness.note_request),
+            scenario.noting_dead_threads(run.dead_threads),
+        ):
             self.current = run
             try:
                 run.intruder.begin()

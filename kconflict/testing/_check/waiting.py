@@ -1,11 +1,13 @@
 """How long one run of a check waits for the program."""
 
+import functools
 import threading
 import time
 from collections.abc import Iterable
 
 from kconflict.testing._activity import Activity, holds_within
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader
+from kconflict.testing._idle import Idleness
 from kconflict.testing._kinds import CRDS
 
 _RETRY_WITHIN = 5  # The seconds that a program has to come back to a write that was upset.
@@ -16,8 +18,10 @@ _CRD_GOES_WITHIN = 10  # It never goes if one of its objects has a finalizer.
 class Waiter:
     """Does all the waiting of one run."""
 
-    def __init__(self, activity: Activity, *, waits_for_retry: bool) -> None:
-        self._activity = activity
+    def __init__(
+        self, activity: Activity, idleness: Idleness, *, is_first: bool, waits_for_retry: bool
+    ) -> None:
+        self._activity, self._idleness, self._is_first = activity, idleness, is_first
         self._waits_for_retry = waits_for_retry
         self._retry_due: float | None = None
         self._retried = threading.Event()
@@ -39,11 +43,18 @@ class Waiter:
 
     def until_quiet(self, seconds: float, timeout: float) -> None:
         """Do the scenario's `wait_until_quiet`. A program that backs off is quiet, yet not done."""
-        self._activity.wait_until_quiet(seconds, timeout)
+        if self._is_first:
+            self._idleness.learn_from_wait(seconds, timeout)
+            return
+        is_idle = functools.partial(self._idleness.is_idle, seconds)
+        self._activity.wait_until_quiet(seconds, timeout, is_idle)
         if self._retry_due is None or self.was_retried or not self._waits_for_retry:
             return
-        if self._retried.wait(self._retry_due - time.monotonic()):
-            self._activity.wait_until_quiet(seconds, timeout)
+        while (left := self._retry_due - time.monotonic()) > 0:
+            if self._idleness.cannot_retry(left) or self._retried.wait(min(left, 0.1)):
+                break
+        if self.was_retried:
+            self._activity.wait_until_quiet(seconds, timeout, is_idle)
 
     def until_finished(self, reader: ObjectReader, written: Iterable[ObjectName]) -> None:
         """Wait for what the server is still doing when the scenario has returned.

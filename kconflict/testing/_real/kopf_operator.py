@@ -3,13 +3,13 @@
 import asyncio
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 import threading
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Hashable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -28,15 +28,16 @@ from kopf._cogs.structs.references import Insights
 from kopf._core.actions import execution
 from kopf._core.reactor import running
 
-from kconflict.testing._activity import Activity, is_routine
+from kconflict.testing._activity import POLL, Activity, is_routine
 from kconflict.testing._blame import describe_error
 from kconflict.testing._check.bookkeeping import KOPF_FINALIZERS, noting_fields
 from kconflict.testing._check.edits import MARK
 from kconflict.testing._client_config import replace
+from kconflict.testing._http import HttpRequest, Send
 from kconflict.testing._real.kopf_imports import import_anew, modules_with_handlers, package_of
+from kconflict.testing._real.kopf_loop import BACKOFF, KopfLoop
 from kconflict.testing._real.mocks import MockDropped
 
-_BACKOFF = 0.1
 # A handler that asks for its own delay may be polling. It is hurried only this many times, so that
 # the server can become quiet. A startup handler that fails this often has failed for good.
 _QUICK_RETRIES = 5
@@ -53,7 +54,8 @@ class KopfOperator:
         path: str | os.PathLike[str],
         args: tuple[str, ...],
         activity: Activity,
-        watches: Counter[str],
+        send: Send,
+        listeners: list[Callable[[HttpRequest], None]],
     ) -> None:
         if not isinstance(path, str | os.PathLike) or not all(isinstance(a, str) for a in args):
             raise TypeError('run_kopf takes each argument as a string, as in "--namespace=a".')
@@ -73,24 +75,15 @@ class KopfOperator:
         has_scope = given.get("namespaces") or os.environ.get("KOPF_RUN_NAMESPACE")
         self._command = ["run", *([] if has_scope else ["-A"]), *words]
         self._activity = activity
-        self._watches = watches  # The server's count of how often each path has been watched.
-        self._earlier_watches = watches.copy()
+        self._send, self._listeners = send, listeners
         self._registry = kopf.OperatorRegistry()
         self._insights = Insights()  # kopf's notes on what it is going to watch.
         self._settings = kopf.OperatorSettings()
-        # Shorten the delays after a failure of kopf's own patch. kopf has renamed their section.
-        section = "queueing" if hasattr(self._settings, "queueing") else "batching"
-        getattr(self._settings, section).error_delays = [_BACKOFF] * _QUICK_RETRIES + [
-            1,
-            2,
-            4,
-            8,
-            60,
-        ]
         # After a crash, kopf would kill the whole process.
         self._settings.process.ultimate_exiting_timeout = None
         self._hide_rivals_label()
-        self._stop = threading.Event()
+        self._hurry_kopf()
+        self._stop = asyncio.Event()
         self._error: BaseException | None = None  # What ended the operator, or its start.
         self._stuck: set[Hashable] = set()
         self._cleanup = ExitStack()
@@ -99,17 +92,25 @@ class KopfOperator:
     def running(self, url: str, token: str) -> Iterator[None]:
         # With a login in hand, kopf calls no login handler, which might name another cluster.
         vault = Vault({"kconflict": kopf.ConnectionInfo(server=url, token=token)})
-        thread = threading.Thread(target=self._run, args=[vault], name="kopf", daemon=True)
+        thread = threading.Thread(
+            target=self._run, args=[vault], name="kconflict-kopf", daemon=True
+        )
         with self._cleanup as undo:
             _keep_logging(undo)
             self._mocks = import_anew(undo, self._files, self._modules, self._registry)
             undo.callback(kopf.set_default_registry, kopf.get_default_registry())
             self._wrap_handlers(undo)
+            self._loop = KopfLoop(self._activity, self._send)
+            self._loop.follow_kopf(undo)
+            self._listeners.append(self._loop.note_request)
+            undo.callback(self._listeners.remove, self._loop.note_request)
             with ExitStack() as starting:
                 replace(starting, running, "run", functools.partial(self._serve, running.run))
                 thread.start()
                 undo.push(lambda kind, *_: self._end(thread, kind))
                 self._wait_until_ready(thread)
+            self._activity.operators.append(self._background)
+            undo.callback(self._activity.operators.remove, self._background)
             yield
             ended_early = not thread.is_alive()
         if ended_early or self._error:
@@ -122,7 +123,8 @@ class KopfOperator:
         )
         try:
             # kopf's own runner for tests would take over sys.stdout, and cannot tell when it is up.
-            with asyncio.Runner() as runner:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                asyncio.set_event_loop(self._loop)
                 controls.loop = runner.get_loop()
                 cli.main(self._command, "kopf", standalone_mode=False, obj=controls)
         except BaseException as error:
@@ -145,7 +147,7 @@ class KopfOperator:
                 raise RuntimeError(
                     f"The operator in {self._name} did not start{why}"
                 ) from self._error
-            time.sleep(0.01)
+            time.sleep(POLL)
 
     def _is_watching(self) -> bool:
         """Tell whether all of kopf's watches are open. Before that, it sees new objects late."""
@@ -161,11 +163,28 @@ class KopfOperator:
             paths.append("/apis/apiextensions.k8s.io/v1/customresourcedefinitions")
             if None not in insights.namespaces:  # None stands for all of them.
                 paths.append("/api/v1/namespaces")
-        return all(self._watches[path] > self._earlier_watches[path] for path in paths)
+        return all(path in self._loop.watches for path in paths)
+
+    def _background(self, seconds: float) -> dict[object, object] | None:
+        """Return `KopfLoop.background`, unless kopf has yet to watch a new CRD or namespace."""
+        found = self._loop.background(seconds)
+        return found if self._is_watching() else None
+
+    def _hurry_kopf(self) -> None:
+        """Cut the first delays after a failure of kopf's own request, whoever has set them."""
+        settings: Any = self._settings
+        queue = settings.queueing if hasattr(settings, "queueing") else settings.batching
+        for section, name in ((queue, "error_delays"), (settings.networking, "error_backoffs")):
+            given = getattr(section, name)
+            # They may be one number, or endless.
+            delays = list(itertools.islice(given, 1000)) if isinstance(given, Iterable) else [given]
+            quick = [min(delay, BACKOFF) for delay in delays[:_QUICK_RETRIES]]
+            setattr(section, name, quick + delays[_QUICK_RETRIES:])
 
     def _end(self, thread: threading.Thread, raised: type[BaseException] | None) -> None:
         """Stop the operator. Ctrl-C or a test's timeout does not wait for a handler that hangs."""
-        self._stop.set()
+        with suppress(RuntimeError):  # The loop is closed if the operator has stopped by itself.
+            self._loop.call_soon_threadsafe(self._stop.set)
         is_interrupted = raised is not None and not issubclass(raised, Exception)
         thread.join(_PATIENCE_IF_INTERRUPTED if is_interrupted else _PATIENCE)
         for handler in self._stuck.copy():
@@ -217,6 +236,7 @@ class KopfOperator:
 
     def _after_startup_handler(self, outcome: execution.Outcome, retries: int) -> None:
         self._hide_rivals_label()  # The handler may have set another storage.
+        self._hurry_kopf()
         persistence = self._settings.persistence
         for storage, method in (
             (persistence.diffbase_storage, "store"),
@@ -253,7 +273,7 @@ class KopfOperator:
             return outcome
         else:  # A timer that fails writes nothing, but is not done either.
             self._activity.note(f"the handler {handler.id}")
-        return dataclasses.replace(outcome, delay=min(outcome.delay, _BACKOFF))
+        return dataclasses.replace(outcome, delay=min(outcome.delay, BACKOFF))
 
     def _hide_rivals_label(self) -> None:
         """Keep the rival's label out of kopf's diffs, as it is only there to move the version.

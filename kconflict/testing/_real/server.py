@@ -3,7 +3,6 @@
 import functools
 import os
 import ssl
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -44,7 +43,7 @@ class RealApiServer(ApiServer):
     def _run_kopf(self, path: str | os.PathLike[str], args: tuple[str, ...]) -> Iterator[None]:
         from kconflict.testing._real.kopf_operator import KopfOperator  # It imports kopf.
 
-        operator = KopfOperator(path, args, self._activity, self._watches)
+        operator = KopfOperator(path, args, self._activity, self._send, self._listeners)
         with fenced(), self._as_default_cluster(), operator.running(self.url, self._token):
             yield
 
@@ -52,7 +51,7 @@ class RealApiServer(ApiServer):
         plane = cleanup.enter_context(ControlPlane())
         self._token, self._folder = plane.token, plane.folder
         self._etcd_socket = plane.etcd_socket
-        self._watches: Counter[str] = Counter()  # How often each path has been watched.
+        self._listeners: list[Callable[[HttpRequest], None]] = []  # Told of each success.
         # A smaller pool would log a warning under a test's load.
         self._pool = urllib3.HTTPSConnectionPool(
             "127.0.0.1", plane.port, ca_certs=str(plane.ca), maxsize=1000, retries=False
@@ -90,10 +89,9 @@ class RealApiServer(ApiServer):
             body = _chunks(answer) if answer.chunked else answer.read()
         except urllib3.exceptions.HTTPError as error:
             raise ConnectionAbortedError("kube-apiserver did not answer.") from error
-        abort = None
-        if request.is_watch:
-            self._watches[request.path] += 1
-            abort = functools.partial(_abort, answer)
+        for listener in self._listeners.copy() if answer.status < 300 else ():
+            listener(request)
+        abort = functools.partial(_abort, answer) if request.is_watch else None
         return HttpResponse(answer.status, _passed_on(answer.headers.items()), body, abort)
 
     def _touch(self, rival: _rival.Rival, at: Address, item: Json) -> None:

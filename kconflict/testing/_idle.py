@@ -1,0 +1,109 @@
+"""Know that the program under a check is idle, so that a wait need not last its full time.
+
+A program is idle if kopf has nothing to do, and no thread or task of its own is running. One that
+never sends a request, such as a metrics server, does not count while it rests where it did in the
+first run. That run waits in full, and tests this rule: if the rule would have ended a wait before
+the last write, every run waits in full.
+"""
+
+import asyncio
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections import Counter
+from contextlib import suppress
+
+from kconflict.testing._activity import Activity
+
+# These threads work only while another one waits for them, or never for the program.
+_HELPERS = (
+    *(f"kconflict-{job}" for job in ("testing", "kopf", "follow-up", "guard", "log")),
+    "Kr8sSyncRunnerThread",
+    "pytest_timeout",
+)
+
+
+class Idleness:
+    """What one check has learnt about its program."""
+
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self._is_knowable = True
+        self._resting: Counter[object] = Counter()  # The places at which threads and tasks rest.
+        self._senders = weakref.WeakSet[object]()  # The threads and tasks that have sent a request.
+        self._sent = 0
+        activity.requests = activity.long_sleeps = 0
+
+    def note_request(self) -> None:
+        """Note that a client is about to send. This is called in the thread that sends."""
+        self._sent += 1
+        self._senders.add(threading.current_thread())
+        with suppress(RuntimeError):  # This thread has no loop.
+            self._senders.update(filter(None, [asyncio.current_task()]))
+
+    def learn_from_wait(self, seconds: float, timeout: float) -> None:
+        """Wait in full until it is quiet, and see whether a shorter wait would have been right."""
+        seen: list[tuple[float, Counter[object]]] = []
+
+        def look() -> bool:
+            now = time.monotonic()
+            if (running := self._running(seconds)) is not None:
+                seen.append((now, running))
+            return False
+
+        self._activity.wait_until_quiet(seconds, timeout, look)
+        self._resting |= self._running(seconds) or Counter()
+        last_write = self._activity.last_at
+        # After a long sleep, as of a timer, the program does what a quicker run would not get to.
+        if self._activity.long_sleeps or any(
+            at < last_write and running <= self._resting for at, running in seen
+        ):
+            self._is_knowable = False
+
+    def is_idle(self, seconds: float) -> bool:
+        """Tell whether the program is known to write nothing for that long, if left alone."""
+        running = self._running(seconds)
+        return running is not None and running <= self._resting
+
+    def cannot_retry(self, seconds: float) -> bool:
+        """Like `is_idle`, but a thread that rests counts: retries may be what it is there for."""
+        return self._running(seconds) == Counter()
+
+    def _running(self, seconds: float) -> Counter[object] | None:
+        """Return where the program's own threads and tasks are, or None if it may yet write."""
+        activity = self._activity
+        if not self._is_knowable or time.monotonic() < activity.server_settles_at:
+            return None
+        last_at, before, operators = activity.last_at, _threads(), activity.operators.copy()
+        running = before.copy()
+        for background in operators:
+            if (tasks := background(seconds)) is None:
+                return None
+            running |= tasks
+        if senders := [place for one, place in running.items() if one in self._senders]:
+            for place in senders:
+                self._resting.pop(place, None)
+            return None
+        # A request that no client announced is from another process, or from a plain HTTP library.
+        if activity.requests > self._sent and (running or not operators):
+            return None
+        is_still = _threads() == before and activity.is_still_since(last_at)
+        return Counter(running.values()) if is_still else None
+
+
+def _threads() -> dict[object, object]:
+    """Return the program's other threads, each with the lines at which it is."""
+    found: dict[object, object] = {}
+    frames = sys._current_frames()
+    for thread in threading.enumerate():
+        if thread is threading.current_thread() or thread.name.startswith(_HELPERS):
+            continue
+        frame = frames.get(thread.ident or 0)
+        is_in_pool = frame and frame.f_globals.get("__name__") == "concurrent.futures.thread"
+        if frame and is_in_pool and (jobs := frame.f_locals.get("work_queue")) and jobs.empty():
+            continue
+        stack = traceback.walk_stack(frame) if frame else ()
+        found[thread] = tuple((one.f_code, line) for one, line in stack)
+    return found
