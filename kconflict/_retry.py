@@ -13,16 +13,16 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import tenacity
 
-from kconflict import _telemetry, _validate
+from kconflict import _telemetry, _validate, _wrappers
 from kconflict._address import Address
-from kconflict._clients.registry import refuse_pending
-from kconflict._clients.resends import ResendWatch
+from kconflict._clients.registry import answer_of, refuse_pending
 from kconflict._concurrency import run_sync, sleep
 from kconflict._errors import OutcomeUnknown, RetriesExhausted
 from kconflict._follow_up import callers, refusals
 from kconflict._follow_up.table import TABLE
 from kconflict._own_log import log
 from kconflict._recognise.classify import cause_of, classify, is_conflict
+from kconflict._recognise.kinds import ConflictKind
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -257,29 +257,24 @@ def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[...
         "Make it an `async def` and await the call inside it."
     )
 
-    async def call_once(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with ResendWatch(is_async=is_async) as resends:
-            try:
-                if is_async:
-                    return await function(*args, **kwargs)
-                result = function(*args, **kwargs)
-            except Exception as error:
-                if resends.may_have_caused(error) and is_conflict(error):
-                    raise _conflicted_with_itself(name) from error
-                raise
-        refuse_pending(result, returned_awaitable)
-        return result
-
     async def call_with_retries(*args: Any, **kwargs: Any) -> Any:
         async def attempt() -> Any:
             retries.begin_attempt()
-            with _followed(rerun):
-                return await call_once(args, kwargs)
+            with _attempt_of(name, rerun):
+                if is_async:
+                    return await function(*args, **kwargs)
+                result = function(*args, **kwargs)
+                refuse_pending(result, returned_awaitable)
+                return result
 
         rerun = refusals.Rerun(object(), policy.max_wait, is_announced=False)
         with _telemetry.Span("retry", {"code.function.name": f"{module}.{name}"}) as span:
             retries = Retries(Deadline(policy), span, f"{name}()")
-            return await retries.run(attempt, is_async=is_async)
+            release = _wrappers.hold(retries, _wrappers.Need.RESENDS)
+            try:
+                return await retries.run(attempt, is_async=is_async)
+            finally:
+                release()
 
     def call_sync(*args: Any, **kwargs: Any) -> Any:
         return run_sync(call_with_retries(*args, **kwargs))
@@ -288,24 +283,22 @@ def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[...
 
 
 @contextmanager
-def _followed(rerun: refusals.Rerun) -> Iterator[None]:
-    """Tell the follow-up how one attempt ends, so that a later one settles what this one logged."""
+def _attempt_of(name: str, rerun: refusals.Rerun) -> Iterator[None]:
+    """Tell the follow-up how one attempt ends, and raise `OutcomeUnknown` for a resent write."""
     with callers.running():
         try:
             yield
         except Exception as error:
-            cause: BaseException | None = error if is_conflict(error) else None
-            while cause is not None and (refusal := refusals.behind(cause)) is None:
-                cause = cause_of(cause)
-            if cause is not None and refusal is not None:
-                TABLE.failed(refusal, rerun)
+            if (conflict := classify(error)) and conflict.kind is ConflictKind.RESENT:
+                raise OutcomeUnknown(
+                    f"A write of {name}() got no usable answer, so the client sent it again, and "
+                    "that conflicted. The first one may or may not have been applied. Read the "
+                    "object before you write it again."
+                ) from error
+            cause: BaseException | None = error
+            while conflict and cause is not None:
+                if refusal := refusals.behind(cause):
+                    TABLE.failed(refusal, rerun)
+                cause = None if answer_of(cause) else cause_of(cause)
             raise
         TABLE.succeeded(rerun.key)
-
-
-def _conflicted_with_itself(name: str) -> OutcomeUnknown:
-    return OutcomeUnknown(
-        f"A write of {name}() got no usable answer, so the client sent it again, and that "
-        "conflicted. The first one may or may not have been applied. Read the object before you "
-        "write it again."
-    )

@@ -1,94 +1,120 @@
-"""Wrap each client's seam, and kopf's call of a handler, so that the follow-up sees them.
+"""Wrap the clients' seams and kopf's for as long as something needs that, and then put them back.
 
-A seam is the one method that all of a client's requests pass through. Only modules that the user
-has imported are wrapped. A wrapper is never removed, because another library may have wrapped it in
-turn. Wrappers only observe, except that kopf's also swaps handlers for `kconflict.kopf.install()`.
-
-A "watcher" here is a `DowngradePolicy` with the follow-up on. Kubernetes watches are in `lists`.
+This is the only module that changes them. It touches no HTTP library, and imports no client.
 """
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable
+from enum import Enum
+from types import FunctionType
 from typing import Any
 
 from kconflict._clients.base import wrap_once
 from kconflict._clients.registry import LIBRARIES
-from kconflict._clients.resends import wrap_http_libraries
-from kconflict._clients.seams import Seam, SeenRequest
+from kconflict._clients.seams import Method, Seam, SeenRequest
 from kconflict._concurrency import Lock
 from kconflict._follow_up import traffic
 from kconflict._follow_up.callers import passing_caller_on
-from kconflict._follow_up.table import TABLE
 from kconflict._kopf import handlers
 
-WATCHERS: weakref.WeakSet[Any] = weakref.WeakSet()
+_CLIENTS = tuple(seam for library in LIBRARIES for seam in library.seams)
+# Sync kr8s sends every request from a thread of its own, whose stack has none of the user's code.
+_KR8S_PORTAL = Seam("kr8s._async_utils", "Portal", "call", lambda call, _: passing_caller_on(call))
+
+
+class Need(Enum):
+    """A reason to wrap. Its value is the seams that it takes."""
+
+    FOLLOW_UP = (*_CLIENTS, _KR8S_PORTAL, handlers.SEAM)
+    RESENDS = tuple(seam for seam in _CLIENTS if seam.sees_resends)
+    REQUEUES = (handlers.SEAM,)
+
+
 _lock = Lock()
-_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
-_modules_seen = 0  # How many modules were loaded at the last `start`.
-# For each wrapped seam: its class, its method's name, and our wrapper.
-_in_place: dict[Seam, tuple[object, str, object]] = {}
+_users = Counter[Need | Callable[[], Need]]()
+_is_following = False
+_wrappers = weakref.WeakSet[Method]()
+_in_place: list[tuple[object, str, object]] = []  # Each class, its seam, and what that should be.
+_not_imported: list[str] = []  # The modules of the needed seams that are not loaded yet.
 
 
-def look(sent: int, describe: Callable[[], SeenRequest]) -> None:
+def hold(user: object, need: Need | Callable[[], Need]) -> Callable[[], object]:
+    """Wrap the seams of `need` until `user` is collected, or the returned function is called.
+
+    A need that can change is given as a function. Call `refresh` when it has changed.
+    """
+
+    def count(change: int) -> None:
+        with _lock:
+            _users[need] += change
+            if _users[need] == max(change, 0):  # It is the first user, or the last.
+                refresh()
+
+    count(1)
+    mend()
+    release = weakref.finalize(user, count, -1)
+    release.atexit = False  # The program's own exit hooks may still retry a write.
+    return release
+
+
+def mend() -> None:
+    """Replace any wrapper that has gone, as happens when a test's `mock.patch` ends."""
+    if any(getattr(holder, name, None) is not method for holder, name, method in _in_place):
+        refresh()
+
+
+def refresh() -> None:
+    """Wrap each seam that is needed and loaded, and put the others back."""
+    global _is_following, _in_place, _not_imported
+    with _lock:
+        needs = {need() if callable(need) else need for need in +_users}
+        _is_following = Need.FOLLOW_UP in needs
+        in_place: list[tuple[object, str, object]] = []
+        not_imported = []
+        for seam in Need.FOLLOW_UP.value:
+            module = sys.modules.get(seam.module)
+            # Wrap the class. A wrapper on an instance would bind a ref's copies to the original.
+            holder = getattr(module, seam.class_name, None) if seam.class_name else module
+            if not any(seam in need.value for need in needs):
+                _put_back(holder, seam.method)
+            elif not hasattr(holder, seam.method):
+                not_imported.append(seam.module)
+            else:
+                method = wrap_once(holder, seam.method, seam.showing_to(_look), _wrappers)
+                in_place.append((holder, seam.method, method))
+        _in_place, _not_imported = in_place, not_imported
+        if bool(not_imported) != (_ImportWatcher in sys.meta_path):
+            # Make a new list, as another thread may be going through this one.
+            others = [finder for finder in sys.meta_path if finder is not _ImportWatcher]
+            sys.meta_path = [_ImportWatcher, *others] if not_imported else others
+
+
+def _put_back(holder: object, name: str) -> None:
+    """Remove our wrapper, unless another library's is above it. Ours then only passes calls on."""
+    method = getattr(holder, name, None)
+    # Test the type, as a proxy of wrapt's is equal to what it wraps.
+    if type(method) is FunctionType and method in _wrappers:
+        setattr(holder, name, vars(method)["__wrapped__"])
+
+
+class _ImportWatcher:
+    """Wraps a client that is imported after set-up, before it can send anything. Finds nothing.
+
+    A seam's module is never the last of its package to be imported, so the next import notices it.
+    """
+
+    @staticmethod
+    def find_spec(*_args: Any, **_kwargs: Any) -> None:
+        if any(module in sys.modules for module in _not_imported):
+            refresh()
+
+
+def _look(sent: int, describe: Callable[[], SeenRequest]) -> None:
     """Show one finished request to the follow-up, if that is on. Never raises."""
-    if WATCHERS:
+    if _is_following:
         try:
             traffic.saw(describe(), sent)
         except Exception:  # Never fail the user's request. At worst, a retry goes unseen.
             return
-
-
-def start(watcher: object) -> None:
-    """Wrap the clients that are loaded, and keep the wrappers active while `watcher` lives."""
-    global _modules_seen
-    with _lock:
-        WATCHERS.add(watcher)
-        modules = len(sys.modules)
-        wrap_http_libraries()
-        wrapped = [_wrap(seam) for library in LIBRARIES for seam in library.seams]
-        _modules_seen = modules if all([*wrapped, _wrap(handlers.SEAM), _wrap(_KR8S_PORTAL)]) else 0
-
-
-def keep_up(watcher: object) -> None:
-    """Wrap any client that was imported since `start`. Nearly free if nothing was imported."""
-    if len(sys.modules) != _modules_seen or watcher not in WATCHERS:
-        start(watcher)
-
-
-def mend(watcher: object) -> None:
-    """Put back any wrapper that has gone, as happens when a test's `mock.patch` ends."""
-    in_place = tuple(_in_place.values())
-    if any(getattr(holder, name, None) is not wrapper for holder, name, wrapper in in_place):
-        start(watcher)
-
-
-def stop(watcher: object) -> None:
-    """Stop following for `watcher`, and drop its open conflicts without a report."""
-    WATCHERS.discard(watcher)
-    TABLE.forget(watcher)
-
-
-def wrap_kopf() -> None:
-    with _lock:
-        _wrap(handlers.SEAM)
-
-
-def _wrap(seam: Seam) -> bool:
-    """Wrap one seam, unless it is wrapped already or its module is not loaded.
-
-    Returns False if it has to be tried again: the module is half imported, or a mock stands in.
-    """
-    if (module := sys.modules.get(seam.module)) is None:
-        return True
-    # Wrap the class. A wrapper on an instance would bind ObjectRef's copies to the original.
-    holder = getattr(module, seam.class_name, None) if seam.class_name else module
-    method = wrap_once(holder, seam.method, lambda real: seam.wrap(real, look), _wrappers)
-    if method is None:
-        return False
-    _in_place[seam] = holder, seam.method, method
-    return True
-
-
-# Sync kr8s sends every request from a thread of its own, whose stack has none of the user's code.
-_KR8S_PORTAL = Seam("kr8s._async_utils", "Portal", "call", lambda call, _: passing_caller_on(call))

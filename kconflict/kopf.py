@@ -24,6 +24,7 @@ from kconflict._clients.registry import refuse_pending
 from kconflict._follow_up.locate import locate
 from kconflict._kopf import handlers
 from kconflict._kopf.lines import CountedRequeue
+from kconflict._logs.decide import DEFAULT_POLICY
 from kconflict._logs.integrations.stdlib import install as _install_filter
 from kconflict._logs.integrations.stdlib import pin_filter, policy_of
 from kconflict._own_log import log
@@ -89,11 +90,15 @@ class _KopfInstallation:
     max_wait: float
     undo_filter: Callable[[], None]
 
+    def __post_init__(self) -> None:
+        self._unwrap = _wrappers.hold(self, _wrappers.Need.REQUEUES)
+
     def undo(self) -> None:
         global _installation
         if _installation is self:
             _installation = None
             self.undo_filter()
+        self._unwrap()
 
 
 _installation: _KopfInstallation | None = None
@@ -125,7 +130,6 @@ def install(
             "this kopf does not have. Use kconflict.install() and @requeue_on_conflict, or upgrade "
             "kconflict."
         )
-    _wrappers.wrap_kopf()
     undo_filter = _install_filter(level, match_text, escalation, retry_within)
     if _installation is None or _installation.undo_filter != undo_filter:
         _installation = _KopfInstallation(max_wait, undo_filter)
@@ -187,7 +191,6 @@ def _decorate(options: _RequeueOptions, handler: Callable[..., Any]) -> Callable
     """Apply the decorator: check its position, and return the handler's one wrapper."""
     _validate.function("@requeue_on_conflict", handler)
     pin_filter(_OBJECTS_LOGGER)
-    policy_of(_OBJECTS_LOGGER).watch()
     key = (id(handler), options)
     if any(handler is wrapper for wrapper in _decorated.values()):
         return handler
@@ -203,6 +206,7 @@ def _decorate(options: _RequeueOptions, handler: Callable[..., Any]) -> Callable
         if getattr(registered, "__wrapped__", None) is handler:
             _warn_once("Handler is wrapped twice, so kopf may run it twice; wrap it once", name)
     _decorated[key] = wrapper = _wrap(handler, options)
+    _wrappers.hold(wrapper, DEFAULT_POLICY.need)
     return wrapper
 
 

@@ -15,6 +15,7 @@ from urllib.parse import urlencode
 from weakref import WeakSet
 
 from kconflict._address import Address
+from kconflict._clients.resends import by_urllib3
 from kconflict._clients.seams import Method as Method
 from kconflict._clients.seams import Seam
 
@@ -155,6 +156,7 @@ def wrap_once(
     if inspect.unwrap(method, stop=wrappers.__contains__) in wrappers:
         return method
     wrappers.add(wrapper := functools.wraps(method)(wrap(method)))
+    wrapper.__wrapped__ = inspect.getattr_static(holder, name)  # What an undo has to put back.
     setattr(holder, name, wrapper)
     return wrapper
 
@@ -207,6 +209,10 @@ class ClientLibrary:
         if (headers := getattr(error, "headers", None)) is not None:
             return headers
         return getattr(getattr(error, "response", None), "headers", None)
+
+    def was_resent(self, error: Any) -> bool:
+        """Return whether the 409 in `error` answers a write that may have been stored before."""
+        return by_urllib3(getattr(getattr(error, "response", None), "raw", None))
 
     def unwatched_url_in(self, error: Any) -> str | None:
         """Return the URL of the request behind `error`, if no seam would see a retry of it."""

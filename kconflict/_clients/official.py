@@ -17,7 +17,9 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
+from kconflict import _stack
 from kconflict._address import Address
+from kconflict._clients import resends
 from kconflict._clients.base import (
     Adapter,
     BoundClient,
@@ -31,12 +33,13 @@ from kconflict._clients.base import (
     seconds_in,
     stand_in,
 )
-from kconflict._clients.seams import Seam, SeenRequest, watching
+from kconflict._clients.seams import Look, Method, Seam, SeenRequest, watching
 from kconflict._concurrency import BoundedMap
 
 _PACKAGES = ("kubernetes", "kubernetes_asyncio")
 # Matches the "CoreV1" of CoreV1Event.
 _BEFORE_KIND = re.compile(r"^\w*?V\d+(?:(?:alpha|beta)\d+)?")
+_REQUEST = ("RESTClientObject", "request")
 _RAW = {"_preload_content": False, "_return_http_data_only": True}
 # A minimal ApiClient, which is enough for a read call to work out its path.
 _NO_CLIENT = SimpleNamespace(
@@ -62,7 +65,27 @@ def _seen(args: tuple[Any, ...], kwargs: dict[str, Any], answer: Any) -> SeenReq
     # Find the raw response. The newer generation always wraps it, and the older one only once it
     # has read it to the end.
     stream = None if kwargs.get("_preload_content") else getattr(answer, "response", answer)
-    return SeenRequest(method.upper(), url, query, body, answer.status, headers, stream)
+    resent = answer.status == 409 and _was_resent(answer)
+    return SeenRequest(method.upper(), url, query, body, answer.status, headers, stream, resent)
+
+
+def _watching_async(request: Method, look: Look) -> Method:
+    return watching(_seen, is_async=True)(resends.tracing_writes(request), look)
+
+
+def _was_resent(answer: Any) -> bool:
+    """Return whether the client's response or exception answers a write that was sent twice.
+
+    The exception keeps no response of urllib3, but the frame that raised it still does.
+    """
+    headers = getattr(answer, "headers", None)
+    values: Any = _stack.variables_at_raise(answer) if isinstance(answer, Exception) else [answer]
+    for value in values:
+        if type(value).__name__ == "RESTResponse":
+            value = getattr(value, "urllib3_response", None) or getattr(value, "response", None)
+        if type(value).__name__ == "HTTPResponse" and value.headers is headers:
+            return resends.by_urllib3(value)
+    return resends.is_known(headers)
 
 
 class Official(ClientLibrary):
@@ -75,14 +98,10 @@ class Official(ClientLibrary):
         'custom.get_namespaced_custom_object, "example.com", "v1", "default", "widgets", "web"',
         'dynamic_resource.get, name="web", namespace="default"',
     )
-    seams = tuple(
-        Seam(
-            f"{package}.client.rest",
-            "RESTClientObject",
-            "request",
-            watching(_seen, is_async=package != "kubernetes"),
-        )
-        for package in ("kubernetes", "kubernetes.aio", "kubernetes_asyncio")
+    seams = (
+        Seam("kubernetes.client.rest", *_REQUEST, watching(_seen, is_async=False)),
+        Seam("kubernetes.aio.client.rest", *_REQUEST, _watching_async, sees_resends=True),
+        Seam("kubernetes_asyncio.client.rest", *_REQUEST, _watching_async, sees_resends=True),
     )
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
@@ -94,6 +113,12 @@ class Official(ClientLibrary):
         is_own = type(error).__module__ == "kubernetes.client.exceptions"
         is_409 = is_own and getattr(error, "status", None) == 409
         return error.body if is_409 and isinstance(error.body, str) else None
+
+    def was_resent(self, error: Any) -> bool:
+        # The dynamic client raises its own exception for the same response, and so may a user.
+        headers, handled = self.headers_in(error), error.__context__
+        is_same = self.is_a(handled, "ApiException") and (not headers or headers is handled.headers)
+        return _was_resent(handled if is_same else error)
 
     def errors_collected_in(self, error: Any) -> list[BaseException]:
         """Return the errors that `create_from_yaml` or `create_from_dict` has collected."""

@@ -45,6 +45,9 @@ class Pykube(ClientLibrary):
         """Take the headers from the chained error of requests, as pykube's own has no response."""
         return super().headers_in(error.__context__)
 
+    def was_resent(self, error: Any) -> bool:
+        return super().was_resent(error.__context__)
+
     def contents_of(self, item: Any) -> Mapping[str, Any] | None:
         return item.obj if self.is_a(item, "APIObject") else None
 

@@ -1,122 +1,92 @@
-"""Notice a 409 that a write may have caused itself, because the HTTP library sent it twice.
+"""Tell whether a 409 answers a write that the HTTP library had sent before, and may have stored.
 
 urllib3 and aiohttp resend a PUT whose answer was lost, and a user's retry settings add more cases.
-They do that below the client's seam, and the client's exception keeps no trace of it. So one
-method of each library is wrapped, once the follow-up is on or a function with `retry_on_conflict`
-has been called. The wrappers only observe.
+urllib3 leaves its earlier tries on the response. aiohttp leaves nothing, so the session of a
+Kubernetes client is traced while that client writes.
 """
 
 import functools
-import importlib
 import sys
-import weakref
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any
 
-from kconflict._clients.base import Method, wrap_once
-from kconflict._clients.registry import library_of
 from kconflict._concurrency import BoundedMap
 
-_wrappers: weakref.WeakSet[Method] = weakref.WeakSet()
-_attempt: "ContextVar[ResendWatch | None]" = ContextVar("kconflict.attempt", default=None)
-# The headers of each suspect 409, by id. They identify its exception even if the request ran in a
-# thread that does not share the attempt's context.
-_suspect_headers = BoundedMap[int, object](1000)
-# A hash of this task's latest aiohttp request, for as long as it has had no usable answer.
-_unanswered: ContextVar[int | None] = ContextVar("kconflict.unanswered", default=None)
+# The headers of each such 409, by id. The client's exception holds the same object.
+_resent = BoundedMap[int, object](1000)
+# For each try of the current write, whether the server may have stored it.
+_tries: ContextVar[list[bool] | None] = ContextVar("kconflict.tries", default=None)
+_writes = Counter[int]()  # How many are under way, by the id of their session's list of traces.
 
 
-class ResendWatch:
-    """A context manager that watches the requests of one attempt of a decorated function."""
-
-    def __init__(self, *, is_async: bool) -> None:
-        self._is_async = is_async
-        self.saw_one = False
-
-    def __enter__(self) -> Self:
-        _load("urllib3")
-        if self._is_async:
-            _load("aiohttp")
-        wrap_http_libraries()
-        self._handled = sys.exception()
-        self._token = _attempt.set(self)
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        with suppress(ValueError):  # An abandoned coroutine is closed in another context.
-            _attempt.reset(self._token)
-
-    def may_have_caused(self, conflict: BaseException) -> bool:
-        """Return whether `conflict` may be the answer to a write that was sent twice."""
-        error: BaseException | None = conflict
-        seen = {id(self._handled)}  # Stop at the exception that the caller was already handling.
-        while error is not None and id(error) not in seen:
-            seen.add(id(error))
-            if answers_a_resend(error):
-                return True
-            error = error.__cause__ or error.__context__
-        return self.saw_one
-
-
-def answers_a_resend(error: BaseException) -> bool:
-    """Return whether a client's exception is the 409 of a write that may be stored already."""
-    return bool(_suspect_headers) and id(library_of(error).headers_in(error)) in _suspect_headers
-
-
-def _note_suspect(response: Any) -> None:
-    _suspect_headers.put(id(response.headers), response.headers)
-    if (attempt := _attempt.get()) is not None:
-        attempt.saw_one = True
-
-
-def _watch_urllib3(urlopen: Method) -> Method:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        response = urlopen(*args, **kwargs)
-        with suppress(Exception):  # A mock's response need not have these attributes.
-            if response.status == 409 and any(map(_may_be_stored, response.retries.history)):
-                _note_suspect(response)
-        return response
-
-    return watched
+def by_urllib3(response: Any) -> bool:
+    """Return whether a response of urllib3 follows a try that the server may have stored."""
+    history = getattr(getattr(response, "retries", None), "history", None)
+    if was_resent := isinstance(history, tuple) and any(map(_may_be_stored, history)):
+        _resent.put(id(response.headers), response.headers)  # In case a traceback is dropped.
+    return was_resent
 
 
 def _may_be_stored(earlier_try: Any) -> bool:
-    """Return whether the server may have applied a try that is in urllib3's history."""
     if earlier_try.error is None:
         return bool(earlier_try.status >= 500)
     error = getattr(earlier_try.error, "original_error", earlier_try.error)  # Unwrap a ProxyError.
     return not isinstance(error, sys.modules["urllib3"].exceptions.ConnectTimeoutError)
 
 
-def _watch_aiohttp(start: Method) -> Method:
-    """Wrap the method that awaits an answer. aiohttp keeps no history, but calls it on each try."""
-
-    async def watched(response: Any, *args: Any, **kwargs: Any) -> Any:
-        request, earlier = hash((response.method, response.url)), _unanswered.get()
-        _unanswered.set(request)
-        result = await start(response, *args, **kwargs)
-        if response.status == 409 and earlier == request:
-            _note_suspect(response)
-        if response.status < 500:
-            # A 429 says nothing about the try before it.
-            _unanswered.set(earlier if response.status == 429 else None)
-        return result
-
-    return watched
+def is_known(headers: object) -> bool:
+    """Return whether the 409 with these headers was seen to follow a try that may be stored."""
+    return id(headers) in _resent
 
 
-def wrap_http_libraries() -> None:
-    """Wrap those that are loaded. The end of a test's patch can remove a wrapper, so check anew."""
-    for module, class_name, name, wrap in (
-        ("urllib3", "HTTPConnectionPool", "urlopen", _watch_urllib3),
-        ("aiohttp", "ClientResponse", "start", _watch_aiohttp),
-    ):
-        wrap_once(getattr(sys.modules.get(module), class_name, None), name, wrap, _wrappers)
+def tracing_writes(request: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the `request` method of an async official client, so that `is_known` can answer."""
+
+    async def traced(rest: Any, *args: Any, **kwargs: Any) -> Any:
+        is_write = str(args[0] if args else kwargs.get("method")).upper() != "GET"
+        if is_write and getattr(rest, "pool_manager", False) is None:
+            rest.pool_manager = rest._create_pool_manager()  # As its first request is about to.
+        traces = getattr(getattr(rest, "pool_manager", None), "trace_configs", None)
+        # A ref sends through a stand-in, which has no traces and resends nothing.
+        if not is_write or not isinstance(traces, list):
+            return await request(rest, *args, **kwargs)
+        if not _writes[id(traces)]:
+            traces.append(_trace())
+        _writes[id(traces)] += 1
+        _tries.set([])
+        try:
+            return await request(rest, *args, **kwargs)
+        finally:
+            _tries.set(None)
+            _writes[id(traces)] -= 1
+            if not _writes[id(traces)]:
+                del _writes[id(traces)]
+                with suppress(ValueError):
+                    traces.remove(_trace())
+
+    return traced
 
 
 @functools.cache
-def _load(module: str) -> None:
-    """Import `module` if it is installed, as the function may import its client only as it runs."""
-    with suppress(ImportError):
-        importlib.import_module(module)
+def _trace() -> object:
+    """Return the `TraceConfig` that keeps `_tries`. It ignores the session's other requests."""
+
+    async def on_try(*_: object) -> None:
+        if (tries := _tries.get()) is not None:
+            tries.append(True)
+
+    async def on_answer(_session: object, _context: object, answer: Any) -> None:
+        if tries := _tries.get():
+            tries[-1] = answer.response.status >= 500
+            if answer.response.status == 409 and any(tries):
+                _resent.put(id(answer.response.headers), answer.response.headers)
+
+    trace = sys.modules["aiohttp"].TraceConfig()
+    trace.on_request_headers_sent.append(on_try)
+    trace.on_request_redirect.append(on_answer)
+    trace.on_request_end.append(on_answer)
+    trace.freeze()
+    return trace

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from kconflict._clients.resends import by_urllib3
+
 Method = Callable[..., Any]
 
 MOMENTS = itertools.count(1)  # Numbers events. Unlike a clock, it never gives two the same.
@@ -22,6 +24,7 @@ class SeenRequest(NamedTuple):
     code: int
     headers: Any  # The response's headers: the same object that the client's exception will hold.
     stream: object = None  # The HTTP library's response. A watch lasts while it `is_open`.
+    was_resent: bool = False  # It was sent twice, and the server may have stored the first.
 
 
 # Shows a request to the follow-up, and never raises. It takes the moment at which the request was
@@ -37,6 +40,10 @@ class Seam(NamedTuple):
     method: str
     # Returns a wrapper that calls the method and then `Look`.
     wrap: Callable[[Method, Look], Method]
+    sees_resends: bool = False  # Whether only the wrapper can tell that a write was sent twice.
+
+    def showing_to(self, look: Look) -> Callable[[Method], Method]:
+        return lambda method: self.wrap(method, look)
 
 
 # Describes a request, given the arguments of the seam's method and its response or exception.
@@ -84,7 +91,8 @@ def seen_in(response: Any) -> SeenRequest:
         body = request.body if hasattr(request, "body") else request.content
     url, code = str(request.url), response.status_code
     stream = getattr(response, "raw", response)  # In requests, urllib3 has the connection.
-    return SeenRequest(request.method, url, None, body, code, response.headers, stream)
+    resent = code == 409 and by_urllib3(stream)
+    return SeenRequest(request.method, url, None, body, code, response.headers, stream, resent)
 
 
 def is_open(stream: object) -> bool:

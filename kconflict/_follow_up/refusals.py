@@ -40,6 +40,7 @@ class Refusal:
     is_create: bool  # If so, a later NotFound is expected, and settles nothing.
     path: CallPath = ()  # The user's lines that sent it, innermost first.
     edit: Fingerprint | None = None
+    was_resent: bool = False  # Kept for a log line that has only the text, and no exception to ask.
     blind_spot: Reason | None = None  # Why its retry would not be seen, if it would not.
     run: callers.Run = field(default_factory=callers.RUNNING.get)
 

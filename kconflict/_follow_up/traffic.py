@@ -18,7 +18,7 @@ _WRITES = ("POST", "PUT", "PATCH", "DELETE")
 
 def saw(request: SeenRequest, sent: int) -> None:
     """Pass a request on as a 409, a NotFound, a deletion, a write or a read. Ignore the rest."""
-    method, url, query, body, code, headers, _ = request
+    method, url, query, body, code, headers, *_ = request
     if not (200 <= code < 300 or code == 404 or (code == 409 and method in _WRITES)):
         return
     if method in _WRITES and code != 404 and (method != "DELETE" or code == 409) and IN_REF.get():
@@ -39,7 +39,9 @@ def saw(request: SeenRequest, sent: int) -> None:
     if not address.name or address.plural == "watch":
         _saw_collection(request, address, parameters)
     elif code == 409:
-        TABLE.refused(refusals.note_refusal(address, headers, edit(), is_create=is_create))
+        refusal = refusals.note_refusal(address, headers, edit(), is_create=is_create)
+        refusal.was_resent = request.was_resent
+        TABLE.refused(refusal)
     elif code == 404:
         _saw_404(request, address)
     elif method == "DELETE" and not address.subresource:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from inspect import ismodule
 from typing import Any, Self
 
-from kconflict import _stack, _telemetry, _validate
+from kconflict import _stack, _telemetry, _validate, _wrappers
 from kconflict._clients.registry import fields_of
 from kconflict._follow_up.callers import running
 from kconflict._follow_up.refusals import Rerun
@@ -62,14 +62,18 @@ class ReconcileGuard:
         self._conflicts = Streaks()
         self._failures = Streaks()
         self._watchdog = Watchdog(stall_after, self._logger)
-        DEFAULT_POLICY.watch()
+        self._unwrap = _wrappers.hold(self, DEFAULT_POLICY.need)
 
     def __enter__(self) -> Self:
         self._watchdog.open()
+        # An earlier block may have ended the hold.
+        earlier, self._unwrap = self._unwrap, _wrappers.hold(self, DEFAULT_POLICY.need)
+        earlier()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._watchdog.close()
+        self._unwrap()
 
     @contextmanager
     def reconciling(self, key: Hashable) -> Iterator[ReconcileOutcome]:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from kconflict._clients.resends import wrap_http_libraries
 from kconflict._clients.seams import Look, Method, Seam
 from kconflict._follow_up.callers import running
 from kconflict._follow_up.table import TABLE
@@ -37,7 +36,6 @@ def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
     async def watched(*args: Any, **kwargs: Any) -> Any:
         if _adjust_handler is not None:
             kwargs["handler"] = _adjust_handler(kwargs["handler"])
-        wrap_http_libraries()  # The operator may have imported its client after `install()`.
         handler = kwargs.get("handler")
         # An activity has no object.
         uid = getattr(kwargs.get("cause"), "body", {}).get("metadata", {}).get("uid")

@@ -93,10 +93,17 @@ class DowngradePolicy:
         self.escalation = escalation
         self.retry_within = retry_within
 
+    def need(self) -> _wrappers.Need:
+        """Return what has to be wrapped under the current options."""
+        return _wrappers.Need.RESENDS if self.retry_within is None else _wrappers.Need.FOLLOW_UP
+
     def watch(self) -> None:
-        """Wrap the clients now, so that the request of the very first conflict is seen."""
-        if self.retry_within is not None:
-            _wrappers.start(self)
+        """Wrap the clients for as long as this policy lives, so that its first conflict is seen."""
+        _wrappers.hold(self, self.need())
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.watch()
 
     def decide(self, entry: LogEntry, origin: Callable[[], Origin]) -> Decision | None:
         """Return the decision on a record, or None to leave the record as it is."""
@@ -127,15 +134,15 @@ class DowngradePolicy:
 
         A conflict whose object is unknown is counted by the line that logs it, and not followed.
         Returns None, so that the record keeps its level, if the follow-up's table refuses a
-        conflict: the table is full, or the process is ending.
+        conflict, or if a text turns out to be about a write that was sent twice.
         """
-        if self.retry_within is not None:
-            _wrappers.keep_up(self)
         whereabouts = _whereabouts(fields)
         decisions: dict[Hashable, Decision] = {}
         counts: dict[Hashable, StreakCount] = {}  # A line counts once in each streak.
         for one in found:
             refusal = locate(one, whereabouts[0])
+            if refusal and refusal.was_resent:
+                return None
             key = streak_key(refusal.address) if refusal else (origin().site, *whereabouts)
             write = refusal if refusal and refusal.path else key  # Text can name one write twice.
             if write in decisions:
@@ -170,7 +177,7 @@ class DowngradePolicy:
         if self.retry_within is None or refusal.is_settled:
             return streak
         if not refusal.address.server:  # The request was not seen, so a wrapper may be gone.
-            _wrappers.mend(self)
+            _wrappers.mend()
         escalation = run.escalation if run and run.streak else self.escalation
         policy = Policy(self, self.retry_within, escalation.lasting if escalation else 0)
         handler = (run and run.rerun.handler) or RUNNING.get().handler

@@ -107,7 +107,7 @@ def _admit_active_exception(record: Evidence) -> bool:
 
     Returns False if the active exception forbids a downgrade.
     """
-    active = sys.exception()
+    active = sys.exception() or _retried_by_tenacity(record.message)
     if active is None or id(active) in map(id, record.errors):
         return True
     texts = [record.message, *record.error_texts]
@@ -121,6 +121,14 @@ def _admit_active_exception(record: Evidence) -> bool:
         record.errors.append(active)
         record.has_only_excerpts = True
     return True
+
+
+def _retried_by_tenacity(message: str) -> BaseException | None:
+    """Return the exception behind a line of tenacity's `before_sleep_log`, which has only text."""
+    for frame in _stack.caller().outwards() if message.startswith("Retrying ") else ():
+        if frame.package == "tenacity" and frame.site.function == "log_it":
+            return frame.variables["retry_state"].outcome.exception()  # type: ignore[no-any-return]
+    return None
 
 
 def _has_excerpt(record: Evidence, found: list[FoundConflict]) -> bool:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from kconflict._clients.base import ErrorAnswer, lineage
 from kconflict._clients.registry import answer_of, library_of
-from kconflict._clients.resends import answers_a_resend
-from kconflict._recognise.classify import cause_of, is_final
+from kconflict._recognise.classify import cause_of, conflict_in, is_final
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer
 from kconflict._recognise.quotes import find_quotes
 from kconflict._recognise.text import reports_nothing_else
@@ -31,13 +30,11 @@ _Known = dict[int, list[FoundConflict]]
 def explain(error: BaseException) -> list[FoundConflict]:
     """Return the stale conflicts behind `error`, or [] if anything else went wrong too.
 
-    The 409 of a write that was sent twice is not harmless, as a retry may repeat that write.
     Never raises.
     """
     try:
         if (body := _body_of_lone_409(error)) is not None:
-            conflict = None if answers_a_resend(error) else _stale_conflict_in(body)
-            return [FoundConflict(conflict, error)] if conflict else []
+            return _if_stale(error, _answered_in(body))
         return [found._replace(caught=error) for found in _explain(error, {})]
     except Exception:  # A broken __str__, or a chain that loops: in doubt, it is a failure.
         return []
@@ -55,10 +52,14 @@ def _body_of_lone_409(error: BaseException) -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _stale_conflict_in(body: str) -> ConflictInfo | None:
+def _answered_in(body: str) -> ConflictInfo | None:
     """Parse a 409's body. Cached, as a contended object gets the same bytes again and again."""
-    conflict = from_answer(ErrorAnswer.of(409, body))
-    return conflict if conflict and conflict.kind is ConflictKind.STALE else None
+    return from_answer(ErrorAnswer.of(409, body))
+
+
+def _if_stale(error: BaseException, answered: ConflictInfo | None) -> list[FoundConflict]:
+    found = conflict_in(error, answered)
+    return [FoundConflict(found, error)] if found and found.kind is ConflictKind.STALE else []
 
 
 def _explain(error: BaseException, known: _Known) -> list[FoundConflict]:
@@ -79,12 +80,7 @@ def _conflicts_of(error: BaseException, known: _Known) -> list[FoundConflict]:
     Returns [] if any member is something else, or if the wrapper reports a failure of its own.
     """
     if answer := answer_of(error):
-        conflict = None if answers_a_resend(error) else from_answer(answer)
-        return (
-            [FoundConflict(conflict, error)]
-            if conflict and conflict.kind is ConflictKind.STALE
-            else []
-        )
+        return _if_stale(error, from_answer(answer))
     if isinstance(error, BaseExceptionGroup):
         members, says = list(error.exceptions), error.message
     elif batch := library_of(error).errors_collected_in(error):

@@ -1,5 +1,6 @@
 """`classify` and `is_conflict`, which tell which 409 an error is and whether to retry it."""
 
+import dataclasses
 from collections.abc import Mapping
 
 from kconflict._clients.base import lineage
@@ -38,6 +39,13 @@ def is_conflict(error: object) -> bool:
     return conflict is not None and conflict.kind is ConflictKind.STALE
 
 
+def conflict_in(error: BaseException, answered: ConflictInfo | None) -> ConflictInfo | None:
+    """Return the conflict in a client's exception, given the one that the server has answered."""
+    if answered and answered.kind is ConflictKind.STALE and library_of(error).was_resent(error):
+        return dataclasses.replace(answered, kind=ConflictKind.RESENT)
+    return answered
+
+
 def is_final(error: BaseException) -> bool:
     """Return whether the class of `error` says that no retry is wanted, whatever caused it."""
     return not isinstance(error, Exception) or not _FINAL.isdisjoint(lineage(error))
@@ -63,7 +71,7 @@ def _from_exception(error: BaseException | None) -> ConflictInfo | None:
     while error is not None and id(error) not in seen and not is_final(error):
         seen.add(id(error))
         if answer := answer_of(error):
-            return from_answer(answer)
+            return conflict_in(error, from_answer(answer))
         if batch := library_of(error).errors_collected_in(error):
             conflicts = [conflict for member in batch if (conflict := classify(member))]
             return _worst(conflicts) if len(conflicts) == len(batch) else None

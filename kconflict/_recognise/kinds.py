@@ -10,13 +10,18 @@ from kconflict._clients.base import ErrorAnswer
 
 
 class ConflictKind(StrEnum):
-    """Why the server answered 409. Only `STALE` is cured by reading again."""
+    """Why the server answered 409. Only `STALE` is cured by reading again.
+
+    `RESENT` looks stale, but the client had sent that write before and got no usable answer. The
+    write may have conflicted with itself, so a retry could apply it twice.
+    """
 
     STALE = "stale"
     ALREADY_EXISTS = "already_exists"
     FIELD_MANAGER = "field_manager"
     REPLACED = "replaced"
     OTHER = "other"
+    RESENT = "resent"
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,23 +2,36 @@
 
 import asyncio
 import importlib
+import inspect
+import itertools
 import logging
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pykube
 import pytest
+import tenacity
 import urllib3
 from kubernetes import client as k8s
+from kubernetes.dynamic import DynamicClient
+from kubernetes.dynamic.exceptions import ConflictError
+from kubernetes_asyncio import client as async_k8s
 
-from kconflict import OutcomeUnknown, ReconcileGuard, install, retry_on_conflict
+from kconflict import (
+    OutcomeUnknown,
+    ReconcileGuard,
+    classify,
+    install,
+    is_conflict,
+    retry_on_conflict,
+)
 from tests.kopf_run.test_real_run import kopf_run
 from tests.support import clients
 from tests.support.helpers import api_client
-from tests.support.objects import WIDGET, increment
-from tests.support.relay import busy
+from tests.support.objects import CONFIG_MAP, WIDGET, increment
+from tests.support.relay import Canned, busy
 
 official = pytest.mark.parametrize(
     "client", [name for name in clients.NAMES if "typed" in name], indirect=True
@@ -113,7 +126,7 @@ def test_users_retry_settings_for_aiohttp(counter, relay):
     assert count(counter) == 1
 
 
-def test_pykube_that_is_set_to_resend_a_patch(counter, relay):
+def test_pykube_that_is_set_to_resend_a_patch(counter, relay, caplog):
     config = pykube.KubeConfig.from_file(relay.kubeconfig)
     retries = urllib3.Retry(3, allowed_methods=None)
     adapter = pykube.http.KubernetesHTTPAdapter(config, max_retries=retries)
@@ -129,6 +142,10 @@ def test_pykube_that_is_set_to_resend_a_patch(counter, relay):
     with pytest.raises(OutcomeUnknown):
         add()
     assert count(counter) == 1
+    install()
+    relay.once("PATCH", "drop")
+    log_it(add.__wrapped__)
+    assert [one.levelname for one in caplog.records if one.name == "app"] == ["ERROR"]
 
 
 @pytest.mark.parametrize("way", ["thread", "wrapped", "raised anew", "nested"])
@@ -147,9 +164,10 @@ def test_however_the_conflict_reaches_the_decorator(counter, relay, way):
             raise RuntimeError("The update failed.") from in_a_thread()
         if way == "nested":
             return retry_on_conflict(add)()
-        with pytest.raises(k8s.ApiException):
+        try:
             add()
-        raise k8s.ApiException(status=409)
+        except k8s.ApiException:
+            raise k8s.ApiException(status=409) from None
 
     relay.once("PUT", "drop")
     with pytest.raises(OutcomeUnknown):
@@ -168,10 +186,90 @@ def test_write_that_handles_an_unknown_outcome_is_retried(counter, relay):
     assert count(counter) == 2
 
 
-def test_mocked_connection_pool_is_left_alone():
-    for autospec in (True, None):
-        with mock.patch("urllib3.HTTPConnectionPool.urlopen", autospec=autospec) as urlopen:
-            assert retry_on_conflict(lambda: urllib3.HTTPConnectionPool.urlopen)() is urlopen
+@official
+def test_loop_of_the_users_counts_once(client, add, counter, relay):
+    if client.is_async:  # The sync client needs nothing.
+        install(retry_within=None)
+    retrying = tenacity.Retrying(retry=tenacity.retry_if_exception(is_conflict))
+    relay.once("PUT", counter.touch)
+    relay.once("PUT", "drop")
+    with pytest.raises(Exception, match="409") as raised:
+        retrying(lambda: clients.wait(add()))
+    assert (count(counter), classify(raised.value).kind) == (1, "resent")
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("drop", "resent"), ("rival", "stale")])
+def test_dynamic_client(counter, relay, fault, kind):
+    resources = DynamicClient(api_client(relay.kubeconfig)).resources
+    resource, item = resources.get(api_version="v1", kind="ConfigMap"), counter.get()
+    item["data"]["count"] = "1"
+    relay.once("PUT", "drop" if fault == "drop" else counter.touch)
+    with pytest.raises(ConflictError) as raised:
+        resource.replace(body=item, namespace=counter.namespace)
+    assert classify(raised.value).kind == kind
+
+
+@official
+def test_refused_500_and_then_a_rivals_409_is_an_ordinary_conflict(add, counter, relay):
+    install()
+    relay.once("PUT", Canned(500))
+    relay.once("PUT", counter.touch)
+
+    async def twice():
+        with pytest.raises(Exception, match="500"):
+            await add()
+        await add()
+
+    if not inspect.iscoroutinefunction(add):
+        with pytest.raises(Exception, match="500"):
+            add()
+    with pytest.raises(Exception, match="409") as raised:
+        clients.wait(twice() if inspect.iscoroutinefunction(add) else add())
+    assert is_conflict(raised.value)
+
+
+def test_another_services_resend_is_not_ours(counter, relay):
+    add = adder(k8s.CoreV1Api(api_client(relay.kubeconfig)), counter)
+    retries = urllib3.Retry(1, status_forcelist=[503], raise_on_status=False)
+
+    @retry_on_conflict
+    def notify_and_add():
+        relay.once("DELETE", Canned(503))
+        relay.once("DELETE", Canned(409))
+        assert urllib3.PoolManager().request("DELETE", relay.url, retries=retries).status == 409
+        add()
+
+    relay.once("PUT", counter.touch)
+    notify_and_add()
+    assert count(counter) == 1
+
+
+def test_writes_that_overlap_on_one_session_are_told_apart(thing, relay):
+    counters = [thing(CONFIG_MAP, f"counter-{n}").create() for n in range(4)]
+    faults = {"counter-0": "drop", "counter-1": counters[1].touch}
+    arrived = threading.Barrier(len(counters))
+    waiting = {one.name for one in counters}
+
+    def choose_fault(method, path):
+        if method == "PUT" and (name := path.rpartition("/")[2]) in waiting:
+            waiting.remove(name)
+            return faults.get(name) if name == "counter-0" else lambda: meet(faults.get(name))
+        return arrived.wait if method == "PUT" else None
+
+    def meet(rival):
+        arrived.wait()
+        return rival and rival()
+
+    async def main():
+        async with async_k8s.ApiClient(async_k8s.Configuration(host=relay.url)) as api:
+            adds = (adder(async_k8s.CoreV1Api(api), one)() for one in counters)
+            errors = await asyncio.gather(*adds, return_exceptions=True)
+            assert api.rest_client.pool_manager.trace_configs == []
+            return [error and classify(error).kind for error in errors]
+
+    install()
+    relay.choose_fault = choose_fault
+    assert asyncio.run(main()) == ["resent", "stale", None, None]
 
 
 LATE_IMPORT = """
@@ -194,6 +292,54 @@ def test_client_that_the_function_imports_as_it_runs(counter, relay):
     command = [sys.executable, "-c", LATE_IMPORT, relay.url, counter.namespace, counter.name]
     assert "OutcomeUnknown" in subprocess.run(command, capture_output=True, text=True).stderr
     assert count(counter) == 1
+
+
+LATE_IMPORT_AND_LOG = """
+import asyncio, logging, sys, kconflict
+kconflict.install({options})
+from {package} import client
+
+async def main(url, namespace, name):
+    core = client.CoreV1Api(api := client.ApiClient(client.Configuration(host=url)))
+    done = lambda result: result if asyncio.iscoroutine(result) else asyncio.sleep(0, result)
+    item = await done(core.read_namespaced_config_map(name, namespace))
+    item.data["count"] = "1"
+    try:
+        await done(core.replace_namespaced_config_map(name, namespace, item))
+    except Exception:
+        logging.exception("The update failed")
+    await done(api.close())
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("package", "options"),
+    [("kubernetes", ""), ("kubernetes.aio", "retry_within=None"), ("kubernetes_asyncio", "")],
+)
+def test_install_before_the_clients_import(counter, relay, package, options):
+    pytest.importorskip(package)
+    relay.once("PUT", "drop")
+    code = LATE_IMPORT_AND_LOG.format(package=package, options=options)
+    command = [sys.executable, "-c", code, relay.url, counter.namespace, counter.name]
+    said = subprocess.run(command, capture_output=True, text=True).stderr
+    assert said.startswith("ERROR:root:The update failed")
+
+
+def log_its_text_later(add):
+    with pytest.raises(Exception, match="409") as raised:
+        clients.wait(add())
+    logging.getLogger("app").error(f"The update failed: {raised.value}")
+
+
+def log_before_sleep(add):
+    def stop_here(_seconds):
+        raise InterruptedError
+
+    log = tenacity.before_sleep_log(logging.getLogger("app"), logging.ERROR)
+    with pytest.raises(InterruptedError):
+        tenacity.Retrying(before_sleep=log, sleep=stop_here)(lambda: clients.wait(add()))
 
 
 def log_it(add):
@@ -224,10 +370,19 @@ def guard_it_wrapped(add):
 
 
 @official
-@pytest.mark.parametrize("run", [log_it, log_its_text, guard_it, guard_it_wrapped])
-def test_its_conflict_stays_an_error_and_a_rivals_does_not(add, counter, relay, caplog, run):
+@pytest.mark.parametrize(
+    ("run", "retry_within"),
+    [
+        *itertools.product([log_it, log_its_text, log_before_sleep, guard_it], [120, None]),
+        (guard_it_wrapped, 120),
+        (log_its_text_later, 120),
+    ],
+)
+def test_its_conflict_stays_an_error_and_a_rivals_does_not(
+    add, counter, relay, caplog, run, retry_within
+):
     caplog.set_level(logging.DEBUG)
-    install()
+    install(retry_within=retry_within)
     for fault in ("drop", counter.touch):
         relay.once("PUT", fault)
         run(add)

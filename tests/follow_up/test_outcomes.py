@@ -16,7 +16,7 @@ from tests.follow_up.conftest import Writes, log
 from tests.logs.conftest import SETUPS, Sink
 from tests.support.errors import STALE, conflict
 from tests.support.objects import CONFIG_MAP, DEPLOYMENT, Thing
-from tests.support.private import address_in, decide, table, table_module, wrappers
+from tests.support.private import address_in, table, table_module
 
 
 @pytest.fixture(autouse=True)
@@ -361,7 +361,6 @@ def test_none_and_undo_turn_it_off(web, wait, loud, undo):
     web.log_conflict()
     wait()
     assert loud() == []
-    assert decide.DEFAULT_POLICY not in wrappers.WATCHERS
 
 
 @pytest.mark.parametrize(

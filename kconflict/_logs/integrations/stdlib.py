@@ -7,6 +7,7 @@ from typing import Any
 from kconflict import _stack, _wrappers
 from kconflict._concurrency import Lock
 from kconflict._follow_up.report import Origin
+from kconflict._follow_up.table import TABLE
 from kconflict._kopf.lines import users_site
 from kconflict._logs.decide import DEFAULT_POLICY, Decision, DowngradePolicy
 from kconflict._logs.entry import record_entry, record_fields
@@ -116,10 +117,15 @@ def _decide(
     return call.decision
 
 
-# The filter that kconflict attaches by itself. It is made with the follow-up off, so that importing
-# kconflict wraps no client, and is then given the shared policy.
-_default_filter = ConflictFilter(retry_within=None)
-_default_filter._policy = DEFAULT_POLICY
+class _DefaultFilter(ConflictFilter):
+    """The filter that kconflict attaches by itself. It has the shared policy, and wraps nothing."""
+
+    def __init__(self) -> None:
+        logging.Filter.__init__(self)
+        self._policy = DEFAULT_POLICY
+
+
+_default_filter = _DefaultFilter()
 _lock = Lock()
 _pinned: set[logging.Logger] = set()  # Loggers that keep the filter after an undo.
 
@@ -168,6 +174,7 @@ class _Installation:
 
         self._factory = factory
         logging.setLogRecordFactory(factory)
+        self._unwrap = _wrappers.hold(self, DEFAULT_POLICY.need)
 
     def _cover(self, name: object) -> None:
         """Attach the default filter to the named logger, unless this installation was undone."""
@@ -184,7 +191,8 @@ class _Installation:
                 return
             _installation = None
             DEFAULT_POLICY.configure()
-            _wrappers.stop(DEFAULT_POLICY)
+            self._unwrap()
+            TABLE.forget(DEFAULT_POLICY)
             # A factory that was chained on later has to stay. Ours then only passes through.
             if logging.getLogRecordFactory() is self._factory:
                 logging.setLogRecordFactory(self._previous)
@@ -212,9 +220,9 @@ def install(
     global _installation
     with _lock:
         DEFAULT_POLICY.configure(level, match_text, escalation, retry_within)
-        DEFAULT_POLICY.watch()
+        _wrappers.refresh()
         if retry_within is None:
-            _wrappers.stop(DEFAULT_POLICY)
+            TABLE.forget(DEFAULT_POLICY)
         if _installation is None:
             _installation = _Installation()
         return _installation.undo
