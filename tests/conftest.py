@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import time
@@ -28,6 +29,12 @@ hypothesis.settings.load_profile("seeded")
 os.environ["KUBECONFIG"] = os.devnull
 os.environ.pop("KUBERNETES_SERVICE_HOST", None)
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+
+def pytest_collection_finish():
+    """Spares each full garbage collection a walk through the clients' thousands of classes."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Every logging set-up behind one face: `log.error(...)`, and what reached the sink."""
 
+import functools
 import io
 import json
 import logging
@@ -49,14 +50,29 @@ def setup(function):
     return function
 
 
+class Stream(io.TextIOBase):
+    """Keeps each line as a string of its own, so that reading them again copies nothing."""
+
+    def __init__(self):
+        self.lines = [""]
+
+    def write(self, text):
+        self.lines[-1:] = (self.lines[-1] + text).split("\n")
+
+
+def parser():
+    """Some tests read all lines after each of a hundred records, and some lines are huge."""
+    return functools.cache(json.loads)
+
+
 def native_chain(processors, level):
-    out = io.StringIO()
+    out, parse = Stream(), parser()
     structlog.configure(
         processors=[*processors, JSONRenderer()],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=structlog.PrintLoggerFactory(out),
     )
-    return structlog.get_logger().error, lambda: list(map(json.loads, out.getvalue().splitlines()))
+    return structlog.get_logger().error, lambda: list(map(parse, out.lines[:-1]))
 
 
 @setup
@@ -106,9 +122,8 @@ def over_stdlib(processors, sink, parse):
 @setup
 def stdlib_json(level, options, logger, sink):
     chain = [kconflict.DowngradeConflicts(**options), format_exc_info, JSONRenderer()]
-    return over_stdlib(
-        [structlog.stdlib.filter_by_level, *chain], sink, lambda _, text: json.loads(text)
-    )
+    parse = parser()
+    return over_stdlib([structlog.stdlib.filter_by_level, *chain], sink, lambda _, t: parse(t))
 
 
 @setup
@@ -121,7 +136,8 @@ def formatted(processors, sink, **formatter):
     last = [ProcessorFormatter.remove_processors_meta, format_exc_info, JSONRenderer()]
     sink.setFormatter(ProcessorFormatter(processors=last, **formatter))
     chain = [*processors, ProcessorFormatter.wrap_for_formatter]
-    return over_stdlib(chain, sink, lambda _, text: json.loads(text))
+    parse = parser()
+    return over_stdlib(chain, sink, lambda _, text: parse(text))
 
 
 @setup
