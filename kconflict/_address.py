@@ -1,6 +1,7 @@
 """The address of an object, as used by refs, the follow-up and the test servers."""
 
 import functools
+import operator
 import re
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 from urllib.parse import quote, unquote
@@ -32,6 +33,8 @@ _K8S_IO_GROUPS = (
 )
 _BUILT_IN_GROUPS = {f"{group}.k8s.io" for group in _K8S_IO_GROUPS.split()}
 
+_unquoted = functools.lru_cache(maxsize=256)(unquote)  # So that many addresses share one string.
+
 
 class Address(NamedTuple):
     """Where an object is, or a collection if there is no name.
@@ -53,7 +56,9 @@ class Address(NamedTuple):
         """Parse the path of a request. Return None if it names no resource, as `/version` does."""
         if (match := _PATH.fullmatch(path)) is None:
             return None
-        group, version, namespace, plural, name, subresource = map(unquote, match.groups(""))
+        *common, name, subresource = match.groups("")
+        group, version, namespace, plural = map(_unquoted, common)
+        name, subresource = unquote(name), unquote(subresource)
         return cls(server, group, version, plural, namespace or None, name, subresource)
 
     def checked(self) -> Self:
@@ -123,18 +128,21 @@ class _Addressed(Protocol):
 _Item = TypeVar("_Item", bound=_Addressed)
 
 
+_object_key = operator.itemgetter(1, 3, 4, 5)  # An address's group, plural, namespace and name.
+
+
 class ByObject(Generic[_Item]):
     """A set of items that each have an `address`, which finds them by their object."""
 
     def __init__(self) -> None:
-        self._items: dict[tuple[str, str | None, str], list[_Item]] = {}
+        self._items: dict[tuple[str | None, ...], list[_Item]] = {}
 
     def add(self, item: _Item) -> None:
-        if item not in (items := self._items.setdefault(self._key(item.address), [])):
+        if item not in (items := self._items.setdefault(_object_key(item.address), [])):
             items.append(item)
 
     def discard(self, item: _Item) -> None:
-        if item in (items := self._items.get(key := self._key(item.address), [])):
+        if item in (items := self._items.get(key := _object_key(item.address), [])):
             items.remove(item)
             if not items:
                 del self._items[key]
@@ -144,17 +152,10 @@ class ByObject(Generic[_Item]):
 
     def about(self, seen: Address) -> list[_Item]:
         """Return the items of an object, including any with an unknown server or namespace."""
-        if not self._items:
-            return []
-        resource, namespace, name = key = self._key(seen)
-        found = self._items.get(key, [])
-        if namespace is not None:
-            found = found + self._items.get((resource, None, name), [])
-        return found and [one for one in found if one.address.server in ("", seen.server)]
-
-    @staticmethod
-    def _key(address: Address) -> tuple[str, str | None, str]:
-        return address.resource, address.namespace, address.name
+        found = self._items.get(_object_key(seen), [])
+        if seen.namespace is not None:
+            found = found + self._items.get((seen.group, seen.plural, None, seen.name), [])
+        return [one for one in found if one.address.server in ("", seen.server)] if found else []
 
 
 @functools.lru_cache(maxsize=64)

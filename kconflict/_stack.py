@@ -4,7 +4,7 @@ import gc
 import inspect
 import sys
 import traceback
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from itertools import dropwhile, islice
 from types import CodeType, FrameType
@@ -169,12 +169,12 @@ def catching_function(error: BaseException | None) -> tuple[str, str]:
     return (raw.f_globals.get("__package__") or "").partition(".")[0], raw.f_code.co_name
 
 
-def variables_at_raise(error: BaseException) -> Iterable[object]:
-    """Return the values of the variables in the frame that first raised `error`."""
+def variables_at_raise(error: BaseException) -> Mapping[str, Any]:
+    """Return the variables of the frame that first raised `error`."""
     entry = error.__traceback__
     while entry is not None and entry.tb_next is not None:
         entry = entry.tb_next
-    return list(entry.tb_frame.f_locals.values()) if entry else ()
+    return entry.tb_frame.f_locals if entry else {}
 
 
 def site_below_catcher(error: BaseException) -> Site:

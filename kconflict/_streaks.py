@@ -63,6 +63,9 @@ class StreakCount:
     escalated: bool  # Whether the record of this conflict is to stay an error.
 
 
+NOT_ESCALATED = StreakCount(1, escalated=False)
+
+
 @dataclass(slots=True)
 class _Streak:
     """Conflicts in a row, with no success in between."""
@@ -122,9 +125,7 @@ def object_streaks(forget_after: float = math.inf) -> Streaks:
 
 def add_to_streak(escalation: Escalation | None, key: Hashable) -> StreakCount:
     """Count a conflict in the table that belongs to `escalation`. With None, count nothing."""
-    return (
-        escalation._streaks.add(key, escalation) if escalation else StreakCount(1, escalated=False)
-    )
+    return escalation._streaks.add(key, escalation) if escalation else NOT_ESCALATED
 
 
 def streak_key(address: Address) -> tuple[str | None, ...]:

@@ -296,7 +296,7 @@ class _HandlerRun(_telemetry.Span):
     def _add_to_streak(self, found: FoundConflict, escalation: Escalation | None) -> StreakCount:
         """Count the conflict in the handler's streak, or for a daemon in the object's."""
         is_daemon = type(self._handler).__name__ == "DaemonHandler"
-        if is_daemon and (located := locate(found, self._kwargs.get("namespace"))):
+        if is_daemon and (located := locate(found, lambda: self._kwargs.get("namespace"))):
             streaks = _unwatched_daemon_streaks if located.blind_spot else _daemon_streaks
             return streaks.add(streak_key(located.address), escalation)
         return _streaks.add(self._key, escalation)

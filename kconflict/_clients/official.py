@@ -78,14 +78,15 @@ def _was_resent(answer: Any) -> bool:
 
     The exception keeps no response of urllib3, but the frame that raised it still does.
     """
+    response = answer
+    if isinstance(answer, Exception):
+        variables = _stack.variables_at_raise(answer)
+        response = variables.get("http_resp") or variables.get("r")  # By the client's generation.
+    raw: Any = getattr(response, "response", None) or getattr(
+        response, "urllib3_response", response
+    )
     headers = getattr(answer, "headers", None)
-    values: Any = _stack.variables_at_raise(answer) if isinstance(answer, Exception) else [answer]
-    for value in values:
-        if type(value).__name__ == "RESTResponse":
-            value = getattr(value, "urllib3_response", None) or getattr(value, "response", None)
-        if type(value).__name__ == "HTTPResponse" and value.headers is headers:
-            return resends.by_urllib3(value)
-    return resends.is_known(headers)
+    return resends.is_known(headers) or (resends.by_urllib3(raw) and raw.headers is headers)
 
 
 class Official(ClientLibrary):
@@ -116,9 +117,10 @@ class Official(ClientLibrary):
 
     def was_resent(self, error: Any) -> bool:
         # The dynamic client raises its own exception for the same response, and so may a user.
-        headers, handled = self.headers_in(error), error.__context__
-        is_same = self.is_a(handled, "ApiException") and (not headers or headers is handled.headers)
-        return _was_resent(handled if is_same else error)
+        if (handled := error.__context__) is not None and self.is_a(handled, "ApiException"):
+            headers = self.headers_in(error)
+            error = handled if not headers or headers is handled.headers else error
+        return _was_resent(error)
 
     def errors_collected_in(self, error: Any) -> list[BaseException]:
         """Return the errors that `create_from_yaml` or `create_from_dict` has collected."""

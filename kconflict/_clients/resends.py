@@ -25,9 +25,10 @@ _writes = Counter[int]()  # How many are under way, by the id of their session's
 def by_urllib3(response: Any) -> bool:
     """Return whether a response of urllib3 follows a try that the server may have stored."""
     history = getattr(getattr(response, "retries", None), "history", None)
-    if was_resent := isinstance(history, tuple) and any(map(_may_be_stored, history)):
-        _resent.put(id(response.headers), response.headers)  # In case a traceback is dropped.
-    return was_resent
+    if not history or not any(map(_may_be_stored, history)):
+        return False
+    _resent.put(id(response.headers), response.headers)  # In case the traceback is dropped.
+    return True
 
 
 def _may_be_stored(earlier_try: Any) -> bool:

@@ -72,23 +72,23 @@ class Edit:
     def fingerprint(self) -> "Fingerprint":
         if len(self.leaves) > MAX_KEYS:
             checksums = (reduce(xor, group, 0) for group in _grouped(self.leaves))
-            return Fingerprint(self.is_patch, array("I", checksums), None)
-        values = array("I", map(self.hash_of, self.leaves.values()))
-        return Fingerprint(self.is_patch, array("I", self.leaves), values)
+            return Fingerprint(self.is_patch, array("I", checksums).tobytes(), None)
+        keys, values = array("I", self.leaves), array("I", map(self.hash_of, self.leaves.values()))
+        return Fingerprint(self.is_patch, keys.tobytes(), values.tobytes())
 
 
 class Fingerprint(NamedTuple):
     """The hashes that are kept of a refused write."""
 
     is_patch: bool
-    keys: "array[int]"
-    values: "array[int] | None"  # None if `keys` holds checksums.
+    keys: bytes
+    values: bytes | None  # None if `keys` holds checksums.
 
     def can_be(self, later: Edit) -> bool:
         """Return whether `later` can be the same edit."""
         if self.values is None:
-            return all(map(_has_those_of, _grouped(later.leaves), self.keys))
-        refused = dict(zip(self.keys, self.values, strict=True))
+            return all(map(_has_those_of, _grouped(later.leaves), array("I", self.keys)))
+        refused = dict(zip(array("I", self.keys), array("I", self.values), strict=True))
         # A whole object clears a key by leaving it out.
         if all(
             key in later.leaves or (value == _CLEARED and not later.is_patch)

@@ -7,6 +7,7 @@ Only the request has these.
 import itertools
 import sys
 import threading
+from collections.abc import Callable
 
 from kconflict._address import Address, address_in, usual_plural
 from kconflict._clients.registry import library_of
@@ -18,13 +19,13 @@ from kconflict._recognise.chains import FoundConflict
 _QUOTAS = "resourcequotas"  # The 409 of a create under a quota names the quota, not the object.
 
 
-def locate(found: FoundConflict, namespace: str | None) -> Refusal | None:
+def locate(found: FoundConflict, namespace: Callable[[], str | None]) -> Refusal | None:
     """Return the record of a conflict, or None if it names no object.
 
-    `namespace` is the one in its log line, which is used if the request was not seen.
+    `namespace` gives the one in its log line, which is used if the request was not seen.
     """
     conflict, error, caught = found
-    if (refusal := (error and refusals.behind(error)) or _by_name(found, namespace)) is None:
+    if (refusal := (error and refusals.behind(error)) or _by_name(found, namespace())) is None:
         return None
     refusal.is_create |= conflict.resource == _QUOTAS != refusal.address.plural  # So can an apply.
     if caught is None or caught.__traceback__ is None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kconflict._address import Address, ByObject
-from kconflict._clients.registry import answer_of, library_of
+from kconflict._clients.registry import library_of
 from kconflict._concurrency import Lock
 from kconflict._follow_up import callers, lists
 from kconflict._follow_up.edits import Edit, Fingerprint
@@ -110,7 +110,10 @@ def behind(error: BaseException) -> Refusal | None:
     """Return the record of the 409 that a client's exception stands for, if it has one."""
     if recent := RECENT.get(id(library_of(error).headers_in(error))):
         return recent.refusal
-    return UNSEEN.get(error) if answer_of(error) else None
+    try:
+        return UNSEEN.get(error)
+    except TypeError:  # It cannot be a key, as one of Python's own exceptions cannot.
+        return None
 
 
 def note_refusal(address: Address, headers: object, edit: Edit, *, is_create: bool) -> Refusal:

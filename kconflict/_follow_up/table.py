@@ -11,7 +11,7 @@ from kconflict._follow_up import lists, refusals
 from kconflict._follow_up.alarm import Alarm
 from kconflict._follow_up.refusals import LOCK, Refusal, Rerun
 from kconflict._follow_up.report import Origin, Reason, Report
-from kconflict._streaks import StreakCount
+from kconflict._streaks import NOT_ESCALATED, StreakCount
 
 MAX_OWED = 10_000
 _MAX_PER_OBJECT = 1_000  # Each request for an object has to update all of its refusals.
@@ -20,10 +20,10 @@ _MAX_PER_OBJECT = 1_000  # Each request for an object has to update all of its r
 _STUCK_AFTER, _BURST = 10, 2 / 3
 
 
-class Policy(NamedTuple):
+class Terms(NamedTuple):
     """The options of the filter, processor or `install()` that has downgraded a conflict."""
 
-    owner: object  # The `DowngradePolicy`. Its entries are dropped when it is undone.
+    owner: object  # Identifies the `DowngradePolicy`. Its entries are dropped when it is undone.
     within: float  # The user's `retry_within`.
     lasting: float  # The least time between two lines that escalate.
 
@@ -33,7 +33,7 @@ class _Entry:
     """One object, or one subresource of it. After its report, it stays only to count conflicts."""
 
     address: Address
-    policy: Policy
+    terms: Terms
     since: float  # When the count began, or the time of the last ERROR.
     mark: lists.Mark  # The last 409. Only a read or a list after that softens a report.
     owed: list[Refusal] = field(default_factory=list)
@@ -46,8 +46,8 @@ class _Entry:
 
     def is_stuck(self, conflicts: int, now: float) -> bool:
         """Return whether this many conflicts are a real failure, though each moves the deadline."""
-        pause = self.policy.lasting if self.has_escalated else 0
-        return conflicts >= _STUCK_AFTER and now - self.since >= self.policy.within * _BURST + pause
+        pause = self.terms.lasting if self.has_escalated else 0
+        return conflicts >= _STUCK_AFTER and now - self.since >= self.terms.within * _BURST + pause
 
     def report(self, now: float) -> Report | None:
         """Return the report on the oldest of the refusals that are worst off, if one is needed."""
@@ -74,7 +74,7 @@ class FollowUpTable:
         in_forked_child(self.forget)  # The parent reports its own conflicts.
 
     def follow(
-        self, refusal: Refusal, policy: Policy, origin: Callable[[], Origin], streak: StreakCount
+        self, refusal: Refusal, terms: Terms, origin: Callable[[], Origin], streak: StreakCount
     ) -> StreakCount | None:
         """Mark a logged refusal as owed a report, and return whether its line escalates.
 
@@ -85,19 +85,18 @@ class FollowUpTable:
         with LOCK:
             now = time.monotonic()
             if entry := self._entry_of.get(refusal):  # A second line about the same 409.
-                has_had_error = entry.has_escalated and now - entry.since < policy.lasting
-            elif not self._alarm.exited and (entry := self._add(refusal, policy, origin, now)):
+                has_had_error = entry.has_escalated and now - entry.since < terms.lasting
+            elif not self._alarm.exited and (entry := self._add(refusal, terms, origin, now)):
                 has_had_error, entry.was_reported = entry.was_reported, False
                 entry.since = now if has_had_error else entry.since
             else:
                 return None
-            entry.deadline = max(entry.deadline, now + policy.within)
+            entry.deadline = max(entry.deadline, now + terms.within)
             if not streak.escalated or has_had_error:
-                if not entry.is_stuck(entry.logged, now):
-                    return StreakCount(streak.length, escalated=False)
-                if entry.may_be_written:  # Writes may have come between the conflicts: only warn.
-                    self._expire(entry, now)
-                    return StreakCount(streak.length, escalated=False)
+                if (is_stuck := entry.is_stuck(entry.logged, now)) and entry.may_be_written:
+                    self._expire(entry, now)  # Writes may have come between, so only warn.
+                if not is_stuck or entry.may_be_written:
+                    return NOT_ESCALATED
                 streak = StreakCount(entry.logged, escalated=True)
             entry.has_escalated, entry.since = True, now
             return streak
@@ -107,7 +106,7 @@ class FollowUpTable:
         with LOCK:
             if entry := self._entry_of.get(refusal):
                 self._set_rerun(refusal, rerun)
-                wait = entry.policy.within + rerun.delay
+                wait = entry.terms.within + rerun.delay
                 entry.deadline = max(entry.deadline, time.monotonic() + wait)
 
     def succeeded(self, key: Hashable) -> None:
@@ -125,7 +124,7 @@ class FollowUpTable:
             for entry in self._at(refusal.address):
                 now = time.monotonic()
                 entry.unlogged += 1
-                entry.deadline = max(entry.deadline, now + entry.policy.within)
+                entry.deadline = max(entry.deadline, now + entry.terms.within)
                 if entry.owed and entry.is_stuck(entry.unlogged + 1, now):
                     self._expire(entry, now)
                 if not refusal.is_create:  # That is usually an AlreadyExists which was expected.
@@ -174,7 +173,7 @@ class FollowUpTable:
         """Drop the entries of `owner`, or all."""
         with LOCK:
             for entry in self._entries.all():
-                if owner is None or entry.policy.owner is owner:
+                if owner is None or entry.terms.owner is owner:
                     self._remove(entry)
 
     # The caller of each of these holds the lock.
@@ -184,29 +183,30 @@ class FollowUpTable:
         return about and [one for one in about if one.address.may_be_in(address.subresource)]
 
     def _add(
-        self, refusal: Refusal, policy: Policy, origin: Callable[[], Origin], now: float
+        self, refusal: Refusal, terms: Terms, origin: Callable[[], Origin], now: float
     ) -> _Entry | None:
         """Put a refusal into the entry of its object. Return None if there is no room."""
-        address = refusal.address
-        own = (one for one in self._entries.about(address) if one.policy.owner is policy.owner)
-        known = next((one for one in own if one.address.key == address.key), None)
-        entry = known or _Entry(address, policy, now, refusal.mark)
+        address, entry = refusal.address, None
+        for one in self._entries.about(address):
+            is_there = one.address == address or one.address.key == address.key  # `key` is slower.
+            entry = one if is_there and one.terms.owner is terms.owner else entry
+        entry = entry or _Entry(address, terms, now, refusal.mark)
         if alike := next(filter(refusal.stands_for, entry.owed), None):
             refusal.origin, alike.is_over = alike.origin, True
             self._drop(alike)
         elif len(self._entry_of) < MAX_OWED and len(entry.owed) < _MAX_PER_OBJECT:
-            self._alarm.set(now + policy.within)  # First, as it raises if no thread can be started.
+            self._alarm.set(now + terms.within)  # First, as it raises if no thread can be started.
             refusal.origin = origin()
+            self._reported.pop(entry, None)
+            if self._reported and len(self._entry_of) + len(self._reported) >= MAX_OWED:
+                self._remove(next(iter(self._reported)))
+            self._entries.add(entry)
         else:
             return None
-        self._reported.pop(entry, None)
-        if self._reported and len(self._entry_of) + len(self._reported) >= MAX_OWED:
-            self._remove(next(iter(self._reported)))
-        self._entries.add(entry)
         refusals.OPEN.add(refusal)
         entry.owed.append(refusal)
         self._entry_of[refusal] = entry
-        entry.policy, entry.logged, entry.unlogged = policy, entry.logged + 1, 0
+        entry.terms, entry.logged, entry.unlogged = terms, entry.logged + 1, 0
         entry.may_be_written |= refusal.was_written or refusal.blind_spot is Reason.UNWATCHED
         return entry
 

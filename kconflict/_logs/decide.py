@@ -14,7 +14,7 @@ from kconflict._follow_up.callers import RUNNING
 from kconflict._follow_up.locate import locate
 from kconflict._follow_up.refusals import Refusal, Rerun
 from kconflict._follow_up.report import Origin
-from kconflict._follow_up.table import TABLE, Policy
+from kconflict._follow_up.table import TABLE, Terms
 from kconflict._kopf import lines as kopf_lines
 from kconflict._logs.entry import LogEntry, exception_in
 from kconflict._logs.harmless import harmless_conflicts
@@ -22,6 +22,7 @@ from kconflict._recognise.chains import FoundConflict
 from kconflict._recognise.kinds import ConflictInfo
 from kconflict._streaks import (
     DEFAULT_ESCALATION,
+    NOT_ESCALATED,
     Escalation,
     StreakCount,
     add_to_streak,
@@ -67,6 +68,7 @@ class DowngradePolicy:
     """Holds the options of a processor, a filter or `install()`, and decides on records by them."""
 
     def __init__(self) -> None:
+        self._owner = object()  # Stands for this policy in the follow-up, and keeps nothing alive.
         self.configure()
 
     def configure(
@@ -92,6 +94,11 @@ class DowngradePolicy:
         self.match_text = match_text
         self.escalation = escalation
         self.retry_within = retry_within
+        self._terms = Terms(self._owner, retry_within or 0, escalation.lasting if escalation else 0)
+
+    def forget(self) -> None:
+        """Stop following the conflicts that this policy has downgraded, with no report."""
+        TABLE.forget(self._owner)
 
     def need(self) -> _wrappers.Need:
         """Return what has to be wrapped under the current options."""
@@ -136,52 +143,52 @@ class DowngradePolicy:
         Returns None, so that the record keeps its level, if the follow-up's table refuses a
         conflict, or if a text turns out to be about a write that was sent twice.
         """
-        whereabouts = _whereabouts(fields)
-        decisions: dict[Hashable, Decision] = {}
+        chosen = None
         counts: dict[Hashable, StreakCount] = {}  # A line counts once in each streak.
         for one in found:
-            refusal = locate(one, whereabouts[0])
+            refusal = locate(one, lambda: _whereabouts(fields)[0])
             if refusal and refusal.was_resent:
                 return None
-            key = streak_key(refusal.address) if refusal else (origin().site, *whereabouts)
-            write = refusal if refusal and refusal.path else key  # Text can name one write twice.
-            if write in decisions:
-                continue
             if run and run.streak:
                 streak = run.streak
             elif refusal and refusal.is_logged:  # A 409 counts once, however many lines it gets.
-                streak = StreakCount(1, escalated=False)
+                streak = NOT_ESCALATED
             else:
+                key: Hashable = refusal and streak_key(refusal.address)
+                key = key or (origin().site, *_whereabouts(fields))
+                if key in counts and not (refusal and refusal.path):
+                    continue  # A text can name one conflict twice.
                 streak = counts[key] = counts.get(key) or add_to_streak(self.escalation, key)
-            if refusal is not None:
-                if (followed := self._follow(refusal, streak, origin, run)) is None:
-                    return None
-                streak, refusal.is_logged = followed, True
-            decisions[write] = Decision(one.conflict, streak)
-        for decision in decisions.values():
-            if decision.streak.escalated:
-                _telemetry.count_escalation(decision.conflict.resource)
-                return decision
-        decision = next(iter(decisions.values()))
-        _telemetry.count_downgrade(decision.conflict.resource)
-        return decision
+            if (verdict := self._follow(refusal, streak, origin, run)) is None:
+                return None
+            if chosen is None or (verdict.escalated and chosen.downgrade):
+                chosen = Decision(one.conflict, verdict)
+        assert chosen is not None
+        count = _telemetry.count_downgrade if chosen.downgrade else _telemetry.count_escalation
+        count(chosen.conflict.resource)
+        return chosen
 
     def _follow(
         self,
-        refusal: Refusal,
+        refusal: Refusal | None,
         streak: StreakCount,
         origin: Callable[[], Origin],
         run: FailedRun | None,
     ) -> StreakCount | None:
         """Hand one conflict to the follow-up, if it awaits a retry. See `FollowUpTable.follow`."""
+        if refusal is None:
+            return streak
+        refusal.is_logged = True
         if self.retry_within is None or refusal.is_settled:
             return streak
         if not refusal.address.server:  # The request was not seen, so a wrapper may be gone.
             _wrappers.mend()
-        escalation = run.escalation if run and run.streak else self.escalation
-        policy = Policy(self, self.retry_within, escalation.lasting if escalation else 0)
-        handler = (run and run.rerun.handler) or RUNNING.get().handler
-        followed = TABLE.follow(refusal, policy, lambda: origin().within(handler), streak)
+        terms, handler = self._terms, run and run.rerun.handler
+        if run and run.streak:
+            terms = terms._replace(lasting=run.escalation.lasting if run.escalation else 0)
+        followed = TABLE.follow(
+            refusal, terms, lambda: origin().within(handler or RUNNING.get().handler), streak
+        )
         if run:
             TABLE.failed(refusal, run.rerun)
         return followed

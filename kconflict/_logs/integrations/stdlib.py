@@ -7,7 +7,6 @@ from typing import Any
 from kconflict import _stack, _wrappers
 from kconflict._concurrency import Lock
 from kconflict._follow_up.report import Origin
-from kconflict._follow_up.table import TABLE
 from kconflict._kopf.lines import users_site
 from kconflict._logs.decide import DEFAULT_POLICY, Decision, DowngradePolicy
 from kconflict._logs.entry import record_entry, record_fields
@@ -192,7 +191,7 @@ class _Installation:
             _installation = None
             DEFAULT_POLICY.configure()
             self._unwrap()
-            TABLE.forget(DEFAULT_POLICY)
+            DEFAULT_POLICY.forget()
             # A factory that was chained on later has to stay. Ours then only passes through.
             if logging.getLogRecordFactory() is self._factory:
                 logging.setLogRecordFactory(self._previous)
@@ -222,7 +221,7 @@ def install(
         DEFAULT_POLICY.configure(level, match_text, escalation, retry_within)
         _wrappers.refresh()
         if retry_within is None:
-            TABLE.forget(DEFAULT_POLICY)
+            DEFAULT_POLICY.forget()
         if _installation is None:
             _installation = _Installation()
         return _installation.undo
