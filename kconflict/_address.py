@@ -3,7 +3,8 @@
 import functools
 import operator
 import re
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from collections.abc import Mapping
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 from urllib.parse import quote, unquote
 
 from kconflict import _validate
@@ -169,6 +170,24 @@ def address_in(url: str) -> Address | None:
     """Return the object or collection that a request's URL names, or None if it names none."""
     split = _ROOT.fullmatch(url.replace("/namespaces//", "/"))  # An empty one means all.
     return Address.parse(split[2], server_of(split[1])) if split else None
+
+
+def selection(collection: Address, parameters: Mapping[str, Any]) -> tuple[Address, bool]:
+    """Narrow `collection` by a request's selectors on the name and the namespace.
+
+    Also returns whether the request covers all of the result. It does not if there is any other
+    selector, as an object's labels and fields are not known.
+    """
+    is_whole = not parameters.get("labelSelector")
+    for term in filter(None, (parameters.get("fieldSelector") or "").split(",")):
+        field, _, value = term.replace("==", "=").partition("=")
+        if field == "metadata.name" and value:
+            collection = collection._replace(name=value)
+        elif field == "metadata.namespace" and value and collection.namespace in (None, value):
+            collection = collection._replace(namespace=value)
+        else:
+            is_whole = False
+    return collection, is_whole
 
 
 @functools.lru_cache(maxsize=256)  # Cached, so that the keys of many objects share one string.

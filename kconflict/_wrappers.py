@@ -13,10 +13,9 @@ from typing import Any
 
 from kconflict._clients.base import wrap_once
 from kconflict._clients.registry import LIBRARIES
-from kconflict._clients.seams import Method, Seam, SeenRequest
+from kconflict._clients.seams import Method, Seam, SeenRequest, passing_caller_on
 from kconflict._concurrency import Lock
 from kconflict._follow_up import traffic
-from kconflict._follow_up.callers import passing_caller_on
 from kconflict._kopf import handlers
 
 _CLIENTS = tuple(seam for library in LIBRARIES for seam in library.seams)

@@ -2,16 +2,24 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from kconflict import _stack
 from kconflict._clients.resends import by_urllib3
+from kconflict._stack import Frame
 
 Method = Callable[..., Any]
 
 MOMENTS = itertools.count(1)  # Numbers events. Unlike a clock, it never gives two the same.
 IN_REF = ContextVar("kconflict.in_ref", default=False)  # True while kconflict itself is sending.
+# The caller that waits while a client sends its request from another thread. The list has one item
+# during the call, and is then emptied, because a copy of the context can outlive the call.
+WAITING_CALLER: ContextVar[list[tuple[Frame, BaseException | None]]] = ContextVar(
+    "kconflict.caller"
+)
 
 
 class SeenRequest(NamedTuple):
@@ -98,3 +106,18 @@ def seen_in(response: Any) -> SeenRequest:
 def is_open(stream: object) -> bool:
     """Return whether a response of httpx, urllib3 or aiohttp can still deliver data."""
     return not getattr(stream, "is_closed", getattr(stream, "closed", True))
+
+
+def passing_caller_on(call: Method) -> Method:
+    """Wrap a method that runs a request in another thread, so that its caller can still be seen."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        waiting = [(_stack.caller(), sys.exception())]
+        token = WAITING_CALLER.set(waiting)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            waiting.clear()
+            WAITING_CALLER.reset(token)
+
+    return wrapper

@@ -5,6 +5,6 @@ passes the client's seam. Later requests update the record, and a write settles 
 sent after the 409, belongs to the same work (`callers`) and can be the same edit (`edits`). A log
 line that is downgraded marks the record as owed a report, which puts it into the `table`. It leaves
 the table when it is settled, when its object is deleted, or when the run that it failed succeeds.
-Otherwise the `alarm` has the table `report` it at its deadline: as a WARNING if the process may
-have looked at the object again (`lists`), and else as an ERROR.
+Otherwise it gets a `report` at its deadline: a WARNING if the process may have looked at the object
+again (`lists`), and else an ERROR.
 """

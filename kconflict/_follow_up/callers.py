@@ -21,24 +21,17 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 from kconflict import _stack
-from kconflict._clients.base import Method
 from kconflict._clients.registry import LIBRARIES
-from kconflict._stack import CallPath, Frame
+from kconflict._clients.seams import WAITING_CALLER
+from kconflict._stack import CallPath
 
 # Frames in these packages are not the user's code.
 _LIBRARY_PACKAGES = frozenset(
     {"anyio", "kconflict", "pydantic", "tenacity", "urllib3", *sys.stdlib_module_names}.union(
         *((*library.packages, *library.http_libraries) for library in LIBRARIES)
     )
-)
-
-# The caller that waits while a client sends its request from another thread. The list has one item
-# during the call, and is then emptied, because a copy of the context can outlive the call.
-_waiting_caller: ContextVar[list[tuple[Frame, BaseException | None]]] = ContextVar(
-    "kconflict.caller"
 )
 
 
@@ -67,23 +60,8 @@ def running(subject: Hashable = None, handler: str | None = None) -> Iterator[No
 
 def current_caller() -> tuple[CallPath, BaseException | None]:
     """Return the path of the code that makes the current request, and the error it is handling."""
-    frame, handled = next(iter(_waiting_caller.get(())), (_stack.caller(), sys.exception()))
+    frame, handled = next(iter(WAITING_CALLER.get(())), (_stack.caller(), sys.exception()))
     return _interned(_stack.call_path(frame, _LIBRARY_PACKAGES)), handled
-
-
-def passing_caller_on(call: Method) -> Method:
-    """Wrap a method that runs a request in another thread, so that its caller can still be seen."""
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        waiting = [(_stack.caller(), sys.exception())]
-        token = _waiting_caller.set(waiting)
-        try:
-            return call(*args, **kwargs)
-        finally:
-            waiting.clear()
-            _waiting_caller.reset(token)
-
-    return wrapper
 
 
 def lines_up_to_catcher(request: CallPath, caught: BaseException) -> int:

@@ -7,9 +7,8 @@ here takes a lock, because the table calls in while it holds its own.
 import itertools
 import time
 import weakref
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kconflict._address import Address
 from kconflict._clients.seams import MOMENTS, is_open
@@ -63,24 +62,6 @@ class Mark(NamedTuple):
 _collections = weakref.WeakValueDictionary[_Key, _Collection]()
 _recent = BoundedMap[_Key, _Collection](MAX_COLLECTIONS)
 _watches: dict[weakref.ref[object], _Collection] = {}  # Keyed by the watch's response.
-
-
-def selection(collection: Address, parameters: Mapping[str, Any]) -> tuple[Address, bool]:
-    """Narrow `collection` by a request's selectors on the name and the namespace.
-
-    Also returns whether the request covers all of the result. It does not if there is any other
-    selector, as an object's labels and fields are not known.
-    """
-    is_whole = not parameters.get("labelSelector")
-    for term in filter(None, (parameters.get("fieldSelector") or "").split(",")):
-        field, _, value = term.replace("==", "=").partition("=")
-        if field == "metadata.name" and value:
-            collection = collection._replace(name=value)
-        elif field == "metadata.namespace" and value and collection.namespace in (None, value):
-            collection = collection._replace(namespace=value)
-        else:
-            is_whole = False
-    return collection, is_whole
 
 
 def note_list(selected: Address) -> None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kconflict._address import Address, ByObject
+from kconflict._alarm import Alarm
 from kconflict._concurrency import in_forked_child
 from kconflict._follow_up import lists, refusals
-from kconflict._follow_up.alarm import Alarm
 from kconflict._follow_up.refusals import LOCK, Refusal, Rerun
 from kconflict._follow_up.report import Origin, Reason, Report
 from kconflict._streaks import NOT_ESCALATED, StreakCount

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
 
-from kconflict._address import Address, address_in, server_of
+from kconflict._address import Address, address_in, selection, server_of
 from kconflict._clients.seams import IN_REF, SeenRequest
 from kconflict._follow_up import lists, refusals
 from kconflict._follow_up.edits import Edit
@@ -97,7 +97,7 @@ def _saw_collection(request: SeenRequest, address: Address, parameters: dict[str
     if address.plural == "watch":  # The older form, as in /api/v1/watch/namespaces/x/pods.
         url = "/".join(request.url.partition("?")[0].split("/watch/", 1))
         address, is_watch = address_in(url) or address, True
-    selected, is_whole = lists.selection(address, parameters)
+    selected, is_whole = selection(address, parameters)
     is_list = request.method == "GET" and not is_watch
     if parameters.get("continue"):  # A later page belongs to the same list.
         return
