@@ -20,7 +20,7 @@ import kconflict
 from benchmarks.contention import create_counter
 from tests.support.errors import STALE, conflict
 from tests.support.helpers import api_client
-from tests.support.private import MAX_TEXT, Reply, diff, official, rebase, table, to_json, wrappers
+from tests.support.private import MAX_TEXT, Reply, diff, official, rebase, table, to_json
 
 
 def fastest(*cases, number, repeat=60):
@@ -123,7 +123,7 @@ def with_and_without_wrapper(request, method, url):
     logging.getLogger("benchmark").error("failed", exc_info=conflict())
     answer = types.SimpleNamespace(status=200)
     seam = official.Official.seams[0]
-    wrapped = seam.wrap(lambda *args, **kwargs: answer, wrappers.look)
+    wrapped = seam.wrap(lambda *args, **kwargs: answer)
     urls = (url % n for n in itertools.count())
     [wrapper] = fastest(plainly(lambda: wrapped(None, method, next(urls))), number=100)
     undo()

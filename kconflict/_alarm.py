@@ -1,4 +1,4 @@
-"""The one thread that keeps the deadlines, and the hooks that run when the process ends."""
+"""The thread that keeps the follow-up's deadlines, and the hooks that run when the process ends."""
 
 import atexit
 import contextlib

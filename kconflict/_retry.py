@@ -260,11 +260,16 @@ def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[...
     async def call_with_retries(*args: Any, **kwargs: Any) -> Any:
         async def attempt() -> Any:
             retries.begin_attempt()
-            with _attempt_of(name, rerun):
-                if is_async:
-                    return await function(*args, **kwargs)
-                result = function(*args, **kwargs)
-                refuse_pending(result, returned_awaitable)
+            with callers.Run():
+                try:
+                    result = function(*args, **kwargs)
+                    result = await result if is_async else result
+                except Exception as error:
+                    _note_failure(error, name, rerun)
+                    raise
+                if not is_async:
+                    refuse_pending(result, returned_awaitable)
+                TABLE.succeeded(rerun.key)
                 return result
 
         rerun = refusals.Rerun(object(), policy.max_wait, is_announced=False)
@@ -282,23 +287,15 @@ def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[...
     return functools.wraps(function)(call_with_retries if is_async else call_sync)
 
 
-@contextmanager
-def _attempt_of(name: str, rerun: refusals.Rerun) -> Iterator[None]:
-    """Tell the follow-up how one attempt ends, and raise `OutcomeUnknown` for a resent write."""
-    with callers.running():
-        try:
-            yield
-        except Exception as error:
-            if (conflict := classify(error)) and conflict.kind is ConflictKind.RESENT:
-                raise OutcomeUnknown(
-                    f"A write of {name}() got no usable answer, so the client sent it again, and "
-                    "that conflicted. The first one may or may not have been applied. Read the "
-                    "object before you write it again."
-                ) from error
-            cause: BaseException | None = error
-            while conflict and cause is not None:
-                if refusal := refusals.behind(cause):
-                    TABLE.failed(refusal, rerun)
-                cause = None if answer_of(cause) else cause_of(cause)
-            raise
-        TABLE.succeeded(rerun.key)
+def _note_failure(error: BaseException, name: str, rerun: refusals.Rerun) -> None:
+    """Tell the follow-up of an attempt's conflict, or raise `OutcomeUnknown` for a resent write."""
+    if (conflict := classify(error)) and conflict.kind is ConflictKind.RESENT:
+        raise OutcomeUnknown(
+            f"A write of {name}() got no usable answer, so the client sent it again, and that "
+            "conflicted. The first one may or may not have been applied. Read the object before "
+            "you write it again."
+        ) from error
+    while conflict and not answer_of(error) and (cause := cause_of(error)) is not None:
+        error = cause
+    if conflict and (refusal := refusals.behind(error)):
+        TABLE.failed(refusal, rerun)

@@ -11,29 +11,27 @@ from enum import Enum
 from types import FunctionType
 from typing import Any
 
+from kconflict._clients import seams
 from kconflict._clients.base import wrap_once
 from kconflict._clients.registry import LIBRARIES
-from kconflict._clients.seams import Method, Seam, SeenRequest, passing_caller_on
+from kconflict._clients.seams import Method
 from kconflict._concurrency import Lock
 from kconflict._follow_up import traffic
 from kconflict._kopf import handlers
 
 _CLIENTS = tuple(seam for library in LIBRARIES for seam in library.seams)
-# Sync kr8s sends every request from a thread of its own, whose stack has none of the user's code.
-_KR8S_PORTAL = Seam("kr8s._async_utils", "Portal", "call", lambda call, _: passing_caller_on(call))
 
 
 class Need(Enum):
     """A reason to wrap. Its value is the seams that it takes."""
 
-    FOLLOW_UP = (*_CLIENTS, _KR8S_PORTAL, handlers.SEAM)
+    FOLLOW_UP = (*_CLIENTS, handlers.SEAM)
     RESENDS = tuple(seam for seam in _CLIENTS if seam.sees_resends)
     REQUEUES = (handlers.SEAM,)
 
 
 _lock = Lock()
 _users = Counter[Need | Callable[[], Need]]()
-_is_following = False
 _wrappers = weakref.WeakSet[Method]()
 _in_place: list[tuple[object, str, object]] = []  # Each class, its seam, and what that should be.
 _not_imported: list[str] = []  # The modules of the needed seams that are not loaded yet.
@@ -66,10 +64,10 @@ def mend() -> None:
 
 def refresh() -> None:
     """Wrap each seam that is needed and loaded, and put the others back."""
-    global _is_following, _in_place, _not_imported
+    global _in_place, _not_imported
     with _lock:
         needs = {need() if callable(need) else need for need in +_users}
-        _is_following = Need.FOLLOW_UP in needs
+        seams.observer = traffic.saw if Need.FOLLOW_UP in needs else None
         in_place: list[tuple[object, str, object]] = []
         not_imported = []
         for seam in Need.FOLLOW_UP.value:
@@ -81,7 +79,7 @@ def refresh() -> None:
             elif not hasattr(holder, seam.method):
                 not_imported.append(seam.module)
             else:
-                method = wrap_once(holder, seam.method, seam.showing_to(_look), _wrappers)
+                method = wrap_once(holder, seam.method, seam.wrap, _wrappers)
                 in_place.append((holder, seam.method, method))
         _in_place, _not_imported = in_place, not_imported
         if bool(not_imported) != (_ImportWatcher in sys.meta_path):
@@ -108,12 +106,3 @@ class _ImportWatcher:
     def find_spec(*_args: Any, **_kwargs: Any) -> None:
         if any(module in sys.modules for module in _not_imported):
             refresh()
-
-
-def _look(sent: int, describe: Callable[[], SeenRequest]) -> None:
-    """Show one finished request to the follow-up, if that is on. Never raises."""
-    if _is_following:
-        try:
-            traffic.saw(describe(), sent)
-        except Exception:  # Never fail the user's request. At worst, a retry goes unseen.
-            return

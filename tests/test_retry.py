@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import functools
 import inspect
 import pickle
@@ -203,3 +204,16 @@ def test_fast_retries_holds_in_other_threads_and_ends_with_its_block(clock):
 def test_stop_iteration_passes_through_a_def():
     with pytest.raises(StopIteration):
         retry_on_conflict(script(conflict(), StopIteration()))()
+
+
+def test_exception_that_is_a_frozen_dataclass_passes_through():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    @retry_on_conflict
+    def fail():
+        raise Frozen
+
+    with pytest.raises(Frozen):
+        fail()

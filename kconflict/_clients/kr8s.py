@@ -1,7 +1,6 @@
 """Support for kr8s, sync and async."""
 
 import asyncio
-import functools
 import importlib
 import json
 from collections.abc import Awaitable, Callable, Mapping
@@ -24,7 +23,7 @@ from kconflict._clients.base import (
     seconds_in,
 )
 from kconflict._clients.edit_context import WrapperEditContext, after_assignments
-from kconflict._clients.seams import MOMENTS, Look, Seam, SeenRequest, seen_in
+from kconflict._clients.seams import MOMENTS, Seam, SeenRequest, look, passing_caller_on, seen_in
 
 T = TypeVar("T")
 
@@ -39,17 +38,17 @@ _WRITES = (
 class _WatchedCall:
     """Wraps the context manager that `call_api` returns, to show its response to the follow-up."""
 
-    def __init__(self, call: Any, look: Look) -> None:
-        self._call, self._look = call, look
+    def __init__(self, call: Any) -> None:
+        self._call = call
 
     async def __aenter__(self) -> Any:
         sent = next(MOMENTS)
         try:
             response = await self._call.__aenter__()
         except Exception as error:
-            self._look(sent, functools.partial(seen_in, getattr(error, "response", None)))
+            look(sent, seen_in, getattr(error, "response", None))
             raise
-        self._look(sent, functools.partial(_seen, response))
+        look(sent, _seen, response)
         return response
 
     async def __aexit__(self, *exc_info: object) -> Any:
@@ -71,8 +70,8 @@ def _seen(response: Any) -> SeenRequest:
     return seen
 
 
-def _watched(call_api: Method, look: Look) -> Method:
-    return lambda *args, **kwargs: _WatchedCall(call_api(*args, **kwargs), look)
+def _watched(call_api: Method) -> Method:
+    return lambda *args, **kwargs: _WatchedCall(call_api(*args, **kwargs))
 
 
 class Kr8s(ClientLibrary):
@@ -82,7 +81,11 @@ class Kr8s(ClientLibrary):
     http_libraries = ("httpx", "httpx2")
     client_name = "the API object of kr8s"
     read_examples = ('kr8s.objects.Deployment.get, "web", namespace="default"',)
-    seams = (Seam("kr8s._api", "Api", "call_api", _watched),)
+    seams = (
+        Seam("kr8s._api", "Api", "call_api", _watched),
+        # The sync API sends from a thread of its own, whose stack has none of the user's code.
+        Seam("kr8s._async_utils", "Portal", "call", passing_caller_on),
+    )
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
         if self.is_a(error, "NotFoundError"):

@@ -4,6 +4,7 @@ import functools
 import importlib
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from kconflict._address import Address
@@ -24,8 +25,9 @@ from kconflict._clients.base import (
     seconds_in,
 )
 from kconflict._clients.lightkube_generic import GenericEditContext
-from kconflict._clients.seams import Seam, describe_response, watching
+from kconflict._clients.seams import Seam, seen_in, watching, watching_async
 
+_GENERIC = "lightkube.core.generic_client"
 _DEFAULT_TIMEOUT = 10  # lightkube's default, which cannot be told from a 10 that the user set.
 
 
@@ -36,14 +38,9 @@ class Lightkube(ClientLibrary):
     http_libraries = ("httpx", "httpx2")
     client_name = "a lightkube client"
     read_examples = ('lightkube_client.get, Deployment, "web", namespace="default"',)
-    seams = tuple(
-        Seam(
-            "lightkube.core.generic_client",
-            name,
-            "send",
-            watching(describe_response, is_async=name == "GenericAsyncClient"),
-        )
-        for name in ("GenericSyncClient", "GenericAsyncClient")
+    seams = (
+        Seam(_GENERIC, "GenericSyncClient", "send", partial(watching, seen_in)),
+        Seam(_GENERIC, "GenericAsyncClient", "send", partial(watching_async, seen_in)),
     )
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:

@@ -33,7 +33,7 @@ from kconflict._clients.base import (
     seconds_in,
     stand_in,
 )
-from kconflict._clients.seams import Look, Method, Seam, SeenRequest, watching
+from kconflict._clients.seams import Method, Seam, SeenRequest, watching, watching_async
 from kconflict._concurrency import BoundedMap
 
 _PACKAGES = ("kubernetes", "kubernetes_asyncio")
@@ -53,7 +53,7 @@ _NO_CLIENT = SimpleNamespace(
 _known_calls = BoundedMap[Hashable, tuple[Address, str | None]](1000)
 
 
-def _seen(args: tuple[Any, ...], kwargs: dict[str, Any], answer: Any) -> SeenRequest:
+def _seen(answer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SeenRequest:
     """Describe a call of `RESTClientObject.request`.
 
     `answer` is a response or an ApiException. A 409 can be either, depending on the release.
@@ -69,8 +69,8 @@ def _seen(args: tuple[Any, ...], kwargs: dict[str, Any], answer: Any) -> SeenReq
     return SeenRequest(method.upper(), url, query, body, answer.status, headers, stream, resent)
 
 
-def _watching_async(request: Method, look: Look) -> Method:
-    return watching(_seen, is_async=True)(resends.tracing_writes(request), look)
+def _watching_async(request: Method) -> Method:
+    return watching_async(_seen, resends.tracing_writes(request))
 
 
 def _was_resent(answer: Any) -> bool:
@@ -100,7 +100,7 @@ class Official(ClientLibrary):
         'dynamic_resource.get, name="web", namespace="default"',
     )
     seams = (
-        Seam("kubernetes.client.rest", *_REQUEST, watching(_seen, is_async=False)),
+        Seam("kubernetes.client.rest", *_REQUEST, functools.partial(watching, _seen)),
         Seam("kubernetes.aio.client.rest", *_REQUEST, _watching_async, sees_resends=True),
         Seam("kubernetes_asyncio.client.rest", *_REQUEST, _watching_async, sees_resends=True),
     )

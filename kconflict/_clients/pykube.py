@@ -3,6 +3,7 @@
 import importlib
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from kconflict._clients.base import (
@@ -18,7 +19,7 @@ from kconflict._clients.base import (
     stand_in,
 )
 from kconflict._clients.edit_context import WrapperEditContext
-from kconflict._clients.seams import Seam, describe_response, watching
+from kconflict._clients.seams import Seam, seen_in, watching
 
 
 class Pykube(ClientLibrary):
@@ -27,14 +28,7 @@ class Pykube(ClientLibrary):
     packages = ("pykube",)
     http_libraries = ("requests",)
     client_name = "the HTTPClient of pykube"
-    seams = (
-        Seam(
-            "pykube.http",
-            "KubernetesHTTPAdapter",
-            "send",
-            watching(describe_response, is_async=False),
-        ),
-    )
+    seams = (Seam("pykube.http", "KubernetesHTTPAdapter", "send", partial(watching, seen_in)),)
 
     def answer_in(self, error: Any) -> ErrorAnswer | None:
         if self.is_a(error, "HTTPError"):

@@ -1,6 +1,5 @@
 """A client's seam is the one method that all of its requests pass through. Describe each."""
 
-import functools
 import itertools
 import sys
 from collections.abc import Callable
@@ -35,9 +34,17 @@ class SeenRequest(NamedTuple):
     was_resent: bool = False  # It was sent twice, and the server may have stored the first.
 
 
-# Shows a request to the follow-up, and never raises. It takes the moment at which the request was
-# sent, and a function that describes it, so that no work is done while nothing is followed.
-Look = Callable[[int, Callable[[], SeenRequest]], None]
+# While the follow-up is on, it is shown each request, with the moment at which that was sent.
+observer: Callable[[SeenRequest, int], None] | None = None
+
+
+def look(sent: int, describe: Callable[..., SeenRequest], *args: object) -> None:
+    """Show the request that `describe(*args)` gives to the observer, if any. Never raises."""
+    if observer is not None:
+        try:
+            observer(describe(*args), sent)
+        except Exception:  # Never fail the user's request. At worst, a retry goes unseen.
+            return
 
 
 class Seam(NamedTuple):
@@ -46,53 +53,47 @@ class Seam(NamedTuple):
     module: str
     class_name: str
     method: str
-    # Returns a wrapper that calls the method and then `Look`.
-    wrap: Callable[[Method, Look], Method]
+    wrap: Callable[[Method], Method]  # Returns the wrapper.
     sees_resends: bool = False  # Whether only the wrapper can tell that a write was sent twice.
 
-    def showing_to(self, look: Look) -> Callable[[Method], Method]:
-        return lambda method: self.wrap(method, look)
+
+# Describes a request, given its response or exception and the arguments of the seam's method.
+Describe = Callable[..., SeenRequest]
 
 
-# Describes a request, given the arguments of the seam's method and its response or exception.
-Describe = Callable[[tuple[Any, ...], dict[str, Any], Any], SeenRequest]
+def watching(describe: Describe, method: Method) -> Method:
+    """Return a wrapper that calls `method`, and then shows its request to the follow-up."""
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        sent = next(MOMENTS)
+        try:
+            response = method(*args, **kwargs)
+        except Exception as error:
+            look(sent, describe, error, args, kwargs)
+            raise
+        look(sent, describe, response, args, kwargs)
+        return response
+
+    return watched
 
 
-def watching(describe: Describe, *, is_async: bool) -> Callable[[Method, Look], Method]:
-    """Return a `Seam.wrap` that calls the method, and then shows the request to the follow-up."""
+def watching_async(describe: Describe, method: Method) -> Method:
+    """Return the equivalent of `watching` for an async method."""
 
-    def wrap(method: Method, look: Look) -> Method:
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            sent = next(MOMENTS)
-            try:
-                response = method(*args, **kwargs)
-            except Exception as error:
-                look(sent, functools.partial(describe, args, kwargs, error))
-                raise
-            look(sent, functools.partial(describe, args, kwargs, response))
-            return response
+    async def watched(*args: Any, **kwargs: Any) -> Any:
+        sent = next(MOMENTS)
+        try:
+            response = await method(*args, **kwargs)
+        except Exception as error:
+            look(sent, describe, error, args, kwargs)
+            raise
+        look(sent, describe, response, args, kwargs)
+        return response
 
-        async def watched_async(*args: Any, **kwargs: Any) -> Any:
-            sent = next(MOMENTS)
-            try:
-                response = await method(*args, **kwargs)
-            except Exception as error:
-                look(sent, functools.partial(describe, args, kwargs, error))
-                raise
-            look(sent, functools.partial(describe, args, kwargs, response))
-            return response
-
-        return watched_async if is_async else watched
-
-    return wrap
+    return watched
 
 
-def describe_response(args: object, kwargs: object, response: Any) -> SeenRequest:
-    """Describe the request of a seam whose method returns a response of httpx or of requests."""
-    return seen_in(response)
-
-
-def seen_in(response: Any) -> SeenRequest:
+def seen_in(response: Any, *_arguments: object) -> SeenRequest:
     """Describe the request behind a response of httpx or of requests."""
     request, body = response.request, None
     if request.method != "GET":

@@ -90,8 +90,7 @@ def mark(address: Address) -> Mark:
         collection.may_hold(address) and is_open(stream())
         for stream, collection in _watches.copy().items()
     )
-    key = address.server, address.resource, address.namespace, ""
-    collection = _collection(key) if address.server else None
+    collection = _collection((*address.identity[:3], "")) if address.server else None
     return Mark(next(MOMENTS), time.monotonic(), was_watched, collection)
 
 

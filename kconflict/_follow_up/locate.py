@@ -9,9 +9,11 @@ import sys
 import threading
 from collections.abc import Callable
 
+from kconflict import _stack
 from kconflict._address import Address, address_in, usual_plural
 from kconflict._clients.registry import library_of
-from kconflict._follow_up import callers, lists, refusals
+from kconflict._follow_up import lists, refusals
+from kconflict._follow_up.callers import NOT_THE_USERS
 from kconflict._follow_up.refusals import Refusal
 from kconflict._follow_up.report import Reason
 from kconflict._recognise.chains import FoundConflict
@@ -27,11 +29,12 @@ def locate(found: FoundConflict, namespace: Callable[[], str | None]) -> Refusal
     conflict, error, caught = found
     if (refusal := (error and refusals.behind(error)) or _by_name(found, namespace())) is None:
         return None
-    refusal.is_create |= conflict.resource == _QUOTAS != refusal.address.plural  # So can an apply.
+    refusal.is_create |= conflict.resource == _QUOTAS != refusal.address.plural  # An apply, say.
     if caught is None or caught.__traceback__ is None:
         caught = error
     if refusal.edit is not None and (caught or not refusal.is_logged):
-        refusal.lines_needed = callers.lines_up_to_catcher(refusal.path, caught) if caught else 0
+        met_by = _stack.path_to_catcher(refusal.path, caught, NOT_THE_USERS) if caught else ()
+        refusal.lines_needed = len(met_by)
     return refusal
 
 
@@ -49,12 +52,12 @@ def _by_name(found: FoundConflict, namespace: str | None) -> Refusal | None:
         return recent
     if url and (asked := address_in(url.partition("?")[0])):
         address = asked if asked.name else address._replace(namespace=asked.namespace)
-    path = callers.line_that_called_client(error) if error else ()
-    refusal = Refusal(address, lists.mark(address), conflict.resource == _QUOTAS, path)
-    refusal.lines_needed = len(path)
-    if error is None:
-        refusal.blind_spot = Reason.ONLY_TEXT
-    else:
+    # The rest of a traceback can be from other threads and tasks, which no retry's path has.
+    path = _stack.innermost_line(error, NOT_THE_USERS) if error else ()
+    is_create = conflict.resource == _QUOTAS
+    refusal = Refusal(address, lists.mark(address), is_create, path, lines_needed=len(path))
+    refusal.blind_spot = Reason.ONLY_TEXT
+    if error is not None:
         refusal.blind_spot = None if url is None else Reason.UNWATCHED
         refusals.UNSEEN[error] = refusal
     return refusal
@@ -69,7 +72,7 @@ def _likeliest(named: Address) -> Refusal | None:
     thread = threading.get_ident()
     with refusals.LOCK:
         newest_first = reversed(refusals.RECENT.values())
-        recent = list(itertools.takewhile(lambda one: one.refusal.mark.is_recent, newest_first))
+        recent = list(itertools.takewhile(lambda one: one[0].mark.is_recent, newest_first))
     ranks = {
         one: (one.address.namespace == named.namespace, not one.is_logged, its_thread == thread)
         for one, _, its_thread in recent

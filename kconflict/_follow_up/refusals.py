@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kconflict._address import Address, ByObject
 from kconflict._clients.registry import library_of
+from kconflict._clients.seams import SeenRequest
 from kconflict._concurrency import Lock
 from kconflict._follow_up import callers, lists
 from kconflict._follow_up.edits import Edit, Fingerprint
@@ -67,10 +68,6 @@ class Refusal:
     def is_announced(self) -> bool:
         return self.rerun is not None and self.rerun.is_announced
 
-    @property
-    def was_deleted_with_the_rest(self) -> bool:
-        return not self.is_create and lists.was_emptied(self.address, self.mark)
-
     def stands_for(self, earlier: "Refusal") -> bool:
         """Return whether a retry of this refusal would make up for an `earlier` one too."""
         return (
@@ -92,16 +89,9 @@ class Refusal:
         return Report(self.address, self.origin, reason)
 
 
-class Recent(NamedTuple):
-    """A record from the seam, with what it takes to find it again."""
-
-    refusal: Refusal
-    headers: object  # Held so that no other object reuses its id, which is the key in `RECENT`.
-    thread: int
-
-
-# A client's exception has no URL, but it holds the very headers of the response.
-RECENT = OrderedDict[int, Recent]()
+# A client's exception has no URL, but it holds the very headers of the response. So the records
+# from the seam go by the id of those, and have the headers, to keep the id taken, and the thread.
+RECENT = OrderedDict[int, tuple[Refusal, object, int]]()
 UNSEEN = weakref.WeakKeyDictionary[BaseException, Refusal]()  # Where the request was not seen.
 OPEN = ByObject[Refusal]()  # The records that are owed a report, or may still be logged.
 
@@ -109,26 +99,26 @@ OPEN = ByObject[Refusal]()  # The records that are owed a report, or may still b
 def behind(error: BaseException) -> Refusal | None:
     """Return the record of the 409 that a client's exception stands for, if it has one."""
     if recent := RECENT.get(id(library_of(error).headers_in(error))):
-        return recent.refusal
+        return recent[0]
     try:
         return UNSEEN.get(error)
     except TypeError:  # It cannot be a key, as one of Python's own exceptions cannot.
         return None
 
 
-def note_refusal(address: Address, headers: object, edit: Edit, *, is_create: bool) -> Refusal:
+def note_refusal(address: Address, request: SeenRequest, edit: Edit, *, is_create: bool) -> Refusal:
     """Make the record of a 409 that the current thread or task has just got."""
-    headers = object() if headers is None else headers
-    path, _ = callers.current_caller()
-    refusal = Refusal(address, lists.mark(address), is_create, path, edit.fingerprint())
+    headers = object() if request.headers is None else request.headers
+    mark, (path, _) = lists.mark(address), callers.current_caller()
+    refusal = Refusal(address, mark, is_create, path, edit.fingerprint(), request.was_resent)
     refusal.lines_needed = len(path)
     with LOCK:
         OPEN.add(refusal)
-        RECENT[id(headers)] = Recent(refusal, headers, threading.get_ident())
+        RECENT[id(headers)] = refusal, headers, threading.get_ident()
         if len(RECENT) > _MAX_RECENT:
-            _, oldest = RECENT.popitem(last=False)
-            if oldest.refusal.origin is None:
-                OPEN.discard(oldest.refusal)
+            _, (oldest, _, _) = RECENT.popitem(last=False)
+            if oldest.origin is None:
+                OPEN.discard(oldest)
     return refusal
 
 
@@ -191,8 +181,7 @@ def shows_gone(asked: Address, refused: Address) -> bool:
 def _to_update(address: Address) -> list[Refusal]:
     """Return the object's unsettled records. Any that is too old for a log line is closed too."""
     with LOCK:
-        found = OPEN.about(address)
-        for one in found:
+        for one in (found := OPEN.about(address)):
             if one.origin is None and (one.is_settled or not one.mark.is_recent):
                 OPEN.discard(one)
     return found and [one for one in found if not one.is_settled]

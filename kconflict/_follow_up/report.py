@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from kconflict._own_log import log_at
 from kconflict._stack import Site
 
 _STDERR = logging.Logger("kconflict")  # With no parent, it writes to `logging.lastResort`.
+# Returns one copy of equal values, as thousands of conflicts can come from the same code.
+shared: Callable[[Any], Any] = functools.lru_cache(maxsize=512)(lambda value: value)
 
 
 class Reason(Enum):
@@ -74,10 +77,7 @@ class Origin(NamedTuple):
 
     def within(self, handler: str | None) -> "Origin":
         """Return this origin with `handler`, and with the parts that many have in common shared."""
-        return Origin(self.logger, _shared(self.site), self.k8s_ref, _shared(handler))
-
-
-_shared = functools.lru_cache(maxsize=256)(lambda value: value)
+        return Origin(self.logger, shared(self.site), self.k8s_ref, shared(handler))
 
 
 class Report(NamedTuple):
@@ -89,19 +89,18 @@ class Report(NamedTuple):
 
     def send(self) -> None:
         """Log and count the report. Never raises."""
-        address, origin = self.address, self.origin
-        fields: dict[str, object] = {
+        address, origin, reason = self
+        known = {
             "conflict_resource": address.resource,
             "conflict_name": address.name,
             "logged_at": f"{origin.site.file}:{origin.site.line}",
+            "conflict_namespace": address.namespace,
+            "handler": origin.handler,
+            "reason": reason.value,
         }
-        if address.namespace:
-            fields["conflict_namespace"] = address.namespace
-        if origin.handler:
-            fields["handler"] = origin.handler
-        fields["reason"] = self.reason.value
+        fields: dict[str, object] = {name: value for name, value in known.items() if value}
         level, message = logging.ERROR, "A conflict was never retried"
-        if not self.reason.is_error:
+        if not reason.is_error:
             level, message = logging.WARNING, "A conflict was perhaps never retried"
         unprinted: dict[str, object] = {"keep_level": True}
         if origin.k8s_ref:

@@ -51,7 +51,7 @@ class _Entry:
 
     def report(self, now: float) -> Report | None:
         """Return the report on the oldest of the refusals that are worst off, if one is needed."""
-        owed = [one for one in self.owed if not one.was_deleted_with_the_rest]
+        owed = [r for r in self.owed if r.is_create or not lists.was_emptied(r.address, r.mark)]
         if self.has_escalated or not owed:
             return None
         if self.may_be_written and self.is_stuck(max(self.logged, self.unlogged + 1), now):
@@ -137,10 +137,9 @@ class FollowUpTable:
         with LOCK:
             for entry in self._at(address):
                 entry.may_be_written = True
+                self._drop_settled(entry)
                 if entry.has_escalated:
                     self._remove(entry)
-                else:
-                    self._drop_settled(entry)
 
     def gone(self, address: Address, *, deleted: bool) -> list[Address]:
         """Drop what a deletion or a NotFound has settled. Return the addresses that this ends."""
@@ -236,10 +235,8 @@ class FollowUpTable:
         self._alarm.set(now)
 
     def _set_rerun(self, refusal: Refusal, rerun: Rerun | None) -> None:
-        if refusal.rerun:
-            self._by_run[refusal.rerun.key].remove(refusal)
-            if not self._by_run[refusal.rerun.key]:
-                del self._by_run[refusal.rerun.key]
+        if refusal.rerun and (failed := self._by_run.pop(refusal.rerun.key)) != [refusal]:
+            self._by_run[refusal.rerun.key] = [one for one in failed if one is not refusal]
         if rerun:
             self._by_run.setdefault(rerun.key, []).append(refusal)
         refusal.rerun = rerun

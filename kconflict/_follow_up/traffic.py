@@ -18,7 +18,7 @@ _WRITES = ("POST", "PUT", "PATCH", "DELETE")
 
 def saw(request: SeenRequest, sent: int) -> None:
     """Pass a request on as a 409, a NotFound, a deletion, a write or a read. Ignore the rest."""
-    method, url, query, body, code, headers, *_ = request
+    method, url, query, body, code, *_ = request
     if not (200 <= code < 300 or code == 404 or (code == 409 and method in _WRITES)):
         return
     if method in _WRITES and code != 404 and (method != "DELETE" or code == 409) and IN_REF.get():
@@ -28,9 +28,10 @@ def saw(request: SeenRequest, sent: int) -> None:
         return
     parameters = dict(query or ()) | dict(parse_qsl(in_url) if in_url else ())
     if is_create := method == "POST" and not address.name:
-        metadata = _object(body := _parsed(body)).get("metadata") or {}
+        metadata = (body := _parsed(body) or {}).get("metadata") or {}
         address = address._replace(name=metadata.get("name") or metadata.get("generateName", ""))
-    if method in _WRITES and code < 300 and _is_dry_run(request, parameters):
+    options = (_parsed(body) or {}) if method == "DELETE" else {}
+    if method in _WRITES and code < 300 and (parameters.get("dryRun") or options.get("dryRun")):
         return
 
     def edit() -> Edit:
@@ -39,9 +40,7 @@ def saw(request: SeenRequest, sent: int) -> None:
     if not address.name or address.plural == "watch":
         _saw_collection(request, address, parameters)
     elif code == 409:
-        refusal = refusals.note_refusal(address, headers, edit(), is_create=is_create)
-        refusal.was_resent = request.was_resent
-        TABLE.refused(refusal)
+        TABLE.refused(refusals.note_refusal(address, request, edit(), is_create=is_create))
     elif code == 404:
         _saw_404(request, address)
     elif method == "DELETE" and not address.subresource:
@@ -59,10 +58,6 @@ def ref_wrote(address: Address, began: int, stored: object) -> None:
         _wrote(address, began, lambda: Edit(address, "PUT", stored))
 
 
-def ref_read(address: Address) -> None:
-    refusals.note_read(address._replace(server=server_of(address.server)))
-
-
 def _wrote(address: Address, sent: int, edit: Callable[[], Edit]) -> None:
     end_streaks(address)
     refusals.note_write(address, sent, edit)
@@ -73,11 +68,6 @@ def _gone(address: Address, *, deleted: bool) -> None:
     refusals.note_gone(address, deleted=deleted)
     for ended in TABLE.gone(address, deleted=deleted) + [address] * deleted:
         end_streaks(ended)
-
-
-def _is_dry_run(request: SeenRequest, parameters: dict[str, Any]) -> bool:
-    in_body = request.method == "DELETE" and _object(_parsed(request.body)).get("dryRun")
-    return bool(parameters.get("dryRun") or in_body)
 
 
 def _saw_404(request: SeenRequest, address: Address) -> None:
@@ -117,13 +107,9 @@ def _saw_collection(request: SeenRequest, address: Address, parameters: dict[str
         lists.note_emptied(selected)
 
 
-def _parsed(body: object) -> object:
+def _parsed(body: object) -> Any:
     """Return a request's body as JSON. It is None if it is text in another format."""
     try:
         return json.loads(body) if isinstance(body, str | bytes) else body
     except ValueError:
         return None
-
-
-def _object(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from kconflict import _stack, _telemetry, _validate, _wrappers
 from kconflict._clients.registry import fields_of
-from kconflict._follow_up.callers import running
+from kconflict._follow_up.callers import Run
 from kconflict._follow_up.refusals import Rerun
 from kconflict._follow_up.report import Origin
 from kconflict._follow_up.table import TABLE
@@ -92,7 +92,7 @@ class ReconcileGuard:
         with (
             self._watchdog.running(key),
             _telemetry.Span("reconcile", subject) as span,
-            running(("guard", key)),
+            Run(("guard", key)),
         ):
             try:
                 yield outcome

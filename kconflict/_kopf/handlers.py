@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from kconflict._clients.seams import Look, Method, Seam
-from kconflict._follow_up.callers import running
+from kconflict._clients.seams import Method, Seam
+from kconflict._follow_up.callers import Run
 from kconflict._follow_up.table import TABLE
 
 _adjust_handler: Callable[[Any], Any] | None = None
@@ -30,7 +30,7 @@ def adjust_with(adjust: Callable[[Any], Any]) -> bool:
     return True
 
 
-def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
+def _watched_handlers(invoke_handler: Method) -> Method:
     """Wrap kopf's `invoke_handler`, to note which handler is running and that it succeeds."""
 
     async def watched(*args: Any, **kwargs: Any) -> Any:
@@ -39,7 +39,7 @@ def _watched_handlers(invoke_handler: Method, _: Look) -> Method:
         handler = kwargs.get("handler")
         # An activity has no object.
         uid = getattr(kwargs.get("cause"), "body", {}).get("metadata", {}).get("uid")
-        with running(("kopf", uid), getattr(handler, "id", None)):
+        with Run(("kopf", uid), getattr(handler, "id", None)):
             result = await invoke_handler(*args, **kwargs)
             # Skip on.event handlers: they never retry, and can share a change handler's name.
             if type(handler).__name__ != "WatchingHandler":

@@ -194,7 +194,6 @@ class Call:
             except Gone as gone:
                 error = gone.error
             else:
-                traffic.ref_read(self.address)
                 return self.client.decode(stored.content)
             raise error
 
