@@ -54,15 +54,15 @@ class Change:
 
 def same(a: Any, b: Any) -> bool:
     """Compare two values as JSON does: `1` equals `1.0`, but not `true`."""
-    if a is b:
-        return True
-    # Comparing reprs settles the usual case without a walk in Python.
-    return bool(a == b) and (isinstance(a, str) or repr(a) == repr(b) or _same_booleans(a, b))
+    return a is b or (bool(a == b) and _same_booleans(a, b))
 
 
 def _same_booleans(a: Any, b: Any) -> bool:
     if isinstance(a, dict):
-        return all(_same_booleans(item, b[key]) for key, item in a.items())
+        for key, item in a.items():
+            if type(item) is not str and item is not b[key] and not _same_booleans(item, b[key]):
+                return False
+        return True
     if isinstance(a, list):
         return all(map(_same_booleans, a, b))
     return isinstance(a, bool) == isinstance(b, bool)

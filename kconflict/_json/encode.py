@@ -9,16 +9,20 @@ import decimal
 import enum
 import json
 import math
+import operator
 import re
 import uuid
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
+from kconflict._clients.base import cached_by_class
 from kconflict._clients.edit_context import not_stored
-from kconflict._clients.registry import fields_of, json_names, library_of
+from kconflict._clients.registry import json_names, library_of
 from kconflict._errors import BadEdit
 
 Json = dict[str, Any]
+# A model's JSON names, a getter of their values, and whether it takes any attribute.
+_Layout = tuple[Mapping[str, str], Callable[[Any], Any], bool]
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 _NOT_FIELDS = ("discriminator", "local_vars_configuration")
@@ -31,6 +35,7 @@ _NOT_IN_YAML = r"\x7f-\x9f\ufeff\ufffe\uffff"
 _ESCAPED = re.compile(rf"[\u2028\u2029\ud800-\udfff{_NOT_IN_YAML}]")
 # Characters that we may not spell as the server does. Releases of Go differ on control characters.
 _SPELT_OTHERWISE = re.compile(rf"[\x00-\x08\x0b\x0c\x0e-\x1f{_NOT_IN_YAML}]")
+_COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
 class ModelJson(Json):
@@ -50,66 +55,97 @@ def _refuse_stray_attributes(model: object, known: Container[str]) -> None:
 
     Some models accept any attribute, and would drop it silently.
     """
-    cls: type = type(model)
-    if hasattr(cls, "__pydantic_validator__"):
-        return  # pydantic has refused it already.
     for name in getattr(model, "__dict__", ()):
         if name[0] != "_" and name not in known and name not in _NOT_FIELDS:
             cure = f'Write obj["{name}"] = ..' if isinstance(model, dict) else "Check its spelling"
-            raise not_stored(cls, name, cure)
+            raise not_stored(type(model), name, cure)
 
 
 def to_json(value: Any) -> Any:
     """Return a deep copy in JSON's types. Errors name only the top-level field."""
-    try:
-        return _encode(value, "", 0)
-    except RecursionError:
-        # Drop this error: its traceback has a thousand frames that hold the object's contents.
-        pass
-    raise BadEdit(
-        "An object cannot contain itself, or be nested hundreds of levels deep. Nothing was "
-        "written."
-    )
+    return Encoder().to_json(value)
 
 
-def _encode(value: Any, section: str, depth: int, in_model: bool = False) -> Any:
-    cls: type = type(value)
-    if cls in _SCALARS:
-        return value
-    if (depth := depth + 1) > _MAX_DEPTH:
-        raise RecursionError
-    if cls is list or cls is tuple:
-        return [_encode(item, section, depth) for item in value]
-    if cls is not dict and (names := json_names(cls)) is not None:
-        return _model(value, names, section, depth)
-    if cls is dict or isinstance(value, Mapping):
-        if cls is not dict and library_of(value).drops_attributes(value):
-            _refuse_stray_attributes(value, ())
-        return {
-            key if type(key) is str else _key(key, section): (
-                item if type(item) is str else _encode(item, section or key, depth)
-            )
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return _encode(list(value), section, depth)
-    if (fields := fields_of(value)) is not None:
-        return _encode(fields, section, depth)  # Unlike a model, a wrapper keeps None as null.
-    if isinstance(value, enum.Enum):
-        return _encode(value.value, section, depth)
-    return _scalar(value, section, in_model)
+class Encoder:
+    """Does the work of `to_json`, and notes each dict, list and model that it meets in `parts`.
+
+    The `fieldsV1` in managedFields are most of a usual object, and are hardly ever edited. So one
+    that equals that of an entry in `owners` is not copied: the result shares the entry's.
+    """
+
+    def __init__(self, owners: Iterable[Json] = ()) -> None:
+        self.parts: list[Any] = []
+        self._owned = [entry.get("fieldsV1") for entry in owners]
+
+    def to_json(self, value: Any) -> Any:
+        try:
+            return self._encode(value, "", 0)
+        except RecursionError:
+            # Drop this error: its traceback has a thousand frames that hold the object's contents.
+            pass
+        raise BadEdit(
+            "An object cannot contain itself, or be nested hundreds of levels deep. Nothing was "
+            "written."
+        )
+
+    def _encode(
+        self, value: Any, section: str, depth: int, name: str = "", in_model: bool = False
+    ) -> Any:
+        cls: type = type(value)
+        if cls in _SCALARS:
+            return value
+        if (depth := depth + 1) > _MAX_DEPTH:
+            raise RecursionError
+        self.parts.append(value)
+        if name == "fieldsV1" and value in self._owned:
+            return self._owned[self._owned.index(value)]
+        if cls is dict:
+            return self._dict(value, section, depth)
+        if cls is not list and (layout := _layout(cls)) is not None:
+            return self._model(value, layout, section, depth)
+        if isinstance(value, list | tuple):
+            return [self._encode(item, section, depth) for item in value]
+        if isinstance(value, Mapping):
+            if library_of(value).drops_attributes(value):
+                _refuse_stray_attributes(value, ())
+            return self._dict(value, section, depth)
+        if (fields := library_of(value).contents_of(value)) is not None:
+            return self._encode(fields, section, depth)  # Unlike a model, a wrapper keeps a None.
+        if isinstance(value, enum.Enum):
+            return self._encode(value.value, section, depth)
+        return _scalar(value, section, in_model)
+
+    def _dict(self, value: Mapping[Any, Any], section: str, depth: int) -> Json:
+        encoded = {}
+        for key, item in value.items():
+            name = key if type(key) is str else _key(key, section)
+            if type(item) is str:
+                encoded[name] = item
+            else:
+                encoded[name] = self._encode(item, section or name, depth, name)
+        return encoded
+
+    def _model(self, model: object, layout: _Layout, section: str, depth: int) -> ModelJson:
+        names, values_of, takes_any_attribute = layout
+        if takes_any_attribute:
+            _refuse_stray_attributes(model, names)
+        encoded = ModelJson()
+        encoded.origin = model
+        for name, item in zip(names.values(), values_of(model), strict=False):
+            if type(item) is str:
+                encoded[name] = item
+            elif item is not None:
+                encoded[name] = self._encode(item, section or name, depth, name, True)
+        return encoded
 
 
-def _model(model: object, names: Mapping[str, str], section: str, depth: int) -> ModelJson:
-    _refuse_stray_attributes(model, names)
-    encoded = ModelJson()
-    encoded.origin = model
-    for attribute, name in names.items():
-        if (item := getattr(model, attribute)) is not None:
-            encoded[name] = (
-                item if type(item) is str else _encode(item, section or name, depth, True)
-            )
-    return encoded
+@cached_by_class
+def _layout(cls: type) -> _Layout | None:
+    if (names := json_names(cls)) is None:
+        return None
+    # With two names to spare, the getter returns a tuple however few the fields are.
+    values_of = operator.attrgetter(*names, "__class__", "__class__")
+    return names, values_of, not hasattr(cls, "__pydantic_validator__")
 
 
 def _key(key: object, section: str) -> str:
@@ -146,7 +182,9 @@ def _scalar(value: object, section: str, in_model: bool) -> Any:
 
 def go_json(value: Any) -> bytes:
     """Encode `value` compactly, with the characters spelt as the server spells them."""
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    text = _COMPACT.encode(value)
+    if text.isascii() and "\x7f" not in text:  # Far quicker than the search.
+        return text.encode()
     return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
 
 

@@ -9,7 +9,7 @@ from kconflict import _validate
 from kconflict._address import Address
 from kconflict._clients.registry import as_mapping, is_pending, library_of, refuse_pending
 from kconflict._errors import BadEdit
-from kconflict._json.encode import Json, to_json
+from kconflict._json.encode import Encoder, Json
 from kconflict._json.rebase import rebase
 from kconflict._json.server_fields import SERVER_SET, with_string_data_as_data
 from kconflict._writes.call import Call, ServerObject
@@ -63,14 +63,14 @@ async def call_back(call: Call, name: str, function: Callback, argument: object)
 async def mutated(mutate: Callback, call: Call, stored: ServerObject) -> Json:
     """Run `mutate` on a copy of `stored`, and return the JSON that it wants in its place."""
     given = call.client.decode(stored.content)
-    with library_of(given).edit_context(given) as context, Parts(given) as parts:
-        before = stored.json if isinstance(given, dict) and not stored.is_seen else to_json(given)
+    with library_of(given).edit_context(given) as context, Parts(given, stored.owners) as parts:
         returned = await call_back(call, "mutate", mutate, given)
-    edited = parts.edited_object(returned, before)
+    edited = parts.edited_object(returned)
     parts.refuse_edited_originals(edited)
     context.collect_edits(edited)
-    after = to_json(edited)
-    wanted = after if before is stored.json else rebase(stored.json, before, after)
+    after = Encoder(stored.owners).to_json(edited)
+    is_as_stored = isinstance(given, dict) and not stored.is_seen
+    wanted = after if is_as_stored else rebase(stored.json, parts.before, after)
     return as_meant(stored.json, _with_identity_of(stored.json, wanted, call.address), call.address)
 
 

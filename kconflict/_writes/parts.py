@@ -12,7 +12,7 @@ from typing import Any, Self
 from kconflict._clients import edit_context
 from kconflict._clients.registry import as_mapping, json_names
 from kconflict._json.diff import same
-from kconflict._json.encode import Json, to_json
+from kconflict._json.encode import Encoder, Json, to_json
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
@@ -20,14 +20,16 @@ _SCALARS = frozenset({str, int, float, bool, type(None)})
 class Parts:
     """A context manager that tracks the dicts, lists and models of an object during `mutate`."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Any, owners: list[Json]) -> None:
         self._given = given
-        # Every part so far, by id. Holding them keeps the ids unique.
-        self._had: dict[int, Any] = {}
+        encoder = Encoder(owners)
+        self.before: Json = encoder.to_json(given)
+        self._had = encoder.parts  # Every part so far.
         # What the client has copied: each dict or list, its members then, and the client's copy.
         self._copied: list[tuple[Any, Any, Any]] = []
         self._is_open = True
-        self.note_part(given)
+        for cls in set(map(type, self._had)):
+            edit_context.observe_model(cls)
 
     def __enter__(self) -> Self:
         self._token = edit_context.OBSERVER.set(self)
@@ -40,9 +42,11 @@ class Parts:
 
     def note_part(self, part: object) -> None:
         if self._is_open:
-            self._had |= _parts_of(part)
+            self._had += _parts_of(part).values()
 
     def note_copy(self, original: object, copy: object) -> None:
+        if type(original) in _SCALARS:
+            return
         if not self._is_open or original is copy:
             self.note_part(original)
             return
@@ -66,22 +70,22 @@ class Parts:
                     'obj.data["a"] = "1". Nothing was written.'
                 )
 
-    def edited_object(self, returned: Any, before: Json) -> Any:
+    def edited_object(self, returned: Any) -> Any:
         """Return the object that `mutate` has left: the one it was given, or the one it returned.
 
         A dict, list or model that is returned must be the whole object, a part that it has or had,
         or empty. Parts are allowed because a lambda that ends in `pop` or `setdefault` returns one.
         """
-        if returned is None or id(returned) in self._had:
+        if returned is None or any(part is returned for part in self._had):
             return self._given
         if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
             raise TypeError(
                 "mutate returned a generator, whose edits never ran. Nothing was written."
             )
         fields = as_mapping(returned)
-        if fields is not None and self._is_whole(returned, fields, before):
+        if fields is not None and self._is_whole(returned, fields):
             return returned
-        if _is_empty_or_scalar(returned, fields) or self._is_part(returned, before):
+        if _is_empty_or_scalar(returned, fields) or self._is_part(returned):
             return self._given
         is_manifest = fields is not None and ("metadata" in fields or "spec" in fields)
         raise TypeError(
@@ -91,15 +95,15 @@ class Parts:
             "written."
         )
 
-    def _is_whole(self, returned: object, fields: Mapping[str, Any], before: Json) -> bool:
+    def _is_whole(self, returned: object, fields: Mapping[str, Any]) -> bool:
         metadata = as_mapping(fields.get("metadata")) or {}
         # An object has no uid before it is created.
-        key = "uid" if "uid" in before["metadata"] else "name"
+        key = "uid" if "uid" in self.before["metadata"] else "name"
         # A dict that was made from a model must use JSON's names, as `to_dict()` may not.
         is_in_form = isinstance(returned, type(self._given)) or "apiVersion" in fields
-        return is_in_form and metadata.get(key) == before["metadata"].get(key)
+        return is_in_form and metadata.get(key) == self.before["metadata"].get(key)
 
-    def _is_part(self, value: object, before: Json) -> bool:
+    def _is_part(self, value: object) -> bool:
         """Return whether `value` is in the object, or equals a part that it has or had."""
         held = _parts_of(self._given)
         if id(value) in held or any(
@@ -110,7 +114,7 @@ class Parts:
             wanted = to_json(value)
         except (TypeError, ValueError):
             return False
-        return _has_equal(before, wanted) or _has_equal(to_json(self._given), wanted)
+        return _has_equal(self.before, wanted) or _has_equal(to_json(self._given), wanted)
 
 
 def _has_equal(whole: Any, wanted: Any, *, is_top: bool = True) -> bool:
