@@ -88,9 +88,7 @@ class Encoder:
             "written."
         )
 
-    def _encode(
-        self, value: Any, section: str, depth: int, name: str = "", in_model: bool = False
-    ) -> Any:
+    def _encode(self, value: Any, section: str, depth: int, name: str = "") -> Any:
         cls: type = type(value)
         if cls in _SCALARS:
             return value
@@ -113,7 +111,7 @@ class Encoder:
             return self._encode(fields, section, depth)  # Unlike a model, a wrapper keeps a None.
         if isinstance(value, enum.Enum):
             return self._encode(value.value, section, depth)
-        return _scalar(value, section, in_model)
+        return _scalar(value, section)
 
     def _dict(self, value: Mapping[Any, Any], section: str, depth: int) -> Json:
         encoded = {}
@@ -134,8 +132,12 @@ class Encoder:
         for name, item in zip(names.values(), values_of(model), strict=False):
             if type(item) is str:
                 encoded[name] = item
-            elif item is not None:
-                encoded[name] = self._encode(item, section or name, depth, name, True)
+            elif item is None:
+                pass
+            elif isinstance(item, datetime.datetime):
+                encoded[name] = _time_in_model(item, section or name)
+            else:
+                encoded[name] = self._encode(item, section or name, depth, name)
         return encoded
 
 
@@ -157,18 +159,20 @@ def _key(key: object, section: str) -> str:
     return str.__str__(key)
 
 
-def _scalar(value: object, section: str, in_model: bool) -> Any:
+def _time_in_model(value: datetime.datetime, section: str) -> str:
+    if value.tzinfo is None:
+        raise ValueError(
+            f"A time in {section} has no time zone. Use datetime.now(UTC). Nothing was written."
+        )
+    # The server rejects a MicroTime without a fraction, and accepts a Time with one.
+    return value.isoformat(timespec="microseconds")
+
+
+def _scalar(value: object, section: str) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"JSON cannot hold the NaN or infinity in {section}. Nothing was written.")
     if isinstance(value, str | int | float):
         return value
-    if isinstance(value, datetime.datetime) and in_model:
-        if value.tzinfo is None:
-            raise ValueError(
-                f"A time in {section} has no time zone. Use datetime.now(UTC). Nothing was written."
-            )
-        # The server rejects a MicroTime without a fraction, and accepts a Time with one.
-        return value.isoformat(timespec="microseconds")
     if isinstance(value, datetime.date):
         return value.isoformat()
     if isinstance(value, decimal.Decimal | uuid.UUID):

@@ -3,6 +3,8 @@
 An `Operation` says what one attempt does, and `Call` runs the attempts of any operation.
 """
 
+import functools
+import json
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 
 from kconflict import _telemetry, _validate
 from kconflict._address import Address
-from kconflict._clients.base import BoundClient
+from kconflict._clients.base import BoundClient, Decode
 from kconflict._clients.seams import MOMENTS
 from kconflict._concurrency import BoundedMap
 from kconflict._errors import ObjectReplaced
@@ -23,7 +25,7 @@ from kconflict._transport import discovery
 from kconflict._transport.answers import Meaning
 from kconflict._transport.requester import Exchange, Requester
 from kconflict._writes.queue import QueueTicket
-from kconflict._writes.result import Outcome, WriteResult
+from kconflict._writes.result import Outcome, WriteResult, decoded_on_demand
 from kconflict._writes.rivals import is_only_the_status, rivals_behind
 
 # The revisions that dry runs have returned. Such an object has an edit that was never stored, under
@@ -183,7 +185,9 @@ class Call:
             elif stored is not None:
                 _dry_run_results.put(stored.revision, None)
             span.ended(outcome.value)
-            return WriteResult(stored and self._decoded(stored), outcome, self.retries.attempts)
+            content = stored and stored.content
+            decode = functools.partial(_decoded, self.client.decode, content, self.address)
+            return decoded_on_demand(decode, outcome, self.retries.attempts)
 
     async def get(self) -> Any:
         """Read and decode the object. This skips the queue, so it works inside a `mutate` too."""
@@ -286,14 +290,12 @@ class Call:
             ahead = "other writes from this process were still ahead of it"
             raise self.retries.exhausted(self.retries.waiting_for or ahead)
 
-    def _decoded(self, stored: ServerObject) -> Any:
-        try:
-            return self.client.decode(stored.content)
-        except Exception:
-            # Do not raise, as that would report a successful write as a failure.
-            log(
-                logging.WARNING,
-                "The client's model rejects the result; returning a dict",
-                target=str(self.address),
-            )
-            return stored.json
+
+def _decoded(decode: Decode, content: bytes | None, address: Address) -> Any:
+    try:
+        return content and decode(content)
+    except Exception:
+        # Do not raise, as that would report a successful write as a failure.
+        message = "The client's model rejects the result; returning a dict"
+        log(logging.WARNING, message, target=str(address))
+        return content and json.loads(content)

@@ -1,9 +1,11 @@
 """What needs the real server, but only one client."""
 
 import copy
+import dataclasses
 import datetime
 import itertools
 import logging
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -271,3 +273,19 @@ def test_result_that_the_model_rejects_does_not_hide_the_write(thing, api, names
         "Event",
         1,
     )
+
+
+def test_result_is_decoded_once_and_only_if_it_is_used(counter, api, monkeypatch, logged):
+    calls, deserialize = [], api.deserialize
+    monkeypatch.setattr(api, "deserialize", lambda *args: calls.append(1) or deserialize(*args))
+    ref = ObjectRef(k8s.CoreV1Api(api).read_namespaced_config_map, counter.name, counter.namespace)
+    first, second, third = (ref.update(increment) for _ in range(3))
+    assert (len(calls), repr(first)) == (3, repr(third))
+    assert first.object is first.object
+    assert (first.object.data, len(calls)) == ({"count": "1"}, 4)
+    assert dataclasses.replace(second, attempts=2).object.data == {"count": "2"}
+    assert not hasattr(second, "objects")
+
+    deserialize = None  # As if the model rejected it.
+    assert pickle.loads(pickle.dumps(third)).object["data"] == {"count": "3"}
+    assert "rejects the result" in logged("WARNING")[0]
