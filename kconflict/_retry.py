@@ -99,6 +99,9 @@ class Retries:
 
         Unless `is_async`, this never suspends, so that `run_sync` can run it.
         """
+        # Most calls need no retry, and tenacity's set-up would be a tenth of a combined write.
+        if not isinstance(result := await self._try(attempt), RetryNeeded):
+            return result
         async for step in tenacity.AsyncRetrying(
             retry=tenacity.retry_always,  # Only an attempt that needs a retry is reported to it.
             stop=self._is_at_limit,
@@ -107,12 +110,8 @@ class Retries:
             sleep=functools.partial(sleep, is_async=is_async),
             retry_error_callback=lambda _: None,  # End the loop, in place of a RetryError.
         ):
-            try:
-                result = await attempt()
-            except Exception as error:
-                if not is_conflict(error):
-                    raise
-                result = RetryNeeded(error)
+            if step.retry_state.attempt_number > 1:
+                result = await self._try(attempt)
             if not isinstance(result, RetryNeeded):
                 return result
             self._again = result
@@ -122,6 +121,14 @@ class Retries:
         raise self.exhausted(
             self._again.reason or self._kept_conflicting()
         ) from self._again.conflict
+
+    async def _try(self, attempt: Callable[[], Awaitable[R | RetryNeeded]]) -> R | RetryNeeded:
+        try:
+            return await attempt()
+        except Exception as error:
+            if not is_conflict(error):
+                raise
+            return RetryNeeded(error)
 
     def begin_attempt(self) -> None:
         self.attempts += 1
