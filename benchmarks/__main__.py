@@ -83,9 +83,10 @@ def overhead_targets(kubeconfig):
         ("An info record: time after `install()`, as a multiple", overhead.stdlib_record(), 1.1),
     ):
         yield at_most(what, seconds[0] / seconds[1], limit, versus(seconds))
-    downgraded, logged = overhead.conflict_event(kubeconfig)
+    first, again, logged = overhead.conflict_event(kubeconfig)
     what = "How many times cheaper a downgraded conflict is than one logged with its traceback"
-    yield at_least(what, logged / downgraded, 10, versus([logged, downgraded]))
+    yield at_least(f"{what}: one 409, again and again", logged / again, 12, versus([logged, again]))
+    yield at_least("The same, for a new 409 each time", logged / first, 8, versus([logged, first]))
     labels = {
         "object": "Diff of an object: growth in time from 100 kB to 1 MB",
         "list": "Diff of a list: growth in time from 500 to 5,000 elements",

@@ -20,6 +20,7 @@ import kconflict
 from benchmarks.contention import create_counter
 from tests.support.errors import STALE, conflict
 from tests.support.helpers import api_client
+from tests.support.objects import write_stale
 from tests.support.private import MAX_TEXT, Reply, diff, official, rebase, table, to_json
 
 
@@ -73,18 +74,29 @@ def info_event():
 
 
 def conflict_event(kubeconfig):
+    """Seconds to downgrade a real 409 anew, to downgrade one again, and to log one."""
     core = client.CoreV1Api(api_client(kubeconfig))
     name = create_counter(core)
     # As in an operator, logging is set up before the conflict, so its request is seen.
-    structlog.configure(processors=[kconflict.DowngradeConflicts()])
-    try:
-        stale = {"metadata": {"name": name, "resourceVersion": "1"}}
-        core.replace_namespaced_config_map(name, "default", stale)
-    except client.ApiException:
-        times = with_and_without_processor(lambda log: log.exception("Reconciler error"), 50)
-        table.forget()
-        return times
-    raise AssertionError("The stale write succeeded.")
+    processor = kconflict.DowngradeConflicts()
+
+    def refused():
+        try:
+            write_stale(core, name, "default")
+        except client.ApiException as error:
+            return error
+        raise AssertionError("The stale write succeeded.")
+
+    @contextlib.contextmanager
+    def case(different, *ours):
+        errors = itertools.cycle([refused() for _ in range(different)])
+        with json_logger(*ours) as log:
+            yield lambda: log.error("Reconciler error", exc_info=next(errors))
+
+    cases = (lambda: case(50, processor), lambda: case(1, processor), lambda: case(1))
+    times = fastest(*cases, number=50, repeat=40)
+    table.forget()
+    return times
 
 
 def watched_request(kubeconfig):
