@@ -7,6 +7,7 @@ removed, as another library may have wrapped it in turn. With no fence up, it do
 
 import functools
 import inspect
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ from kconflict._clients.base import Method, wrap_once
 from kconflict.testing._clients import SENDERS, Sender
 
 _MODULES = {sender.module for sender in SENDERS}
+_OTHER_LOOP = re.compile("to a different (event )?loop|Event loop is closed|used inside a task")
 
 _test_servers: set[str] = set()  # The host and the port of each that is running.
 _fences: list["Fence"] = []  # Those that are up.
@@ -31,6 +33,7 @@ class Fence:
 
     def __init__(self, on_request: Callable[[], None] = lambda: None) -> None:
         self.on_request = on_request  # It is called in the thread or task that sends.
+        self.loop_error: BaseException | None = None  # From a client of another event loop.
         self._refused: set[str] = set()
 
     def __enter__(self) -> "Fence":
@@ -67,9 +70,23 @@ def fenced(on_request: Callable[[], None] = lambda: None) -> Iterator[None]:
         except Exception as error:
             if complaint := fence.take_complaint():
                 raise RuntimeError(complaint) from error
-            raise
+            if not fence.loop_error:
+                raise
         if complaint := fence.take_complaint():
             raise RuntimeError(complaint)
+        if fence.loop_error:
+            raise RuntimeError(
+                "An async client belongs to one event loop, and each run of a scenario or of "
+                "run_kopf has a loop of its own. Make the client inside the scenario or a handler, "
+                "not in the test, in a fixture or at import."
+            ) from fence.loop_error
+
+
+def note_if_from_another_loop(error: BaseException | None) -> None:
+    """Have `fenced` name the cause, if this is how a client fails outside its own event loop."""
+    if isinstance(error, RuntimeError) and _OTHER_LOOP.search(str(error)):
+        for fence in _fences.copy():
+            fence.loop_error = error
 
 
 @contextmanager
@@ -146,6 +163,10 @@ def _checking(method: Method, sender: Sender) -> Method:
 
     async def checking_async(*args: Any, **kwargs: Any) -> Any:
         check(args, kwargs)
-        return await method(*args, **kwargs)
+        try:
+            return await method(*args, **kwargs)
+        except RuntimeError as error:
+            note_if_from_another_loop(error)
+            raise
 
     return checking_async if inspect.iscoroutinefunction(method) else checking

@@ -1,10 +1,15 @@
 """A test reaches no cluster but its own. A fake in this process plays the user's cluster."""
 
+import asyncio
+import contextlib
 import json
 import sys
 
 import kr8s
+import kubernetes_asyncio
+import lightkube
 import pytest
+from lightkube.resources.core_v1 import ConfigMap
 
 from tests.support.objects import CONFIG_MAP
 from tests.support.process import python
@@ -187,3 +192,33 @@ def test_no_token_has_no_rights_where_the_system_cannot_tell_its_user(real, monk
     monkeypatch.setattr(sys, "platform", "darwin")
     code, status = Rest(real.url).send("GET", "/api/v1/secrets")
     assert (code, "server.kubeconfig" in status["message"]) == (401, True)
+
+
+@pytest.mark.parametrize("client", ["aiohttp", "httpx", "kr8s"])
+def test_an_async_client_from_outside_the_scenario_is_named(fake_api_server, client):
+    async def make_write():
+        patch = {"data": {"count": "1"}}
+        if client == "aiohttp":
+            api = cleanup.enter_async_context(kubernetes_asyncio.client.ApiClient())
+            core = kubernetes_asyncio.client.CoreV1Api(await api)
+            return lambda: core.patch_namespaced_config_map("a", "default", patch)
+        if client == "httpx":
+            kube = lightkube.AsyncClient()
+            return lambda: kube.patch(ConfigMap, "a", patch, namespace="default")
+        item = await kr8s.asyncio.objects.ConfigMap("a", "default", api=await kr8s.asyncio.api())
+        return lambda: item.patch(patch)
+
+    async def test():
+        async with cleanup:
+            write = await make_write()
+
+            async def scenario():
+                # The cause is named even if the program swallows the error.
+                await asyncio.gather(write(), return_exceptions=client != "kr8s")
+
+            fake_api_server.check_conflicts(scenario)
+
+    cleanup = contextlib.AsyncExitStack()
+    fake_api_server.load(CONFIG_MAP.manifest("a"))
+    with pytest.raises(RuntimeError, match="Make the client inside the scenario"):
+        asyncio.run(test())

@@ -11,7 +11,7 @@ from kconflict.testing._check.snapshot import ObjectName, ObjectReader
 from kconflict.testing._check.steps import StepKeys
 from kconflict.testing._check.waiting import Waiter
 from kconflict.testing._faults import Faults
-from kconflict.testing._fence import fenced
+from kconflict.testing._fence import fenced, note_if_from_another_loop
 from kconflict.testing._http import Backdoor
 from kconflict.testing._idle import Idleness
 from kconflict.testing._rival import Rival
@@ -85,6 +85,7 @@ class Runner:
             try:
                 run.intruder.begin()
                 run.error = scenario.call(self._function)
+                note_if_from_another_loop(run.error)
                 self._finish(run, has_rival=plan is not None)
                 if not (plan or run.error):
                     server.faults.assert_all_spent()
