@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from kubernetes import client
 
@@ -12,6 +13,15 @@ from benchmarks.report import at_most, targets_table
 from kconflict.testing import FakeApiServer, RealApiServer
 from tests.support.objects import CONFIG_MAP, increment
 from tests.support.process import ROOT
+
+EXAMPLE = ROOT / "examples" / "kopf_operator"
+SERVICE = EXAMPLE / "service.yaml"
+NEW_IMAGE = {
+    "apiVersion": "serving.example.com/v1",
+    "kind": "InferenceService",
+    "metadata": {"name": "demo"},
+    "spec": {"image": "caddy"},
+}
 
 
 def time_of_check(server_class, writes=10, untouched=0, size=0):
@@ -44,14 +54,37 @@ def peak_megabytes():
     return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024 / 1e6
 
 
-def kopf_example():
-    """The whole pytest run, with the start of its server."""
-    test = "examples/kopf_operator/test_inference.py::test_no_conflict_loses_a_write"
-    began = time.monotonic()
-    subprocess.run(
-        [sys.executable, "-m", "pytest", test], cwd=ROOT, check=True, capture_output=True
-    )
-    return time.monotonic() - began
+def time_of_kopf_check(operator, *steps):
+    """Return the seconds that a check takes, and whether it passes. Each step is a manifest."""
+
+    def scenario():
+        with server.run_kopf(operator, "--quiet"):
+            for manifest in steps:
+                server.load(manifest)
+                server.wait_until_quiet()
+
+    with RealApiServer() as server:
+        server.load(EXAMPLE / "crd.yaml", CONFIG_MAP.manifest("counter"))
+        with server.run_kopf(operator, "--quiet"):  # This imports kopf and the clients.
+            pass
+        began = time.monotonic()
+        try:
+            server.check_conflicts(scenario)
+        except AssertionError:
+            return time.monotonic() - began, False
+        return time.monotonic() - began, True
+
+
+def passing_kopf_check():
+    seconds, passed = time_of_kopf_check(EXAMPLE / "inference.py", SERVICE, NEW_IMAGE)
+    assert passed
+    return seconds
+
+
+def failing_kopf_check():
+    seconds, passed = time_of_kopf_check(Path(__file__).with_name("faulty_operator.py"), SERVICE)
+    assert not passed
+    return seconds
 
 
 def targets():
@@ -62,7 +95,8 @@ def targets():
         crowded = time_of_check(server_class, untouched=1000)
         yield at_most("The same beside 1,000 untouched objects, as a multiple", crowded / alone, 3)
     yield at_most("Peak MB of a process that checks 20 writes of 1 MB", peak_megabytes(), 200)
-    yield at_most(f"{what} the kopf example, with pytest's start", kopf_example(), 60)
+    yield at_most(f"{what} the kopf example, which passes", passing_kopf_check(), 20)
+    yield at_most(f"{what} a kopf operator with two faults", failing_kopf_check(), 15)
 
 
 if __name__ == "__main__":
