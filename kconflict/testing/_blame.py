@@ -10,6 +10,10 @@ _LIBRARIES = tuple(
 )
 
 
+def is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARIES)
+
+
 def describe_error(error: BaseException, package: str = "") -> str:
     """Return its class and the user's own line. Its message is left out, as it can quote an object.
 
@@ -18,7 +22,7 @@ def describe_error(error: BaseException, package: str = "") -> str:
     own = [
         f" at {frame.f_code.co_filename}:{line}"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if not frame.f_code.co_filename.startswith(_LIBRARIES)
+        if is_users(frame.f_code.co_filename)
         or (package and frame.f_globals.get("__name__", "").partition(".")[0] == package)
     ]
     return type(error).__name__ + (own[-1] if own else "")

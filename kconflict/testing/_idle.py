@@ -7,21 +7,21 @@ the last write, every run waits in full.
 """
 
 import asyncio
-import sys
 import threading
 import time
-import traceback
 import weakref
 from collections import Counter
 from contextlib import suppress
+from types import FrameType
 
+from kconflict import _stack
 from kconflict.testing._activity import Activity
+from kconflict.testing._blame import is_users
 
 # These threads work only while another one waits for them, or never for the program.
 _HELPERS = (
     *(f"kconflict-{job}" for job in ("testing", "kopf", "follow-up", "guard", "log")),
     "Kr8sSyncRunnerThread",
-    "pytest_timeout",
 )
 
 
@@ -31,10 +31,12 @@ class Idleness:
     def __init__(self, activity: Activity) -> None:
         self._activity = activity
         self._is_knowable = True
+        self._may_need_time = False  # A handler that fails may be waiting for something.
         self._resting: Counter[object] = Counter()  # The places at which threads and tasks rest.
         self._senders = weakref.WeakSet[object]()  # The threads and tasks that have sent a request.
         self._sent = 0
-        activity.requests = activity.long_sleeps = 0
+        self._earlier = set(threading.enumerate())
+        activity.requests = activity.long_sleeps = activity.repeated_failures = 0
 
     def note_request(self) -> None:
         """Note that a client is about to send. This is called in the thread that sends."""
@@ -55,6 +57,7 @@ class Idleness:
 
         self._activity.wait_until_quiet(seconds, timeout, look)
         self._resting |= self._running(seconds) or Counter()
+        self._may_need_time |= self._activity.repeated_failures > 0
         last_write = self._activity.last_at
         # After a long sleep, as of a timer, the program does what a quicker run would not get to.
         if self._activity.long_sleeps or any(
@@ -62,13 +65,21 @@ class Idleness:
         ):
             self._is_knowable = False
 
-    def is_idle(self, seconds: float) -> bool:
-        """Tell whether the program is known to write nothing for that long, if left alone."""
-        running = self._running(seconds)
-        return running is not None and running <= self._resting
+    def wait(self, seconds: float, timeout: float) -> None:
+        """Wait until it is quiet, or until the program is known to write nothing for that long."""
+
+        def is_idle() -> bool:
+            running = self._running(seconds)
+            return running is not None and running <= self._resting
+
+        self._activity.needs_no_time = self._is_knowable and not self._may_need_time
+        try:
+            self._activity.wait_until_quiet(seconds, timeout, is_idle)
+        finally:
+            self._activity.needs_no_time = False
 
     def cannot_retry(self, seconds: float) -> bool:
-        """Like `is_idle`, but a thread that rests counts: retries may be what it is there for."""
+        """Tell whether the program is idle, and has no thread at rest that might retry a write."""
         return self._running(seconds) == Counter()
 
     def _running(self, seconds: float) -> Counter[object] | None:
@@ -76,12 +87,13 @@ class Idleness:
         activity = self._activity
         if not self._is_knowable or time.monotonic() < activity.server_settles_at:
             return None
-        last_at, before, operators = activity.last_at, _threads(), activity.operators.copy()
+        last_at, before, operators = activity.last_at, self._threads(), activity.operators.copy()
         running = before.copy()
         for background in operators:
             if (tasks := background(seconds)) is None:
                 return None
             running |= tasks
+        self._may_need_time |= bool(running)
         if senders := [place for one, place in running.items() if one in self._senders]:
             for place in senders:
                 self._resting.pop(place, None)
@@ -89,21 +101,28 @@ class Idleness:
         # A request that no client announced is from another process, or from a plain HTTP library.
         if activity.requests > self._sent and (running or not operators):
             return None
-        is_still = _threads() == before and activity.is_still_since(last_at)
+        is_still = self._threads() == before and activity.is_still_since(last_at)
         return Counter(running.values()) if is_still else None
 
+    def _threads(self) -> dict[object, object]:
+        """Return the program's other threads, each with the lines at which it is."""
+        found: dict[object, object] = {}
+        stacks = _stack.of_threads()
+        for thread in threading.enumerate():
+            stack = stacks.get(thread.ident or 0, [])
+            if thread is threading.current_thread() or thread.name.startswith(_HELPERS):
+                continue
+            if stack and _waits_for_a_job(stack[-1][0]):
+                continue
+            lines = [(frame.f_code.co_filename, line) for frame, line in stack]
+            # An older thread that only runs a library is none of the program's, unless it sends.
+            is_new = thread not in self._earlier
+            if is_new or thread in self._senders or any(is_users(file) for file, _ in lines):
+                found[thread] = tuple(lines)
+        return found
 
-def _threads() -> dict[object, object]:
-    """Return the program's other threads, each with the lines at which it is."""
-    found: dict[object, object] = {}
-    frames = sys._current_frames()
-    for thread in threading.enumerate():
-        if thread is threading.current_thread() or thread.name.startswith(_HELPERS):
-            continue
-        frame = frames.get(thread.ident or 0)
-        is_in_pool = frame and frame.f_globals.get("__name__") == "concurrent.futures.thread"
-        if frame and is_in_pool and (jobs := frame.f_locals.get("work_queue")) and jobs.empty():
-            continue
-        stack = traceback.walk_stack(frame) if frame else ()
-        found[thread] = tuple((one.f_code, line) for one, line in stack)
-    return found
+
+def _waits_for_a_job(frame: FrameType) -> bool:
+    """Tell whether this is the innermost frame of an idle thread of a `ThreadPoolExecutor`."""
+    is_in_pool = frame.f_globals.get("__name__") == "concurrent.futures.thread"
+    return is_in_pool and "work_queue" in frame.f_locals and frame.f_locals["work_queue"].empty()

@@ -207,6 +207,16 @@ def test_it_does_not_wait_for_a_retry_that_kopf_will_never_make(real, operator, 
         real.check_conflicts(lambda: run(is_first=True))
 
 
+def test_a_handler_that_needs_time_to_succeed_gets_it_in_later_runs_too(real, operator):
+    path = operator("""
+        @kopf.on.create("widgets")
+        def created(runtime, **_):
+            assert runtime.total_seconds() > 1
+            count()
+    """)
+    assert counts_in_two_runs(real, kopf_run(real, path, 0.5)) == [1, 1]
+
+
 def test_kopf_soon_sends_a_refused_patch_again(real, operator):
     path = operator(f"""
         @kopf.on.startup()

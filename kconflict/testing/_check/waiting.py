@@ -1,6 +1,5 @@
 """How long one run of a check waits for the program."""
 
-import functools
 import threading
 import time
 from collections.abc import Iterable
@@ -46,15 +45,14 @@ class Waiter:
         if self._is_first:
             self._idleness.learn_from_wait(seconds, timeout)
             return
-        is_idle = functools.partial(self._idleness.is_idle, seconds)
-        self._activity.wait_until_quiet(seconds, timeout, is_idle)
+        self._idleness.wait(seconds, timeout)
         if self._retry_due is None or self.was_retried or not self._waits_for_retry:
             return
         while (left := self._retry_due - time.monotonic()) > 0:
             if self._idleness.cannot_retry(left) or self._retried.wait(min(left, 0.1)):
                 break
         if self.was_retried:
-            self._activity.wait_until_quiet(seconds, timeout, is_idle)
+            self._idleness.wait(seconds, timeout)
 
     def until_finished(self, reader: ObjectReader, written: Iterable[ObjectName]) -> None:
         """Wait for what the server is still doing when the scenario has returned.

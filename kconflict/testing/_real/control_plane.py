@@ -91,8 +91,8 @@ class ControlPlane:
             f"--advertise-client-urls={_ETCD}",
             "--listen-peer-urls=unix://peer:0",
             # A lone member waits this long before it elects itself.
-            "--heartbeat-interval=10",
-            "--election-timeout=100",
+            "--heartbeat-interval=50",
+            "--election-timeout=250",
         )
 
     def _start_api_server(self) -> None:

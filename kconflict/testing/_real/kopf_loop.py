@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from kopf._cogs.aiokits import aiotime
-from kopf._cogs.clients import events
+from kopf._cogs.clients import events, scanning
 from kopf._core.actions.execution import handler_var
 from kopf._core.reactor import queueing
 
@@ -19,6 +19,7 @@ from kconflict._address import Address
 from kconflict.testing._activity import Activity, is_routine
 from kconflict.testing._client_config import replace
 from kconflict.testing._http import HttpRequest, Send
+from kconflict.testing._kinds import BY_API_VERSION
 
 BACKOFF = 0.1  # The delay that `run_kopf` gives to a retry.
 _TURNS = 20  # More turns of the loop than kopf takes to hand work from one task to another.
@@ -31,9 +32,9 @@ Versions = dict[tuple[str | None, str], str | None]  # By namespace and name. No
 class KopfLoop(asyncio.SelectorEventLoop):
     """Keeps track of kopf's watches and sleeps, and of the tasks and callbacks of the handlers."""
 
-    def __init__(self, activity: Activity, send: Send) -> None:
+    def __init__(self, activity: Activity, send: Send, kinds: dict[str, object]) -> None:
         super().__init__()
-        self._activity, self._send = activity, send
+        self._activity, self._send, self._kinds = activity, send, kinds
         self.watches: dict[str, HttpRequest] = {}  # kopf's latest for each path.
         self._deleted: dict[Address, float] = {}  # When each object was deleted.
         self._taken: dict[str, Versions] = {}  # For each watch, what kopf has begun to process.
@@ -55,6 +56,10 @@ class KopfLoop(asyncio.SelectorEventLoop):
             self._own_callbacks.add(handle)
         return handle
 
+    @property
+    def has_one_job(self) -> bool:
+        return len(self._working) == 1 and not self._own_tasks
+
     def note_request(self, request: HttpRequest) -> None:
         """Take note of a request, from anyone, that the server has carried out."""
         if request.is_watch and request.is_kopfs:
@@ -63,7 +68,7 @@ class KopfLoop(asyncio.SelectorEventLoop):
             self._deleted[at] = self.time()
 
     def follow_kopf(self, undo: ExitStack) -> None:
-        """Wrap three functions of kopf's until `undo` closes. Other loops' calls pass through."""
+        """Wrap four functions of kopf's until `undo` closes. Other loops' calls pass through."""
 
         def wrap(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
             def choose(*args: Any, **options: Any) -> Any:
@@ -76,6 +81,7 @@ class KopfLoop(asyncio.SelectorEventLoop):
         wrap(queueing, "watcher", self._watch)
         wrap(events, "post_event", functools.partial(_noting_task, self._own_tasks))
         wrap(aiotime, "sleep", self._sleep)
+        wrap(scanning, "_read_version", self._discover)
 
     def background(self, seconds: float) -> dict[object, object] | None:
         """Return the name of each task and callback of the handlers. Call it in another thread.
@@ -143,6 +149,13 @@ class KopfLoop(asyncio.SelectorEventLoop):
             await watcher(processor=process, **options)
         finally:
             self._taken.pop(path, None)
+
+    async def _discover(self, read: Any, *, url: str, **options: Any) -> object:
+        """Ask only once for the built-in kinds, which would be half the work of each start."""
+        found = self._kinds.get(url) or await read(url=url, **options)
+        if url.split("/", 2)[-1] in BY_API_VERSION:
+            self._kinds[url] = found
+        return found
 
     async def _sleep(self, sleep: Any, delays: Any, **options: Any) -> Any:
         given = delays if isinstance(delays, Collection) else [delays]

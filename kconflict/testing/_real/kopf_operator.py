@@ -11,7 +11,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 try:
@@ -46,16 +46,22 @@ _PATIENCE = 60  # The seconds that the operator has to start, and to stop.
 _PATIENCE_IF_INTERRUPTED = 2
 
 
+class Link(NamedTuple):
+    """What an operator needs of its server."""
+
+    url: str
+    token: str
+    ca: Path
+    send: Send
+    listeners: list[Callable[[HttpRequest], None]]  # Each is told of every request that succeeds.
+    kinds: dict[str, object]  # What kopf has learnt about each built-in API version.
+
+
 class KopfOperator:
     """One run of `kopf run`, which leaves the process as it found it."""
 
     def __init__(
-        self,
-        path: str | os.PathLike[str],
-        args: tuple[str, ...],
-        activity: Activity,
-        send: Send,
-        listeners: list[Callable[[HttpRequest], None]],
+        self, path: str | os.PathLike[str], args: tuple[str, ...], activity: Activity
     ) -> None:
         if not isinstance(path, str | os.PathLike) or not all(isinstance(a, str) for a in args):
             raise TypeError('run_kopf takes each argument as a string, as in "--namespace=a".')
@@ -75,7 +81,6 @@ class KopfOperator:
         has_scope = given.get("namespaces") or os.environ.get("KOPF_RUN_NAMESPACE")
         self._command = ["run", *([] if has_scope else ["-A"]), *words]
         self._activity = activity
-        self._send, self._listeners = send, listeners
         self._registry = kopf.OperatorRegistry()
         self._insights = Insights()  # kopf's notes on what it is going to watch.
         self._settings = kopf.OperatorSettings()
@@ -89,9 +94,11 @@ class KopfOperator:
         self._cleanup = ExitStack()
 
     @contextmanager
-    def running(self, url: str, token: str) -> Iterator[None]:
+    def running(self, link: Link) -> Iterator[None]:
         # With a login in hand, kopf calls no login handler, which might name another cluster.
-        vault = Vault({"kconflict": kopf.ConnectionInfo(server=url, token=token)})
+        # Without a CA, it would take 30 ms to load the system's, even for plain HTTP.
+        login = kopf.ConnectionInfo(server=link.url, token=link.token, ca_path=str(link.ca))
+        vault = Vault({"kconflict": login})
         thread = threading.Thread(
             target=self._run, args=[vault], name="kconflict-kopf", daemon=True
         )
@@ -100,10 +107,10 @@ class KopfOperator:
             self._mocks = import_anew(undo, self._files, self._modules, self._registry)
             undo.callback(kopf.set_default_registry, kopf.get_default_registry())
             self._wrap_handlers(undo)
-            self._loop = KopfLoop(self._activity, self._send)
+            self._loop = KopfLoop(self._activity, link.send, link.kinds)
             self._loop.follow_kopf(undo)
-            self._listeners.append(self._loop.note_request)
-            undo.callback(self._listeners.remove, self._loop.note_request)
+            link.listeners.append(self._loop.note_request)
+            undo.callback(link.listeners.remove, self._loop.note_request)
             with ExitStack() as starting:
                 replace(starting, running, "run", functools.partial(self._serve, running.run))
                 thread.start()
@@ -273,6 +280,9 @@ class KopfOperator:
             return outcome
         else:  # A timer that fails writes nothing, but is not done either.
             self._activity.note(f"the handler {handler.id}")
+            if retries and self._activity.needs_no_time and self._loop.has_one_job:
+                return dataclasses.replace(outcome, delay=0)
+            self._activity.repeated_failures += retries > 0
         return dataclasses.replace(outcome, delay=min(outcome.delay, BACKOFF))
 
     def _hide_rivals_label(self) -> None:

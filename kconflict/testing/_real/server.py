@@ -41,20 +41,27 @@ class RealApiServer(ApiServer):
 
     @contextmanager
     def _run_kopf(self, path: str | os.PathLike[str], args: tuple[str, ...]) -> Iterator[None]:
-        from kconflict.testing._real.kopf_operator import KopfOperator  # It imports kopf.
+        from kconflict.testing._real.kopf_operator import KopfOperator, Link  # It imports kopf.
 
-        operator = KopfOperator(path, args, self._activity, self._send, self._listeners)
-        with fenced(), self._as_default_cluster(), operator.running(self.url, self._token):
+        operator = KopfOperator(path, args, self._activity)
+        link = Link(self.url, self._token, self._ca, self._send, self._listeners, self._kinds)
+        with (
+            fenced(),
+            self._as_default_cluster(),
+            operator.running(link),
+        ):
             yield
 
     def _start(self, cleanup: ExitStack) -> None:
         plane = cleanup.enter_context(ControlPlane())
         self._token, self._folder = plane.token, plane.folder
         self._etcd_socket = plane.etcd_socket
-        self._listeners: list[Callable[[HttpRequest], None]] = []  # Told of each success.
+        self._listeners: list[Callable[[HttpRequest], None]] = []
+        self._kinds: dict[str, object] = {}
+        trust = ssl.create_default_context(cafile=plane.ca)
         # A smaller pool would log a warning under a test's load.
         self._pool = urllib3.HTTPSConnectionPool(
-            "127.0.0.1", plane.port, ca_certs=str(plane.ca), maxsize=1000, retries=False
+            "127.0.0.1", plane.port, ssl_context=trust, maxsize=1000, retries=False
         )
         cleanup.callback(self._pool.close)
         # kubectl and helm send a token only over TLS. The proxy shows the server's own certificate.
