@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
 from kconflict import _validate
+from kconflict.testing._handlers import HandlerLog
 
 POLL = 0.005
 _LONGEST_WRITE = 60
@@ -67,6 +68,7 @@ class Activity:
         self.failed_handlers: dict[str, Exception] = {}
         # What `on.event` handlers raised at an object's latest event, by handler and object's uid.
         self.failed_events: dict[tuple[str, str], Exception] = {}
+        self.handlers = HandlerLog()
 
     @contextmanager
     def during(self, what: str) -> Iterator[None]:

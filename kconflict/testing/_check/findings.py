@@ -139,7 +139,13 @@ def _at_most(lines: Iterable[str], what: str, limit: int = _MOST_LINES) -> Itera
 
 def _describe_write(write: Step) -> str:
     name = f' for "{write.at.name}"' if write.method == "POST" and write.at.name else ""
-    return f"{write.method} {write.path}{name}, answered with {write.status}"
+    return f"{write.method} {write.path}{name}, answered with {write.status}{_place_of(write, 2)}"
+
+
+def _place_of(write: Step, depth: int) -> str:
+    """Say which lines sent a write. The innermost is often a helper that many others call."""
+    lines = ", called at ".join(f"{file}:{line}" for file, line, _ in write.code[:depth])
+    return lines and f", at {lines}"
 
 
 def _describe_difference(difference: Difference) -> str:

@@ -13,9 +13,11 @@ from kconflict.testing._activity import is_routine
 from kconflict.testing._check import bookkeeping
 from kconflict.testing._check.edits import changed_fields, edits_that_fit
 from kconflict.testing._check.made_edits import MadeEdits
+from kconflict.testing._check.sender import sender_of
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot, own_fields
 from kconflict.testing._check.steps import BY_THE_TEST, Step, StepKeys
 from kconflict.testing._check.waiting import Waiter
+from kconflict.testing._handlers import HandlerLog
 from kconflict.testing._http import Backdoor, HttpRequest, HttpResponse
 from kconflict.testing._rival import Rival
 
@@ -82,6 +84,7 @@ class Run:
         self.error: BaseException | None = None  # What the scenario or a handler raised.
         self.failed_handler: str | None = None
         self.dead_threads: list[str] = []  # A sentence about each.
+        self.handlers = HandlerLog()
         self.rival_error: BaseException | None = None
 
         self.was_disturbed = False
@@ -135,6 +138,10 @@ class Run:
         content_type = request.headers.get_content_type() if request.method == "PATCH" else ""
         step = self._add_step(at, request.method, at.subresource, content_type)
         step.path, step.has_version = request.path, request.has_version
+        if bookkeeping.is_kopfs_patch(request):
+            step.code = self.handlers.patched_by.get((at.plural, at.name), ())
+        else:
+            step.code = sender_of(request).code
 
         def send() -> HttpResponse:
             with self._study(step) if self._notes_changes and at.name else nullcontext():
@@ -165,7 +172,7 @@ class Run:
 
     def _add_step(self, at: Address, *manner: str) -> Step:
         with self._lock:
-            self.steps.append(step := Step(self.keys.next(at, *manner), at))
+            self.steps.append(step := Step(self.keys.next(at, *manner), at, len(self.snapshots)))
         return step
 
     def _note_written(self, step: Step, status: int, created: Json) -> None:

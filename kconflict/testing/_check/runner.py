@@ -76,6 +76,7 @@ class Runner:
         )
         server.activity.failed_handlers.clear()
         server.activity.failed_events.clear()
+        server.activity.handlers = run.handlers
         with (
             server.faults.set_aside(),
             fenced(self._idleness.note_request),

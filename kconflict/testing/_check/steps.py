@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kconflict._address import Address
 from kconflict._json.diff import Path
+from kconflict._stack import CallPath
 from kconflict.testing._check.edits import FieldEdit
 from kconflict.testing._check.snapshot import ObjectName, SavedObject
 
@@ -28,7 +29,9 @@ class Step:
 
     key: StepKey
     at: Address
+    wait: int  # How many calls of `wait_until_quiet` had returned before it.
     path: str = ""
+    code: CallPath = ()  # The user's lines that sent it, if they are in this process.
     has_version: bool = False
     status: int = 0  # The code of its answer, once it has one.
     created_uid: str = ""  # Set if the step made an object.

@@ -142,6 +142,12 @@ class KopfOperator:
         if not modules_with_handlers(self._registry):
             raise RuntimeError("It registers no handler.")
         self._mocks.refuse_if_dropped()
+        self._activity.handlers.registered |= {
+            handler.id
+            for part in vars(self._registry).values()
+            for handler in part.get_all_handlers()
+            if hasattr(handler, "selector")  # The others are for no object, such as a probe.
+        }
         run(insights=self._insights, **options)
 
     def _wait_until_ready(self, thread: threading.Thread) -> None:
@@ -213,8 +219,12 @@ class KopfOperator:
             if hasattr(cause, "event"):
                 key, inner = (handler.id, cause.body.metadata.uid), call["extra_context"]
                 call["extra_context"] = functools.partial(self._noting_failure, key, inner)
+            self._activity.handlers.note_start(handler, retries)
+            patch = repr(getattr(cause, "patch", None))
             with self._at_work(handler, cause):
                 outcome = await execute(**call)
+                if hasattr(cause, "patch") and (outcome.result, repr(cause.patch)) != (None, patch):
+                    self._activity.handlers.note_patch(handler, cause)
                 if getattr(cause, "activity", None) == "startup":
                     self._after_startup_handler(outcome, retries)
                 return self._hurried(outcome, handler, cause, retries)

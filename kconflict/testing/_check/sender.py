@@ -1,0 +1,91 @@
+"""Find the code in this process that has sent a request, while it waits for the answer.
+
+One stack, of a thread or of a task, then holds the client's end of the request's connection. That
+works for any HTTP client below, with no wrapper around it.
+"""
+
+import asyncio
+import gc
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from kconflict._stack import CallPath, Stack, of_threads
+from kconflict.testing._blame import is_users
+from kconflict.testing._check import scenario
+from kconflict.testing._http import HttpRequest
+
+# By module, how the variables of a frame lead to the local address of its connection.
+_ADDRESS_IN: dict[str, Callable[[Mapping[str, Any]], object]] = {
+    "http.client": lambda v: v["self"].sock.getsockname(),
+    "urllib3.connectionpool": lambda v: v["conn"].sock.getsockname(),
+    "aiohttp.client": lambda v: v["conn"].transport.get_extra_info("sockname"),
+    **dict.fromkeys(
+        (f"httpcore{n}._{colour}.http11" for n in ("", "2") for colour in ("sync", "async")),
+        lambda v: v["self"]._network_stream.get_extra_info("client_addr"),
+    ),
+}
+
+
+class Sender(NamedTuple):
+    thread: int | None = None  # None for another process.
+    code: CallPath = ()  # The user's own lines.
+
+
+def sender_of(request: HttpRequest) -> Sender:
+    stacks = list(_stacks())
+    for thread, stack in stacks:
+        if request.ends and _holds(stack, request.ends[0]):
+            # kr8s makes a sync call in a thread of its own, for which the caller waits.
+            waiting = [one for one in stacks if "kr8s._async_utils" in _modules(one[1])]
+            callers = [one for one in waiting if _own_lines(one[1])]
+            if not _own_lines(stack) and "kr8s._api" in _modules(stack) and len(callers) == 1:
+                return Sender(callers[0][0], _own_lines(callers[0][1]))
+            return Sender(thread, _own_lines(stack))
+    return Sender()
+
+
+def _stacks() -> Iterator[tuple[int, Stack]]:
+    for thread, stack in of_threads().items():
+        yield thread, stack
+        for frame, _ in stack:
+            if frame.f_code is asyncio.BaseEventLoop.run_forever.__code__:
+                for task in asyncio.all_tasks(frame.f_locals["self"]):
+                    yield thread, _awaited_by(task.get_coro())
+
+
+def _awaited_by(waiter: Any) -> Stack:
+    stack = []
+    while waiter is not None:
+        if frame := getattr(waiter, "cr_frame", None) or getattr(waiter, "ag_frame", None):
+            stack.append((frame, frame.f_lineno))
+            waiter = getattr(waiter, "cr_await", None) or getattr(waiter, "ag_await", None)
+        else:  # `async with` and aiohttp's requests wait on a wrapper that has no attributes.
+            inner = gc.get_referents(waiter)
+            waiter = next(
+                (x for x in inner if inspect.iscoroutine(x) or inspect.isasyncgen(x)), None
+            )
+    return stack
+
+
+def _modules(stack: Stack) -> list[str]:
+    return [frame.f_globals.get("__name__", "") for frame, _ in stack]
+
+
+def _holds(stack: Stack, address: object) -> bool:
+    for (frame, _), module in zip(stack, _modules(stack), strict=True):
+        if module in _ADDRESS_IN:
+            with suppress(
+                LookupError, AttributeError, OSError
+            ):  # It has no connection, or not yet.
+                if _ADDRESS_IN[module](frame.f_locals) == address:
+                    return True
+    return False
+
+
+def _own_lines(stack: Stack) -> CallPath:
+    inside = takewhile(lambda one: one[0].f_code is not scenario.call.__code__, reversed(stack))
+    lines = ((frame.f_code.co_filename, line, frame.f_code.co_qualname) for frame, line in inside)
+    return tuple(line for line in lines if is_users(line[0]))
