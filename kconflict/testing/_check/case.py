@@ -41,6 +41,7 @@ class Case:
     disturbed: list[Run]
     rival_first: Run | None = None  # The rival came first, or the object was there from the start.
     between: list[Run] = dataclasses.field(default_factory=list)
+    first_wait: int = 0  # The runs are not compared at earlier waits than this.
 
     @property
     def write(self) -> Step:
@@ -98,7 +99,7 @@ class Case:
         waits = paired_waits(runs)
         since = max(run.snapshots_before for run in self.disturbed)
         earlier = self._left_by_runs(since - 1) if 0 < since <= waits else None
-        for moment in (_END, *reversed(range(since, waits))):
+        for moment in (_END, *reversed(range(max(since, self.first_wait), waits))):
             for field in fields_that_differ(self._snapshots(moment), self.reader.initial, earlier):
                 yield moment, field
 

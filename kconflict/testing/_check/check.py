@@ -9,6 +9,7 @@ from kconflict.testing._check.case import Case
 from kconflict.testing._check.compare import Field, Role, fields_that_differ
 from kconflict.testing._check.disturbances import DISTURBANCES
 from kconflict.testing._check.disturbances.base import Disturbance
+from kconflict.testing._check.disturbances.unavailable import Unavailable
 from kconflict.testing._check.disturbances.users_rival import UsersRival
 from kconflict.testing._check.findings import Finding
 from kconflict.testing._check.run import paired_waits
@@ -56,16 +57,22 @@ class ConflictCheck:
         """Make all the runs. Return the message with which the test has to fail, if it has to."""
         with scenario.interruptible():
             writes = self._learn_writes()
-            suspects = [(one, case) for one, case in self._try_each(writes) if one.is_suspect(case)]
+            trials = list(self._try_each(writes))
             # One more undisturbed run shows up a slow clock. If that has moved on during the
             # trials, it now differs from the first two runs.
             self._run_undisturbed_until(3)
-            for trial, case in suspects:
+            for trial, case in trials:
                 self._investigate(trial, case)
             self_conflicts = self._find_self_conflicts()
         left_out = [field for field in self._varying_fields() if field not in self_conflicts]
         for line in findings.describe_left_out(left_out):
             self._say(line)
+        if lost := [
+            case.write
+            for trial, case in trials
+            if isinstance(trial, Unavailable) and trial.is_lost_for_good(case)
+        ]:
+            self._say(findings.describe_lost(lost, len(self.checked)))
         failures = [findings.describe_self_conflict(self_conflicts)] if self_conflicts else []
         if self._findings:
             failures.append(findings.describe_all(self._findings, len(self.checked)))
@@ -149,8 +156,7 @@ class ConflictCheck:
         """Tell whether a suspect comes again with its rival, and stays away without."""
         while trial.is_suspect(case):
             if len(case.disturbed) < _RUNS_WITH_RIVAL:
-                # If no retry has come before, to wait for one would only take time.
-                waits = case.disturbed[0].waiter.was_retried
+                waits = trial.waits_for_retry(case)
                 case.disturbed.append(self.runner.run(trial, waits_for_retry=waits))
             elif len(self.runner.undisturbed) < _RUNS_WITHOUT_RIVAL:
                 self._run_undisturbed_until(len(self.runner.undisturbed) + 1)

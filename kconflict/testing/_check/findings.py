@@ -96,7 +96,10 @@ class Finding(NamedTuple):
 
 def describe_all(findings: list[Finding], checked: int) -> str:
     blamed = len({write.key for finding in findings for write in finding.writes})
-    head = f"A conflict changes the outcome for {blamed} of the {checked} writes that were checked."
+    head = (
+        f"A conflict or a failure changes the outcome for {blamed} of the {checked} writes that "
+        "were checked."
+    )
     numbered = (f"{number}. {one.describe()}" for number, one in enumerate(findings, 1))
     return "\n\n".join([head, *numbered])
 
@@ -124,6 +127,14 @@ def describe_left_out(fields: list[Field]) -> Iterator[str]:
         pointers = (field.pointer or "the whole object" for field in fields if field.object == name)
         listed = ", ".join(_at_most(pointers, "fields", 30))
         yield f"left out, as it varies by itself: {name}: {listed}"
+
+
+def describe_lost(writes: list[Step], checked: int) -> str:
+    places = dict.fromkeys(f"{one.method} {one.at}{_place_of(one, 1)}" for one in writes)
+    return (
+        f"a single 503 would lose {len(writes)} of the {checked} writes for good, as nothing tries "
+        f"again: {'; '.join(_at_most(places, 'writes', 20))}"
+    )
 
 
 def _describe_field(field: Field | Difference) -> str:

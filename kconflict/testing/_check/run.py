@@ -1,9 +1,10 @@
 """One run of a scenario: record its steps, and save the objects it leaves."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import takewhile
 from typing import Protocol
 
 from kconflict._address import Address
@@ -85,6 +86,7 @@ class Run:
         self.failed_handler: str | None = None
         self.dead_threads: list[str] = []  # A sentence about each.
         self.handlers = HandlerLog()
+        self.reruns: list[Counter[str]] = []  # Those of the handlers, up to each snapshot.
         self.rival_error: BaseException | None = None
 
         self.was_disturbed = False
@@ -103,6 +105,7 @@ class Run:
         self.was_disturbed = True
 
     def take_snapshot(self) -> None:
+        self.reruns.append(self.handlers.reruns.copy())
         self.snapshots.append(
             self.reader.snapshot(self.written.copy(), keep_original=self._keeps_originals)
         )
@@ -111,10 +114,28 @@ class Run:
         self.waiter.until_quiet(seconds, timeout)
         self.take_snapshot()
 
+    def steps_reached_by(self, other: "Run") -> list[Step]:
+        """Return this run's steps up to where the other's scenario has raised, if it has."""
+        if not other.error:
+            return self.steps
+        keys = {step.key for step in other.steps}
+        return list(
+            takewhile(
+                lambda step: (
+                    step.wait < len(other.snapshots)
+                    and (step.method != BY_THE_TEST or step.key in keys)
+                ),
+                self.steps,
+            )
+        )
+
     def serve_read(self, request: HttpRequest, at: Address) -> HttpResponse:
         if is_routine(at.resource):
             return self.backdoor.send(request)
         step = self._add_step(at._replace(name=at.name or request.selected_name), "GET")
+        step.is_watch = request.is_watch
+        if not request.is_watch:
+            step.code = sender_of(request).code
         response = self.intruder.serve(step, request, lambda: self.backdoor.send(request))
         step.status = response.code
         return response
@@ -138,6 +159,7 @@ class Run:
         content_type = request.headers.get_content_type() if request.method == "PATCH" else ""
         step = self._add_step(at, request.method, at.subresource, content_type)
         step.path, step.has_version = request.path, request.has_version
+        step.content = hash((at.name, request.method != "POST" and request.body))
         if bookkeeping.is_kopfs_patch(request):
             step.code = self.handlers.patched_by.get((at.plural, at.name), ())
         else:

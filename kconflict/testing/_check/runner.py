@@ -80,7 +80,7 @@ class Runner:
         with (
             server.faults.set_aside(),
             fenced(self._idleness.note_request),
-            scenario.noting_dead_threads(run.dead_threads),
+            scenario.noting_dead_threads(run.dead_threads, tell_pytest=not self.undisturbed),
         ):
             self.current = run
             try:

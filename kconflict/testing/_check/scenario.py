@@ -62,15 +62,18 @@ def interruptible() -> Iterator[None]:
 
 
 @contextmanager
-def noting_dead_threads(dead: list[str]) -> Iterator[None]:
-    """Add a sentence to `dead` for each thread that ends with an exception during the block."""
+def noting_dead_threads(dead: list[str], *, tell_pytest: bool) -> Iterator[None]:
+    """Add a sentence to `dead` for each thread that ends with an exception during the block.
+
+    pytest would warn of each, also of those that a disturbance has rightly ended.
+    """
 
     def note(crash: threading.ExceptHookArgs) -> None:
         if crash.thread and crash.exc_value and crash.exc_type is not SystemExit:
             dead.append(
                 f"The thread {crash.thread.name} died of {describe_error(crash.exc_value)}."
             )
-        earlier(crash)
+        (earlier if tell_pytest else threading.__excepthook__)(crash)
 
     earlier, threading.excepthook = threading.excepthook, note
     try:

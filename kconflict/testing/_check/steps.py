@@ -32,6 +32,8 @@ class Step:
     wait: int  # How many calls of `wait_until_quiet` had returned before it.
     path: str = ""
     code: CallPath = ()  # The user's lines that sent it, if they are in this process.
+    content: int = 0  # A hash that is the same if the request is sent again.
+    is_watch: bool = False
     has_version: bool = False
     status: int = 0  # The code of its answer, once it has one.
     created_uid: str = ""  # Set if the step made an object.

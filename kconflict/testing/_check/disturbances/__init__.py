@@ -6,6 +6,7 @@ from kconflict.testing._check.disturbances.created_first import CreatedFirst
 from kconflict.testing._check.disturbances.label import Label
 from kconflict.testing._check.disturbances.lost_answer import LostAnswer
 from kconflict.testing._check.disturbances.same_fields import SameFields
+from kconflict.testing._check.disturbances.unavailable import Unavailable
 from kconflict.testing._check.disturbances.users_rival import UsersRival
 
 # Each write gets those that fit it, in this order.
@@ -16,4 +17,5 @@ DISTURBANCES: list[type[Disturbance]] = [
     BeforeLastRead,
     CreatedFirst,
     LostAnswer,
+    Unavailable,
 ]

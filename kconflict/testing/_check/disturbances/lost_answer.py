@@ -3,19 +3,15 @@
 from collections.abc import Callable
 
 from kconflict.testing._check.case import Case
-from kconflict.testing._check.disturbances.base import (
-    CREATE_WITH_A_REF,
-    REPEAT_WITH,
-    Advice,
-    Disturbance,
-)
-from kconflict.testing._check.run import Intruder, Run
+from kconflict.testing._check.compare import Fate
+from kconflict.testing._check.disturbances.base import CREATE_WITH_A_REF, REPEAT_WITH, Advice
+from kconflict.testing._check.disturbances.failure import DECIDE_FROM_WHAT_IS_STORED, Failure
 from kconflict.testing._check.steps import Step
 from kconflict.testing._http import HttpRequest, HttpResponse
 
 _OWN_CREATE = Advice(
     "the program tried again, and met AlreadyExists for the object that it had created itself.",
-    f"{CREATE_WITH_A_REF}, or take AlreadyExists for a success.",
+    f"{CREATE_WITH_A_REF}, or take AlreadyExists for a success. {DECIDE_FROM_WHAT_IS_STORED}",
 )
 _SECOND_OBJECT = Advice(
     "the program tried again, and created a second object, as generateName or the program itself "
@@ -25,62 +21,29 @@ _SECOND_OBJECT = Advice(
 )
 
 
-class LostAnswer(Disturbance):
+class LostAnswer(Failure):
     def fits(self) -> bool:
         return self.write.is_create
 
-    def start(self, run: Run) -> Intruder:
-        return _LosesAnswer(run, self.write)
+    def fail(
+        self, step: Step, request: HttpRequest, send: Callable[[], HttpResponse]
+    ) -> HttpResponse:
+        return send()._replace(is_lost=step.is_create)
 
-    def is_suspect(self, case: Case) -> bool:
-        # A program that reports the failure of its create, and stops, is sound.
-        usual = case.undisturbed[0]
-        return all(self._created_again(run, usual) for run in case.disturbed) and case.is_suspect()
-
-    def _created_again(self, run: Run, undisturbed: Run) -> bool:
-        """Tell whether a run has sent the trial's create more often than an undisturbed run does.
-
-        A name that is made up is another in the retry, so then all such creates count.
-        """
-        write = self.write
-
-        def is_the_create(step: Step) -> bool:
-            if self.has_fixed_name:
-                return step.target == write.target
-            return step.at.resource == write.at.resource and (
-                step.has_generated_name == write.has_generated_name
-            )
-
-        sent, usual = (
-            sum(step.key.manner == write.key.manner and is_the_create(step) for step in one.steps)
-            for one in (run, undisturbed)
-        )
-        return sent > usual
+    def is_return(self, step: Step) -> bool:
+        return step.target.resource == self.write.target.resource  # A look finds the object there.
 
     def describe(self, case: Case) -> str:
-        return "The object was stored, but the answer was lost."
+        return f"The object was stored, but the answer was lost. {super().describe(case)}"
 
     def advice(self, case: Case) -> Advice:
-        return _OWN_CREATE if self.has_fixed_name else _SECOND_OBJECT
+        run = case.disturbed[0]
+        later = run.steps[len(run.steps_before) :]
+        if any(step.is_write_to(self.write.target) and step.status == 409 for step in later):
+            return _OWN_CREATE
+        has_extra = any(one.fate is Fate.EXTRA for one in case.differences())
+        return _SECOND_OBJECT if has_extra and not self.has_fixed_name else super().advice(case)
 
     def how_to_repeat(self, case: Case) -> str:
         aim = self.aim(case, lambda _, status: status < 300)
         return f"{REPEAT_WITH} lose_next_response({', '.join(aim)})"
-
-
-class _LosesAnswer(Intruder):
-    def __init__(self, run: Run, write: Step) -> None:
-        super().__init__(run)
-        self._write = write
-
-    def serve(
-        self, step: Step, request: HttpRequest, send: Callable[[], HttpResponse]
-    ) -> HttpResponse:
-        response = send()
-        if step.key == self._write.key and step.is_create:
-            self.run.note_disturbed(step)
-            self.run.waiter.expect_retry()
-            return response._replace(is_lost=True)
-        if self.run.was_disturbed and step.target.resource == self._write.target.resource:
-            self.run.waiter.note_retry()  # A look is enough to find the object there.
-        return response

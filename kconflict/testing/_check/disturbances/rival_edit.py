@@ -75,7 +75,7 @@ class RivalEdit(Disturbance):
             """Add a run in which the rival races with nothing, if the case still needs one."""
             if not (plan and case.is_suspect()):
                 return True
-            run = runner.run(plan, waits_for_retry=case.disturbed[0].waiter.was_retried)
+            run = runner.run(plan, waits_for_retry=self.waits_for_retry(case))
             if is_digested := runner.has_digested(run):
                 case.between.append(run)
             return is_digested or not run.error
