@@ -30,6 +30,9 @@ class MadeEdits(NamedTuple):
         except Exception:  # A user's rival need not cope with an object as it is at the end.
             return item
         result: Json = rebase(self.after, sent, wanted)
+        # A user's rival that takes a free lock would do nothing now, but in the run it has acted.
+        if same(wanted, item) and not isinstance(self.edits[0], FieldEdit):
+            result = rebase(item, self.before, self.after)
         return result
 
 

@@ -7,7 +7,7 @@ from kconflict.testing._check.disturbances.label import Label
 from kconflict.testing._check.disturbances.lost_answer import LostAnswer
 from kconflict.testing._check.disturbances.same_fields import SameFields
 from kconflict.testing._check.disturbances.unavailable import Unavailable
-from kconflict.testing._check.disturbances.users_rival import UsersRival
+from kconflict.testing._check.disturbances.users_rival import UsersRival, UsersRivalBeforeLastRead
 
 # Each write gets those that fit it, in this order.
 DISTURBANCES: list[type[Disturbance]] = [
@@ -15,6 +15,7 @@ DISTURBANCES: list[type[Disturbance]] = [
     UsersRival,
     SameFields,
     BeforeLastRead,
+    UsersRivalBeforeLastRead,
     CreatedFirst,
     LostAnswer,
     Unavailable,
