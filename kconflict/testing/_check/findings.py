@@ -14,6 +14,7 @@ from kconflict.testing._check.disturbances.base import (
     Disturbance,
 )
 from kconflict.testing._check.edits import ADD_LABEL
+from kconflict.testing._check.limit import Endless
 from kconflict.testing._check.run import Run
 from kconflict.testing._check.steps import Step
 
@@ -170,6 +171,8 @@ def _describe_error(run: Run) -> str:
         return (
             f"The handler {run.failed_handler} failed for good, with {describe_error(run.error)}."
         )
+    if isinstance(run.error, Endless):
+        return str(run.error)
     if is_from_a_wait(run.error):
         return f"wait_until_quiet raised TimeoutError: {run.error}"
     return f"The scenario raised {describe_error(run.error)}."

@@ -13,6 +13,7 @@ from kconflict._json.server_fields import with_string_data_as_data
 from kconflict.testing._activity import is_routine
 from kconflict.testing._check import bookkeeping
 from kconflict.testing._check.edits import changed_fields, edits_that_fit
+from kconflict.testing._check.limit import Limit
 from kconflict.testing._check.made_edits import MadeEdits
 from kconflict.testing._check.sender import sender_of
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot, own_fields
@@ -66,11 +67,13 @@ class Run:
         reader: ObjectReader,
         keys: StepKeys,
         waiter: Waiter,
+        limit: Limit,
         plan: Plan | None,
         *,
         notes_changes: bool,
     ) -> None:
         self.backdoor, self.rival, self.reader, self.waiter = backdoor, rival, reader, waiter
+        self.limit = limit
         self._keeps_originals = plan is None
         self._notes_changes = notes_changes
         self._lock = threading.Lock()
@@ -130,6 +133,8 @@ class Run:
         )
 
     def serve_read(self, request: HttpRequest, at: Address) -> HttpResponse:
+        if refusal := self.limit.refusal(request, at):
+            return refusal
         if is_routine(at.resource):
             return self.backdoor.send(request)
         step = self._add_step(at._replace(name=at.name or request.selected_name), "GET")
@@ -141,6 +146,8 @@ class Run:
         return response
 
     def serve_write(self, request: HttpRequest, at: Address) -> HttpResponse:
+        if refusal := self.limit.refusal(request, at):
+            return refusal
         if is_routine(at.resource):
             return self.backdoor.send(request)
         if request.method == "DELETE" and not at.name:

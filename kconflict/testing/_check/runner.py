@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kconflict._writes import fights
 from kconflict.testing._activity import Activity
 from kconflict.testing._check import scenario
+from kconflict.testing._check.limit import Limit
 from kconflict.testing._check.run import Plan, Run
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader
 from kconflict.testing._check.steps import StepKeys
@@ -71,6 +72,7 @@ class Runner:
                 is_first=not self.undisturbed,
                 waits_for_retry=waits_for_retry,
             ),
+            Limit([one.limit for one in self.undisturbed] if plan else []),
             plan,
             notes_changes=not self.undisturbed,
         )
@@ -127,6 +129,7 @@ class Runner:
         if not has_rival:
             events = server.activity.failed_events.copy()
             failures += [(handler, error) for (handler, _), error in events.items()]
+        run.error = run.limit.error or run.error
         if failures and not run.error:
             run.failed_handler, run.error = failures[0]
         run.take_snapshot()
