@@ -185,8 +185,15 @@ def site_below_catcher(error: BaseException) -> Site:
 
 def of_threads() -> dict[int, Stack]:
     """Return the current stack of every thread, by the thread's id."""
-    frames = sys._current_frames().items()
-    return {ident: list(traceback.walk_stack(raw))[::-1] for ident, raw in frames}
+    # On Python 3.11, a collection that starts inside `_current_frames` can deadlock the process.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        frames = sys._current_frames().items()
+        return {ident: list(traceback.walk_stack(raw))[::-1] for ident, raw in frames}
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def of_coroutine(coroutine: Any) -> Stack:

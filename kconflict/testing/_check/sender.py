@@ -7,6 +7,7 @@ works for any HTTP client below, with no wrapper around it.
 import asyncio
 import gc
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import takewhile
@@ -27,6 +28,7 @@ _ADDRESS_IN: dict[str, Callable[[Mapping[str, Any]], object]] = {
         lambda v: v["self"]._network_stream.get_extra_info("client_addr"),
     ),
 }
+_one_at_a_time = threading.Lock()  # `of_threads` pauses the garbage collector.
 
 
 class Sender(NamedTuple):
@@ -35,7 +37,8 @@ class Sender(NamedTuple):
 
 
 def sender_of(request: HttpRequest) -> Sender:
-    stacks = list(_stacks())
+    with _one_at_a_time:
+        stacks = list(_stacks())
     for thread, stack in stacks:
         if request.ends and _holds(stack, request.ends[0]):
             # kr8s makes a sync call in a thread of its own, for which the caller waits.

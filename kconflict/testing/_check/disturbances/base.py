@@ -53,7 +53,7 @@ class Disturbance(ABC):
         return True
 
     def waits_for_retry(self, case: Case) -> bool:
-        """Tell whether further runs wait for a late retry. If none has come, that only takes time."""
+        """Tell whether more runs wait for a late retry. If none has come, that wastes time."""
         return case.disturbed[0].waiter.was_retried
 
     def simpler(self) -> list[Self]:
