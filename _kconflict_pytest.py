@@ -58,7 +58,7 @@ def api_server(
 ) -> Iterator["RealApiServer"]:
     """An empty `kconflict.testing.RealApiServer`, which each client reaches by default."""
     _kconflict_test.servers.append(_kconflict_real_server)
-    with _kconflict_real_server._for_one_test(lambda line: _show(line, request)):
+    with _kconflict_real_server._for_one_test(_Console(request)):
         yield _kconflict_real_server
 
 
@@ -69,7 +69,7 @@ def fake_api_server(
     """An empty `kconflict.testing.FakeApiServer`, which each client reaches by default."""
     from kconflict.testing import FakeApiServer
 
-    with FakeApiServer() as server, server._for_one_test(lambda line: _show(line, request)):
+    with FakeApiServer() as server, server._for_one_test(_Console(request)):
         _kconflict_test.servers.append(server)
         yield server
 
@@ -106,13 +106,32 @@ def pytest_runtest_makereport() -> Generator[None, Any, None]:
             report.longrepr = f"{complaint}\n\n{report.longreprtext}"
 
 
-def _show(line: str, request: "pytest.FixtureRequest") -> None:
-    """Print a line of progress past pytest's capture, unless the test reads that capture."""
-    capture = request.config.pluginmanager.getplugin("capturemanager")
-    if capture is None or any(
-        name.startswith(("capsys", "capfd")) for name in request.fixturenames
-    ):
-        print(line, file=sys.stderr)
-    else:
-        with capture.global_and_fixture_disabled():
-            print(f"\n{line}", end=" ", file=sys.stderr, flush=True)
+class _Console:
+    """Shows a check's progress, and keeps the output of its many runs out of the test's report."""
+
+    def __init__(self, request: "pytest.FixtureRequest") -> None:
+        self._request = request
+        self._capture = request.config.pluginmanager.getplugin("capturemanager")
+        self._logging = request.config.pluginmanager.getplugin("logging-plugin")
+
+    def say(self, line: str) -> None:
+        """Print a line past pytest's capture, unless the test reads that capture."""
+        fixtures = self._request.fixturenames
+        if self._capture is None or any(one.startswith(("capsys", "capfd")) for one in fixtures):
+            print(line, file=sys.stderr)
+        else:
+            with self._capture.global_and_fixture_disabled():
+                print(f"\n{line}", end=" ", file=sys.stderr, flush=True)
+
+    def take_output(self) -> str:
+        if self._request.config.getoption("capture", "no") not in ("fd", "sys"):
+            return ""  # The user has asked for live output.
+        out, err = self._capture.read_global_capture()
+        log = ""
+        if self._logging:
+            log = self._logging.report_handler.stream.getvalue()
+            self._logging.report_handler.reset()
+        return f"{log or err}{out}"  # kopf, like many programs, writes its log to stderr too.
+
+    def attach(self, title: str, text: str) -> None:
+        self._request.node.add_report_section("call", title, text)

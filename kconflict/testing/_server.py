@@ -3,7 +3,6 @@
 import functools
 import os
 import ssl
-import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -17,6 +16,7 @@ from kconflict._json.encode import Json
 from kconflict.testing import _manifests
 from kconflict.testing._activity import Activity, is_routine
 from kconflict.testing._check.check import ConflictCheck
+from kconflict.testing._check.console import Console, PlainConsole
 from kconflict.testing._check.run import Run
 from kconflict.testing._check.runner import ServerParts
 from kconflict.testing._client_config import write_kubeconfig
@@ -63,7 +63,7 @@ class ApiServer(ABC):
         self._faults = Faults(self._rival)
         self._activity = Activity()
         self._check: ConflictCheck | None = None  # The one that is under way.
-        self._show_progress: Callable[[str], None] = lambda line: print(line, file=sys.stderr)
+        self._console: Console = PlainConsole()
         self._token = "unused"  # For the kubeconfig. Only a real server reads it.
         # The kubeconfig goes below this folder. None is the system's temporary folder.
         self._folder: Path | None = None
@@ -206,7 +206,8 @@ class ApiServer(ABC):
 
         The scenario is run undisturbed, to learn what it writes. Then it is run again for each
         write and each rival that fits it. Every field has to end as if the rival had come first or
-        last. After every run, the server is put back as it was.
+        last. Each write also fails once, and a retry has to end as if it had not. After every
+        run, the server is put back as it was.
 
         Args:
             scenario: Takes no arguments, and returns when its work is done. It may be async.
@@ -233,7 +234,7 @@ class ApiServer(ABC):
             self._faults,
             self._activity,
             self._checkpoint,
-            self._show_progress,
+            self._console,
         )
         self._check = check = ConflictCheck(parts, scenario, rival, ignore, skip_resources)
         try:
@@ -321,7 +322,7 @@ class ApiServer(ABC):
         return write_kubeconfig(path, self.url, self._token)
 
     @contextmanager
-    def _for_one_test(self, show_progress: Callable[[str], None]) -> Iterator[None]:
+    def _for_one_test(self, console: Console) -> Iterator[None]:
         """Empty the server, and make it every client's default. The pytest plugin calls this."""
         self._activity.wait_until_idle()
         if self._empty:
@@ -329,7 +330,7 @@ class ApiServer(ABC):
         else:
             self._empty = self._checkpoint()
         self.requests.clear()
-        self._show_progress = show_progress
+        self._console = console
         with self._as_default_cluster(), self._faults.set_aside():
             yield
         self._faults.raise_rival_error()  # A rival's exception may be why the test failed.

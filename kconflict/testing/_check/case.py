@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kconflict._json.diff import ABSENT, Path
+from kconflict._json.diff import ABSENT, Path, steps
 from kconflict.testing._check.compare import (
     Fate,
     Field,
@@ -41,6 +41,7 @@ class Case:
     disturbed: list[Run]
     rival_first: Run | None = None  # The rival came first, or the object was there from the start.
     between: list[Run] = dataclasses.field(default_factory=list)
+    rival_after: Run | None = None  # The one of `between` with the rival just after the write.
     first_wait: int = 0  # The runs are not compared at earlier waits than this.
 
     @property
@@ -77,6 +78,32 @@ class Case:
                 difference = Difference(field.object, field.pointer, fate, wait)
                 found.setdefault((field.object, field.pointer, fate), difference)
         return sorted(found.values(), key=lambda one: str(one.object))
+
+    def reached_differences(self) -> list[Difference]:
+        """Return the differences, without what comes after the point where the scenario raised."""
+        first = self.undisturbed[0]
+        later = first.steps[len(first.steps_reached_by(self.disturbed[0])) :]
+        changed = {
+            (step.target, path)
+            for step in later
+            if step.method != "GET"
+            # A create or a delete changes the whole object.
+            for path in (step.fields if step.fields and not step.created_uid else [()])
+        }
+        return [
+            one
+            for one in self.differences()
+            if not any(
+                name == one.object and steps(one.pointer)[: len(p)] == p for name, p in changed
+            )
+        ]
+
+    def is_another_writes_fault(self) -> bool:
+        """Tell whether all the same goes wrong when the rival comes just after the write."""
+        if self.rival_after is None or self.has_raised:
+            return False
+        after = dataclasses.replace(self, disturbed=[self.rival_after], between=[])
+        return set(self.differences()) <= set(after.differences())
 
     def erases_label(self) -> bool:
         """Tell whether the program removed the rival's label, and did so with no race too."""

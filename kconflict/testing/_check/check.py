@@ -1,19 +1,20 @@
 """One call of `check_conflicts`: the order of its runs, and what is concluded from them."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from kconflict import _validate
 from kconflict.testing._check import bookkeeping, findings, scenario, self_conflict
 from kconflict.testing._check.case import Case
 from kconflict.testing._check.compare import Field, Role, fields_that_differ
+from kconflict.testing._check.console import cut_short
 from kconflict.testing._check.disturbances import DISTURBANCES
 from kconflict.testing._check.disturbances.base import Disturbance
 from kconflict.testing._check.disturbances.unavailable import Unavailable
-from kconflict.testing._check.disturbances.users_rival import UsersRival
 from kconflict.testing._check.findings import Finding
 from kconflict.testing._check.run import paired_waits
-from kconflict.testing._check.runner import Runner, ServerParts
+from kconflict.testing._check.runner import MOST_OUTPUT, Runner, ServerParts
 from kconflict.testing._check.snapshot import ObjectReader
 from kconflict.testing._check.steps import Step, StepKey
 from kconflict.testing._faults import Aim, check_rival
@@ -27,7 +28,8 @@ _RUNS_WITHOUT_RIVAL = 8
 # A program that races with itself gets up to this many undisturbed runs, for up to so many seconds.
 _RUNS_FOR_SELF_CONFLICTS = 50
 _TIME_FOR_SELF_CONFLICTS = 4
-_SLOW = 3  # Progress is shown after this many seconds, and no more often.
+_SLOW = 3  # Progress is shown after this many seconds, and then less and less often.
+_MOST_LOGS = 4
 
 
 class ConflictCheck:
@@ -47,14 +49,28 @@ class ConflictCheck:
         self._users_rival = users_rival
         self._reader = ObjectReader(server.backdoor, _checked_pointers(ignore))
         self._skipped = _checked_resources(skip_resources)
-        self._show_line = server.show_progress
-        self._shown_at = time.monotonic()
+        self._console = server.console
+        self._shown_at, self._pause = time.monotonic(), float(_SLOW)
+        self._notes: dict[str, list[str]] = defaultdict(list)  # What each heading applies to.
         self._findings: list[Finding] = []
         self.runner = Runner(server, function, self._reader)
         self.checked: dict[StepKey, Step] = {}  # Each write, as it went in its first trial.
 
     def execute(self) -> str | None:
         """Make all the runs. Return the message with which the test has to fail, if it has to."""
+        self._console.attach("output before the check", self._console.take_output())
+        try:
+            failure = self._execute()
+        except Exception:
+            self._console.attach("log of the last run", "\n".join(self.runner.last_output))
+            raise
+        logs = {f"finding {n}": one.output for n, one in enumerate(self._findings[:_MOST_LOGS], 1)}
+        for name, lines in (logs or {"the last run": self.runner.last_output}).items():
+            text = "\n".join(cut_short(lines, MOST_OUTPUT // (len(logs) or 1)))
+            self._console.attach(f"log of {name}", text if failure else "")
+        return failure
+
+    def _execute(self) -> str | None:
         with scenario.interruptible():
             writes = self._learn_writes()
             trials = list(self._try_each(writes))
@@ -64,15 +80,7 @@ class ConflictCheck:
             for trial, case in trials:
                 self._investigate(trial, case)
             self_conflicts = self._find_self_conflicts()
-        left_out = [field for field in self._varying_fields() if field not in self_conflicts]
-        for line in findings.describe_left_out(left_out):
-            self._say(line)
-        if lost := [
-            case.write
-            for trial, case in trials
-            if isinstance(trial, Unavailable) and trial.is_lost_for_good(case)
-        ]:
-            self._say(findings.describe_lost(lost, len(self.checked)))
+        self._say_notes(trials, self_conflicts)
         failures = [findings.describe_self_conflict(self_conflicts)] if self_conflicts else []
         if self._findings:
             failures.append(findings.describe_all(self._findings, len(self.checked)))
@@ -82,6 +90,29 @@ class ConflictCheck:
         if all(run.dead_threads for run in self.runner.undisturbed):
             failures.append(findings.describe_dead_threads(self.runner.undisturbed[0].dead_threads))
         return "\n\n".join(failures) or None
+
+    def _say_notes(
+        self, trials: list[tuple[Disturbance, Case]], self_conflicts: list[Field]
+    ) -> None:
+        """Say what the check did not cover, and what it saw that is no failure."""
+        left_out = [field for field in self._varying_fields() if field not in self_conflicts]
+        self._notes["left out, as it varies by itself"] += findings.describe_left_out(left_out)
+        logs = [run.handlers for run in self.runner.undisturbed]
+        never_ran = logs[0].registered.difference(*(log.ran for log in logs))
+        self._notes["not covered, as these handlers never ran"] += sorted(never_ran)
+        lost = [
+            findings.name_of(case.write)
+            for trial, case in trials
+            if isinstance(trial, Unavailable) and trial.is_lost_for_good(case)
+        ]
+        how_many = f"{len(lost)} of the {len(self.checked)} writes"
+        self._notes[f"a single 503 would lose {how_many} for good, as nothing tries again"] += lost
+        for head, items in self._notes.items():
+            if items:
+                self._say(findings.describe_note(head, items))
+
+    def _note(self, head: str, write: Step) -> None:
+        self._notes[head].append(findings.name_of(write))
 
     def _learn_writes(self) -> list[Step]:
         self.runner.run_undisturbed()
@@ -110,16 +141,12 @@ class ConflictCheck:
             self._show_progress(what)
             if write.key in in_second_run:
                 steps = self.runner.undisturbed[0].steps
-                earlier, is_fixed = (
-                    steps[: steps.index(write)],
-                    write.target not in self.runner.made_up,
-                )
-                trials = (
-                    kind(write, earlier, is_fixed, self._users_rival) for kind in DISTURBANCES
-                )
+                earlier = steps[: steps.index(write)]
+                fixed = write.target not in self.runner.made_up
+                trials = (kind(write, earlier, fixed, self._users_rival) for kind in DISTURBANCES)
                 yield from ((trial, self._try(trial)) for trial in trials if trial.fits())
             if write.key not in self.checked:
-                self._say(f"{what}, did not come again or could not be disturbed: unchecked")
+                self._note("unchecked, as it did not come again", write)
 
     def _try(self, trial: Disturbance) -> Case:
         run = self.runner.run(trial)
@@ -128,27 +155,28 @@ class ConflictCheck:
             self.checked.setdefault(trial.write.key, case.write)
         elif run.error:
             raise run.error
-        elif run.rival_was_refused and isinstance(trial, UsersRival):
-            self._say(f"the server refused your rival's edit of {trial.write.at}")
+        elif run.rival_was_refused:
+            self._note("a trial was discarded, as the server refused the rival's edit", trial.write)
+        else:
+            self._note("a trial was discarded, as its rival could not get in", trial.write)
         return case
 
     def _investigate(self, trial: Disturbance, case: Case) -> None:
         """Gather more runs for a suspect until it is cleared, or else record it as a finding."""
         if not trial.is_suspect(case):
             return
-        write = f"{trial.write.method} {trial.write.at}"
-        self._show_progress(f"taking a closer look at {write}")
+        self._show_progress(f"taking a closer look at {trial.write.method} {trial.write.at}")
         is_digested = trial.add_controls(case, self.runner)
         if case.erases_label():
-            self._record(Finding.of_erased_label(case))
+            head = "the program erases other writers' labels, race or not, on the object of"
+            self._note(head, trial.write)
         if not is_digested:
             # Go on with less of an edit that the program fails on even with no race.
             for simpler in trial.simpler():
                 self._investigate(simpler, self._try(simpler))
             if not trial.simpler():
-                self._say(
-                    f"a rival of {write} is left out, as a run with it fails even with no race"
-                )
+                head = "a trial was discarded, as the program fails on its rival even with no race"
+                self._note(head, trial.write)
         elif self._is_confirmed(trial, case):
             self._record(Finding.of(trial, case))
 
@@ -239,12 +267,12 @@ class ConflictCheck:
         return why
 
     def _show_progress(self, what: str) -> None:
-        if time.monotonic() - self._shown_at >= _SLOW:
-            self._shown_at = time.monotonic()
+        if time.monotonic() - self._shown_at >= self._pause:
+            self._shown_at, self._pause = time.monotonic(), self._pause * 2
             self._say(what)
 
     def _say(self, line: str) -> None:
-        self._show_line(f"check_conflicts: {line}")
+        self._console.say(f"check_conflicts: {line}")
 
 
 def _strings(argument: str, given: Iterable[str], what: str) -> tuple[str, ...]:

@@ -13,7 +13,6 @@ from kconflict.testing._check.disturbances.base import (
     Advice,
     Disturbance,
 )
-from kconflict.testing._check.edits import ADD_LABEL
 from kconflict.testing._check.limit import Endless
 from kconflict.testing._check.run import Run
 from kconflict.testing._check.steps import Step
@@ -21,11 +20,7 @@ from kconflict.testing._check.steps import Step
 _MOST_LINES = 10
 
 
-_ERASES_LABEL = Advice(
-    "the program erases the label whenever it runs, race or not, as it would any other writer's.",
-    "Change only your own labels, and keep the rest of the object that you read. If the program "
-    f'is meant to do this, accept it with ignore=["{ADD_LABEL.pointer}"].',
-)
+_LONGEST_MESSAGE = 55  # In lines. Findings past that get one line each.
 
 
 class Finding(NamedTuple):
@@ -36,20 +31,22 @@ class Finding(NamedTuple):
     error: str | None
     differences: list[Difference]
     races: dict[str, str]  # What was done to the first of the writes, and how to repeat that.
+    is_another_writes_fault: bool
+    output: list[str]  # What the program printed and logged in one disturbed run.
 
     @classmethod
     def of(cls, trial: Disturbance, case: Case) -> "Finding":
         error = _describe_error(case.disturbed[0]) if case.has_raised else None
         races = {trial.describe(case): trial.how_to_repeat(case)}
-        return cls(trial.advice(case), [case.write], error, case.differences(), races)
-
-    @classmethod
-    def of_erased_label(cls, case: Case) -> "Finding":
-        name = case.write.target._replace(name=case.planned.at.name)
-        difference = Difference(name, ADD_LABEL.pointer, Fate.RIVAL_UNDONE, None)
-        repeat = "To repeat it, give the object another label before the scenario."
-        race = "A rival added a label, once just before the write and once at the very start."
-        return cls(_ERASES_LABEL, [case.write], None, [difference], {race: repeat})
+        return cls(
+            trial.advice(case),
+            [case.write],
+            error,
+            case.reached_differences() if error else case.differences(),
+            races,
+            case.is_another_writes_fault(),
+            case.disturbed[0].output,
+        )
 
     def has_same_cause(self, other: "Finding") -> bool:
         """Tell whether two findings have one cure, and share a write, an error or a field.
@@ -60,8 +57,7 @@ class Finding(NamedTuple):
         if self.advice == other.advice:
             return not self._signs().isdisjoint(other._signs())
         undone = {one for one in self.differences if one.fate is Fate.RIVAL_UNDONE}
-        is_race = _ERASES_LABEL not in (self.advice, other.advice)
-        return is_race and not undone.isdisjoint(other.differences)
+        return not undone.isdisjoint(other.differences)
 
     def _signs(self) -> set[object]:
         fields = ((one.object.resource, one.pointer) for one in self.differences)
@@ -69,25 +65,31 @@ class Finding(NamedTuple):
 
     def joined_with(self, later: "Finding") -> "Finding":
         """Return one finding for two with the same cause. If the cures differ, the later leads."""
+        if self.is_another_writes_fault or later.is_another_writes_fault:
+            return later if self.is_another_writes_fault else self
         lead, rest = (self, later) if self.advice == later.advice else (later, self)
         is_same_write = lead.writes[0].key == rest.writes[0].key
         listed = {write.key for write in lead.writes}
-        return Finding(
-            lead.advice,
-            [*lead.writes, *(write for write in rest.writes if write.key not in listed)],
-            lead.error or rest.error,
-            list(dict.fromkeys([*lead.differences, *rest.differences])),
-            lead.races | (rest.races if is_same_write else {}),
+        return lead._replace(
+            writes=[*lead.writes, *(write for write in rest.writes if write.key not in listed)],
+            error=lead.error or rest.error,
+            differences=list(dict.fromkeys([*lead.differences, *rest.differences])),
+            races=lead.races | (rest.races if is_same_write else {}),
         )
 
-    def describe(self) -> str:
+    def describe(self, most_fields: int) -> str:
         first, *others = map(_describe_write, self.writes)
         lines = [
             first,
             *_at_most((f"and {write}" for write in others), "writes show it"),
             *self.races,
+            *(
+                ["It is the same if the rival comes just after it, so look at the later writes."]
+                if self.is_another_writes_fault
+                else []
+            ),
             *([self.error] if self.error else []),
-            *_at_most(map(_describe_difference, self.differences), "fields differ", 20),
+            *_at_most(map(_describe_difference, self.differences), "fields differ", most_fields),
             f"Likely cause: {self.advice.cause}",
             f"Cure: {self.advice.cure}",
             *self.races.values(),
@@ -101,8 +103,14 @@ def describe_all(findings: list[Finding], checked: int) -> str:
         f"A conflict or a failure changes the outcome for {blamed} of the {checked} writes that "
         "were checked."
     )
-    numbered = (f"{number}. {one.describe()}" for number, one in enumerate(findings, 1))
-    return "\n\n".join([head, *numbered])
+    text, brief = head, []
+    for number, one in enumerate(findings, 1):
+        full = f"\n\n{number}. {one.describe(max(4, 20 // len(findings)))}"
+        if brief or (text + full).count("\n") > _LONGEST_MESSAGE:
+            brief.append(f"{number}. {_describe_write(one.writes[0])}: {one.advice.cause}")
+        else:
+            text += full
+    return "\n".join([text, *([""] if brief else []), *_at_most(brief, "findings")])
 
 
 def describe_self_conflict(fields: list[Field]) -> str:
@@ -123,19 +131,18 @@ def describe_dead_threads(sentences: list[str]) -> str:
 
 
 def describe_left_out(fields: list[Field]) -> Iterator[str]:
-    """Yield a line for each object that has fields which vary by themselves."""
+    """Yield a text for each object that has fields which vary by themselves."""
     for name in dict.fromkeys(field.object for field in fields):
         pointers = (field.pointer or "the whole object" for field in fields if field.object == name)
-        listed = ", ".join(_at_most(pointers, "fields", 30))
-        yield f"left out, as it varies by itself: {name}: {listed}"
+        yield f"{name}: {', '.join(_at_most(pointers, 'fields', 30))}"
 
 
-def describe_lost(writes: list[Step], checked: int) -> str:
-    places = dict.fromkeys(f"{one.method} {one.at}{_place_of(one, 1)}" for one in writes)
-    return (
-        f"a single 503 would lose {len(writes)} of the {checked} writes for good, as nothing tries "
-        f"again: {'; '.join(_at_most(places, 'writes', 20))}"
-    )
+def describe_note(head: str, items: Iterable[str]) -> str:
+    return f"{head}: {'; '.join(_at_most(dict.fromkeys(items), 'like these', 20))}"
+
+
+def name_of(write: Step) -> str:
+    return f"{write.method} {write.at}{_place_of(write, 1)}"
 
 
 def _describe_field(field: Field | Difference) -> str:

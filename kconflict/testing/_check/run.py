@@ -90,6 +90,7 @@ class Run:
         self.dead_threads: list[str] = []  # A sentence about each.
         self.handlers = HandlerLog()
         self.reruns: list[Counter[str]] = []  # Those of the handlers, up to each snapshot.
+        self.output: list[str] = []  # What it printed and logged, cut short.
         self.rival_error: BaseException | None = None
 
         self.was_disturbed = False

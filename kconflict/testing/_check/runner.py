@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kconflict._writes import fights
 from kconflict.testing._activity import Activity
 from kconflict.testing._check import scenario
+from kconflict.testing._check.console import Console, cut_short
 from kconflict.testing._check.limit import Limit
 from kconflict.testing._check.run import Plan, Run
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader
@@ -17,6 +18,8 @@ from kconflict.testing._http import Backdoor
 from kconflict.testing._idle import Idleness
 from kconflict.testing._rival import Rival
 
+MOST_OUTPUT = 40  # The lines of output that a failing check shows, for all findings together.
+
 
 class ServerParts(NamedTuple):
     """The parts of a test server that a check works with."""
@@ -26,7 +29,7 @@ class ServerParts(NamedTuple):
     faults: Faults
     activity: Activity
     checkpoint: Callable[[], Callable[[], None]]  # Its result puts the server back as it is now.
-    show_progress: Callable[[str], None]
+    console: Console
 
 
 class Runner:
@@ -44,6 +47,7 @@ class Runner:
         self._shared_runs: list[tuple[Plan, Run]] = []
         self.made_up: set[ObjectName] = set()  # Those that had another name in a later one.
         self.undisturbed: list[Run] = []
+        self.last_output: list[str] = []
         self.current: Run | None = None
 
     def run_undisturbed(self) -> None:
@@ -97,6 +101,9 @@ class Runner:
                 self._restore()
                 fights.forget()  # Putting a field back is no other manager's doing.
         self._reader.note_initial(run.written)
+        self.last_output = run.output = cut_short(
+            server.console.take_output().splitlines(), MOST_OUTPUT
+        )
         return run
 
     def run_once(self, plan: Plan) -> Run:

@@ -21,7 +21,7 @@ from kconflict.testing._check.steps import BY_THE_TEST, Step
 from kconflict.testing._rival import Edit
 
 _NO_VERSION = Advice(
-    "this write or a later one has no resourceVersion, and was worked out from an earlier read.",
+    "this write has no resourceVersion, and was worked out from an earlier read.",
     f"{USE_A_REF}, also in place of a kopf handler's `patch`. Or send the version that was "
     "read, and read again after a conflict.",
 )
@@ -89,7 +89,9 @@ class RivalEdit(Disturbance):
             if not run_between(self._after_last_change(case)):
                 return False
             if not case.has_raised:
+                count = len(case.between)
                 run_between(self.plan._replace(timing=Timing.AFTER, step=self.write.key))
+                case.rival_after = next(iter(case.between[count:]), None)
         return True
 
     def _first(self, case: Case) -> Intrusion:
