@@ -146,7 +146,7 @@ class ConflictCheck:
                 trials = (kind(write, earlier, fixed, self._users_rival) for kind in DISTURBANCES)
                 yield from ((trial, self._try(trial)) for trial in trials if trial.fits())
             if write.key not in self.checked:
-                self._note("unchecked, as it did not come again", write)
+                self._notes["unchecked"].append(f"{write.method} {write.at}, did not come again")
 
     def _try(self, trial: Disturbance) -> Case:
         run = self.runner.run(trial)
@@ -158,7 +158,7 @@ class ConflictCheck:
         elif run.rival_was_refused:
             self._note("a trial was discarded, as the server refused the rival's edit", trial.write)
         else:
-            self._note("a trial was discarded, as its rival could not get in", trial.write)
+            self._note("a trial was discarded, as its step went another way", trial.write)
         return case
 
     def _investigate(self, trial: Disturbance, case: Case) -> None:

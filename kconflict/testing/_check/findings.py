@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from kconflict.testing._activity import is_from_a_wait
@@ -54,7 +55,7 @@ class Finding(NamedTuple):
         Whatever their cures, they also have one cause if the same edit of the rival's is gone. One
         write that overwrites the object does that to a rival before any earlier write.
         """
-        if self.advice == other.advice:
+        if self.advice.is_like(other.advice):
             return not self._signs().isdisjoint(other._signs())
         undone = {one for one in self.differences if one.fate is Fate.RIVAL_UNDONE}
         return not undone.isdisjoint(other.differences)
@@ -67,7 +68,7 @@ class Finding(NamedTuple):
         """Return one finding for two with the same cause. If the cures differ, the later leads."""
         if self.is_another_writes_fault or later.is_another_writes_fault:
             return later if self.is_another_writes_fault else self
-        lead, rest = (self, later) if self.advice == later.advice else (later, self)
+        lead, rest = (self, later) if self.advice.is_like(later.advice) else (later, self)
         is_same_write = lead.writes[0].key == rest.writes[0].key
         listed = {write.key for write in lead.writes}
         return lead._replace(
@@ -103,7 +104,8 @@ def describe_all(findings: list[Finding], checked: int) -> str:
         f"A conflict or a failure changes the outcome for {blamed} of the {checked} writes that "
         "were checked."
     )
-    text, brief = head, []
+    text = head
+    brief: list[str] = []
     for number, one in enumerate(findings, 1):
         full = f"\n\n{number}. {one.describe(max(4, 20 // len(findings)))}"
         if brief or (text + full).count("\n") > _LONGEST_MESSAGE:
@@ -142,7 +144,7 @@ def describe_note(head: str, items: Iterable[str]) -> str:
 
 
 def name_of(write: Step) -> str:
-    return f"{write.method} {write.at}{_place_of(write, 1)}"
+    return f"{write.method} {write.at}{_place_of(write, 1).replace(f' {Path.cwd()}/', ' ')}"
 
 
 def _describe_field(field: Field | Difference) -> str:

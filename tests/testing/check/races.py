@@ -248,7 +248,7 @@ def replaces_the_status_with_an_old_copy(k):
         widget["metadata"] = k.widget()["metadata"]
 
 
-@faulty("whenever it runs, race or not", 'ignore=["/metadata/labels/kconflict-rival"]')
+@sound
 def assigns_all_labels(k):
     k.ref().update(lambda settings: setattr(settings.metadata, "labels", {"app": "web"}))
 
@@ -440,6 +440,66 @@ def uses_the_decorator(k):
 
     k.read()
     write()
+
+
+@faulty("Your rival", "last read", "/data/holder was written by the rival", rival=take_lock)
+def judges_a_lock_on_one_read_and_takes_it_on_the_next(k):
+    if "holder" not in k.read().data:
+        k.ref().update(lambda settings: settings.data.update(holder="us"))
+
+
+@sound(rival=take_lock)
+def looks_and_then_judges_the_lock_again(k):
+    if "holder" not in k.read().data:
+        yields_the_lock(k)
+
+
+# Failures, and what a retry makes of them.
+
+
+@faulty("the answer was lost", "repeated its GET", '"default/second"', "from what is stored")
+@as_a_handler
+def finds_its_first_object_and_skips_the_rest(k):
+    if not k.exists("child"):
+        k.create(CHILD)
+        k.create({"metadata": {"name": "second"}})
+
+
+@faulty("answered with 503", "/data/signed is missing", "fail_next(503", "skip=1")
+@as_a_handler
+def remembers_a_step_in_a_variable(k):
+    if is_new := "key" not in k.read().data:
+        k.patch({"data": {"key": "2"}})
+    k.patch({"data": {"checked": "2", **({"signed": "2"} if is_new else {})}})
+
+
+@faulty("answered with 503", "/data/visits is changed", "ObjectRef.update alone is no cure")
+@as_a_handler
+def counts_safely_but_again_in_a_retry(k):
+    k.ref().update(visit)
+    k.core.patch_namespaced_secret("keys", "default", {"stringData": {"new": "1"}})
+
+
+@faulty("answered with 503", "repeated its PATCH", "/data/sent is changed")
+def sends_other_content_in_its_retry(k):
+    sent = []
+    as_a_handler(lambda k: sent.append("a") or k.patch({"data": {"sent": "".join(sent)}}))(k)
+
+
+@sound
+def notes_its_failure_on_the_same_object_and_stops(k):
+    try:
+        k.patch({"data": {"state": "done"}})
+    except ApiException:
+        k.patch({"data": {"state": "failed"}})
+
+
+@sound
+@as_a_handler
+def decides_each_step_from_what_is_stored(k):
+    for name in ("child", "second"):
+        if not k.exists(name):
+            k.create({"metadata": {"name": name}})
 
 
 # Creates.

@@ -29,7 +29,7 @@ def test_a_sound_program_passes(server, api, sound, rival, writes):
     assert len(server.check_conflicts(lambda: sound(api), rival=rival)) == writes
 
 
-def test_it_runs_three_times_and_once_for_each_rival_and_returns_each_write_once(server, api):
+def test_it_runs_three_times_and_once_for_each_trial_and_returns_each_write_once(server, api):
     def scenario():
         read = client.CoreV1Api().read_namespaced_config_map
         runs.append(
@@ -41,7 +41,7 @@ def test_it_runs_three_times_and_once_for_each_rival_and_returns_each_write_once
     runs = []
     checked = server.check_conflicts(scenario)
     assert checked == [("PATCH", MAP, 409), ("PATCH", f"{WEB}/status", 200), ("POST", MAPS, 201)]
-    assert runs == ["1"] * 6
+    assert runs == ["1"] * 8  # A 503 ends one more before it counts.
 
 
 def test_one_error_lists_each_faulty_write_with_a_call_that_repeats_it(server, api):
@@ -220,7 +220,7 @@ def test_progress_is_shown_only_when_it_is_slow(fake, fake_api, capsys, monkeypa
     for slow, lines in ((600, 0), (0, 5)):
         monkeypatch.setattr(conflict_check, "_SLOW", slow)
         fake.check_conflicts(lambda: programs.retries(fake_api))
-        shown = capsys.readouterr().err
+        shown = capsys.readouterr().err.partition("check_conflicts: a single 503")[0]
         assert len(shown.splitlines()) == lines
     assert 'write 3 of 3, PUT configmaps "default/a"' in shown
 

@@ -1,23 +1,15 @@
 """What `check_conflicts` learns from an operator that `run_kopf` runs."""
 
-import textwrap
-
 import pytest
 
-from tests.support.objects import WIDGET, crd
+from tests.support.objects import WIDGET
 from tests.testing.check.programs import failure
-
-HEAD = """\
-import kopf
-from kubernetes import client
-core = client.CoreV1Api()
-"""
 
 
 @pytest.fixture
-def scenario_of(real, tmp_path):
+def scenario_of(real, operator):
     def write(code):
-        (path := tmp_path / "handlers.py").write_text(HEAD + textwrap.dedent(code))
+        path = operator(code)
 
         def scenario():
             with real.run_kopf(path):
@@ -26,7 +18,6 @@ def scenario_of(real, tmp_path):
 
         return scenario
 
-    real.load(crd(WIDGET))
     return write
 
 
@@ -50,3 +41,37 @@ def test_what_the_operators_own_storages_write_is_not_its_work(real, scenario_of
                 raise kopf.TemporaryError("Later.")
     """)
     assert "the program wrote no object" in failure(real, scenario)
+
+
+def test_a_rerun_handler_counts_as_a_retry_though_it_repeats_no_request(real, scenario_of):
+    scenario = scenario_of("""
+        @kopf.on.create("widgets")
+        def created(retry, **_):
+            if not retry:
+                client.CoreV1Api().patch_namespaced_config_map("a", "default", {"data": {"b": ""}})
+    """)
+    message = failure(real, scenario)
+    assert "kopf ran the handler created again" in message
+    assert "/data/b is missing" in message
+
+
+def test_a_patch_of_kopfs_is_blamed_on_its_handler_and_idle_handlers_are_named(
+    real, scenario_of, capsys, tmp_path
+):
+    scenario = scenario_of("""
+        @kopf.on.create("widgets")
+        def scales(spec, patch, **_):
+            patch.spec["replicas"] = spec["replicas"] + 1
+
+        @kopf.timer("widgets", initial_delay=600, interval=600)
+        def never(**_): ...
+    """)
+    message = failure(real, scenario)
+    lines = (path := tmp_path / "operator.py").read_text().splitlines()
+    assert f"at {path}:{lines.index('def scales(spec, patch, **_):')}\n" in message
+    # kopf sends its refused patch again, so a 503 is neither a finding nor a loss.
+    notes = capsys.readouterr().err
+    assert (" 503" in message + notes, "these handlers never ran: never\n" in notes) == (
+        False,
+        True,
+    )

@@ -63,14 +63,15 @@ def test_the_repeat_of_a_lost_answer_skips_earlier_creates(fake, fake_k):
         fake_k.create({"metadata": {"generateName": "job-"}})
 
 
-def test_an_erased_label_is_reported_once_and_its_ignore_accepts_it(fake, fake_k):
+def test_a_label_that_is_erased_with_no_race_is_one_note(fake, fake_k, capsys):
     def scenario():
         for name in ("one", "two"):
             fake.load(manifest := CONFIG_MAP.manifest(name))
             fake_k.core.replace_namespaced_config_map(name, "default", manifest)
 
-    assert failure(fake, scenario).count("race or not") == 1
-    assert len(fake.check_conflicts(scenario, ignore=["/metadata/labels/kconflict-rival"])) == 2
+    assert len(fake.check_conflicts(scenario)) == 2
+    [note] = [line for line in capsys.readouterr().err.splitlines() if "race or not" in line]
+    assert ('"default/one"' in note, '"default/two"' in note) == (True, True)
 
 
 def test_a_rival_of_the_users_own_does_not_switch_the_label_off(fake, fake_k):

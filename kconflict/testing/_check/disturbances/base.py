@@ -22,6 +22,10 @@ class Advice(NamedTuple):
 
     cause: str
     cure: str
+    topic: str = ""  # Advice on one topic can stand for each other.
+
+    def is_like(self, other: "Advice") -> bool:
+        return (self.topic or self) == (other.topic or other)
 
 
 @dataclasses.dataclass

@@ -65,6 +65,7 @@ class Failure(Disturbance):
             "the retry skipped a step because an earlier one was done, repeated a step, or lacked "
             "what only the failed try knew.",
             f"{DECIDE_FROM_WHAT_IS_STORED} ObjectRef.update alone is no cure, as it can fail too.",
+            topic="retry",
         )
 
     def _retry_in(self, run: Run, case: Case, wait: int | None) -> str | None:

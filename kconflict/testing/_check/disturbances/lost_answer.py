@@ -12,6 +12,7 @@ from kconflict.testing._http import HttpRequest, HttpResponse
 _OWN_CREATE = Advice(
     "the program tried again, and met AlreadyExists for the object that it had created itself.",
     f"{CREATE_WITH_A_REF}, or take AlreadyExists for a success. {DECIDE_FROM_WHAT_IS_STORED}",
+    topic="retry",
 )
 _SECOND_OBJECT = Advice(
     "the program tried again, and created a second object, as generateName or the program itself "
