@@ -127,11 +127,18 @@ class _Console:
         if self._request.config.getoption("capture", "no") not in ("fd", "sys"):
             return ""  # The user has asked for live output.
         out, err = self._capture.read_global_capture()
-        log = ""
-        if self._logging:
-            log = self._logging.report_handler.stream.getvalue()
-            self._logging.report_handler.reset()
-        return f"{log or err}{out}"  # kopf, like many programs, writes its log to stderr too.
+        if not self._logging:
+            return f"{out}{err}"
+        handler = self._logging.report_handler
+        log, messages = (
+            handler.stream.getvalue(),
+            [getattr(one, "message", "") for one in handler.records],
+        )
+        handler.reset()
+        # kopf, like many programs, writes its log to stderr too.
+        logged = tuple({line for message in messages for line in message.splitlines() if line})
+        rest = "".join(f"{x}\n" for x in err.splitlines() if not x.endswith(logged))
+        return f"{log}{out}{rest}"
 
     def attach(self, title: str, text: str) -> None:
         self._request.node.add_report_section("call", title, text)

@@ -162,10 +162,11 @@ def test_each_clients_default_reaches_this_server_and_no_decoy(program, fake, tm
 
 
 OPERATOR = """
-import kopf
+import billing, kopf
 
 @kopf.on.create("widgets")
 def created(patch, **_):
+    billing.charge()
     patch.status["ready"] = True
 """
 
@@ -175,6 +176,7 @@ def test_the_tests_in_the_manual_pass(program, tmp_path, monkeypatch):
     (folder := tmp_path / "project").mkdir()
     (folder / "crd.yaml").write_text(json.dumps(crd(WIDGET)))
     (folder / "widget.yaml").write_text(json.dumps(WIDGET.manifest("web")))
+    (folder / "billing.py").write_text("def charge(): ...")
     (folder / "handlers.py").write_text(OPERATOR)
     (folder / "test_it.py").write_text(
         "\n".join(BLOCK.findall((ROOT / "docs/testing.md").read_text()))
@@ -182,4 +184,4 @@ def test_the_tests_in_the_manual_pass(program, tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     with Process(sys.executable, "-m", "pytest") as run:
         assert run.popen.wait() == 0
-    assert run.saying("4 passed")
+    assert run.saying("5 passed")

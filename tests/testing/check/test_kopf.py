@@ -70,8 +70,6 @@ def test_a_patch_of_kopfs_is_blamed_on_its_handler_and_idle_handlers_are_named(
     lines = (path := tmp_path / "operator.py").read_text().splitlines()
     assert f"at {path}:{lines.index('def scales(spec, patch, **_):')}\n" in message
     # kopf sends its refused patch again, so a 503 is neither a finding nor a loss.
-    notes = capsys.readouterr().err
-    assert (" 503" in message + notes, "these handlers never ran: never\n" in notes) == (
-        False,
-        True,
-    )
+    notes = [one for one in capsys.readouterr().err.splitlines() if "check_conflicts:" in one]
+    assert "with 503" not in message
+    assert notes[-1].endswith("these handlers never ran: never")

@@ -19,6 +19,12 @@ from tests.testing.check.programs import MAP, MAPS, add_one, data, failure
 from tests.testing.test_plugin import run_pytest
 
 
+@pytest.fixture
+def fake(fake_api_server):
+    """The plugin's server, to which each client's default leads."""
+    return fake_api_server
+
+
 def line_of(function, text):
     lines, first = inspect.getsourcelines(function)
     return f"{__file__}:{first + next(n for n, line in enumerate(lines) if text in line)}"
