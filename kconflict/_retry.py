@@ -282,6 +282,8 @@ def _decorate(policy: RetryPolicy, function: Callable[..., Any]) -> Callable[...
         rerun = refusals.Rerun(object(), policy.max_wait, is_announced=False)
         with _telemetry.Span("retry", {"code.function.name": f"{module}.{name}"}) as span:
             retries = Retries(Deadline(policy), span, f"{name}()")
+            if not is_async and not _wrappers.has_async_client():
+                return await retries.run(attempt, is_async=False)
             release = _wrappers.hold(retries, _wrappers.Need.RESENDS)
             try:
                 return await retries.run(attempt, is_async=is_async)

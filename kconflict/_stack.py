@@ -156,6 +156,18 @@ def chained(error: BaseException | None, but_not: object = None) -> Iterator[Bas
             waiting += [one.__cause__, one.__context__, *members]
 
 
+def handled_within(error: BaseException) -> Iterator[BaseException]:
+    """Yield what was being handled in the code that `error` has come out of, and its causes.
+
+    That leaves out whatever a caller further up is handling.
+    """
+    frames = {raw for raw, _ in traceback.walk_tb(error.__traceback__)}
+    for one in islice(chained(error), 1, None):
+        if one.__traceback__ is not None and one.__traceback__.tb_frame in frames:
+            frames.update(raw for raw, _ in traceback.walk_tb(one.__traceback__))
+            yield one
+
+
 def catcher_of(error: BaseException) -> Frame | None:
     """Return the frame that has caught `error`, or None if it was never raised."""
     return error.__traceback__ and Frame(error.__traceback__.tb_frame)

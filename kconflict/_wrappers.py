@@ -56,6 +56,10 @@ def hold(user: object, need: Need | Callable[[], Need]) -> Callable[[], object]:
     return release
 
 
+def has_async_client() -> bool:
+    return any(seam.module in sys.modules for seam in Need.RESENDS.value)
+
+
 def mend() -> None:
     """Replace any wrapper that has gone, as happens when a test's `mock.patch` ends."""
     if any(getattr(holder, name, None) is not method for holder, name, method in _in_place):
@@ -81,6 +85,8 @@ def refresh() -> None:
             else:
                 method = wrap_once(holder, seam.method, seam.wrap, _wrappers)
                 in_place.append((holder, seam.method, method))
+        if needs == {Need.RESENDS} and in_place:
+            not_imported = []  # Spare each decorated call the watcher: one such client is enough.
         _in_place, _not_imported = in_place, not_imported
         if bool(not_imported) != (_ImportWatcher in sys.meta_path):
             # Make a new list, as another thread may be going through this one.

@@ -116,10 +116,6 @@ class Official(ClientLibrary):
         return error.body if is_409 and isinstance(error.body, str) else None
 
     def was_resent(self, error: Any) -> bool:
-        # The dynamic client raises its own exception for the same response, and so may a user.
-        if (handled := error.__context__) is not None and self.is_a(handled, "ApiException"):
-            headers = self.headers_in(error)
-            error = handled if not headers or headers is handled.headers else error
         return _was_resent(error)
 
     def errors_collected_in(self, error: Any) -> list[BaseException]:

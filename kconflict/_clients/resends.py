@@ -50,7 +50,9 @@ def tracing_writes(request: Callable[..., Any]) -> Callable[..., Any]:
         is_write = str(args[0] if args else kwargs.get("method")).upper() != "GET"
         if is_write and getattr(rest, "pool_manager", False) is None:
             rest.pool_manager = rest._create_pool_manager()  # As its first request is about to.
-        traces = getattr(getattr(rest, "pool_manager", None), "trace_configs", None)
+        pool = getattr(rest, "pool_manager", None)
+        session = getattr(pool, "_client", pool)  # The user may have set a RetryClient.
+        traces = getattr(session, "trace_configs", None)
         # A ref sends through a stand-in, which has no traces and resends nothing.
         if not is_write or not isinstance(traces, list):
             return await request(rest, *args, **kwargs)

@@ -19,7 +19,7 @@ from kconflict._json.encode import Json
 from kconflict._json.server_fields import SERVER_SET, with_string_data_as_data
 
 MAX_KEYS = 200  # Of a write with more keys, only a checksum of each of `_GROUPS` groups is kept.
-_GROUPS = 64
+_GROUPS = 400
 _CLEARED = 0  # Stands for any value that the server stores by leaving the key out.
 _BITS = 2**32 - 1
 _NO_EDIT = {*SERVER_SET, "managedFields", "name", "namespace"}
@@ -32,20 +32,25 @@ class Edit:
 
     def __init__(self, address: Address, method: str, body: object) -> None:
         self.is_patch = method == "PATCH"
-        self._drops_false = address.is_built_in
         if isinstance(body, list):
             body = _as_merge_patch(body)
         if not isinstance(body, dict):  # A deletion, or YAML. Only another of these matches it.
             body = {method: True}
         self.leaves: dict[int, Any] = {}  # The values, by the hashes of their keys.
-        waiting = [(0, self._writable(address, with_string_data_as_data(body)))]
+        self.maps: set[int] = set()  # The keys that have a map, which may have been empty before.
+        # The server leaves an empty value out of a built-in type, but keeps it in a custom one.
+        body = self._writable(address, with_string_data_as_data(body))
+        waiting = [(0, body, address.is_built_in)]
         while waiting:
-            parent, mapping = waiting.pop()
+            parent, mapping, drops_empty = waiting.pop()
             for name, value in mapping.items():
-                if isinstance(value, dict):
-                    waiting.append((hash((parent, name)), value))
+                key, is_typed = hash((parent, name)) & _BITS, drops_empty or name == "metadata"
+                if isinstance(value, dict) and (value or is_typed or not parent):
+                    self.maps.add(key)
+                    waiting.append((key, value, is_typed))
                 elif value is not None or self.is_patch:
-                    self.leaves[hash((parent, name)) & _BITS] = value
+                    is_dropped = drops_empty and (value is False or value == [])
+                    self.leaves[key] = None if is_dropped else value
 
     def _writable(self, address: Address, body: Json) -> Json:
         """Return the part of `body` that a request to `address` can write."""
@@ -64,16 +69,11 @@ class Edit:
         part = body | {"metadata": {k: v for k, v in metadata.items() if k not in _NO_EDIT}}
         return part | {"apiVersion": {}, "kind": {}} | ({} if has_own_status else {"status": {}})
 
-    def hash_of(self, value: object) -> int:
-        if value is None or value == [] or (value is False and self._drops_false):
-            return _CLEARED
-        return hash(_encode(value)) & _BITS
-
     def fingerprint(self) -> "Fingerprint":
         if len(self.leaves) > MAX_KEYS:
             checksums = (reduce(xor, group, 0) for group in _grouped(self.leaves))
             return Fingerprint(self.is_patch, array("I", checksums).tobytes(), None)
-        keys, values = array("I", self.leaves), array("I", map(self.hash_of, self.leaves.values()))
+        keys, values = array("I", self.leaves), array("I", map(_hash_of, self.leaves.values()))
         return Fingerprint(self.is_patch, keys.tobytes(), values.tobytes())
 
 
@@ -91,17 +91,21 @@ class Fingerprint(NamedTuple):
         refused = dict(zip(array("I", self.keys), array("I", self.values), strict=True))
         # A whole object clears a key by leaving it out.
         if all(
-            key in later.leaves or (value == _CLEARED and not later.is_patch)
+            key in later.leaves or key in later.maps or (value == _CLEARED and not later.is_patch)
             for key, value in refused.items()
         ):
             return True
         absent = None if self.is_patch else _CLEARED
-        same = (refused.get(key, absent) == later.hash_of(v) for key, v in later.leaves.items())
+        same = (refused.get(key, absent) == _hash_of(v) for key, v in later.leaves.items())
         return later.is_patch and bool(later.leaves) and all(same)
 
 
+def _hash_of(value: object) -> int:
+    return _CLEARED if value is None else hash(_encode(value)) & _BITS
+
+
 def _grouped(keys: Iterable[int]) -> list[set[int]]:
-    groups: list[set[int]] = [set() for _ in range(_GROUPS)]
+    groups = [set[int]() for _ in range(_GROUPS)]
     for key in keys:
         groups[key % _GROUPS].add(key)
     return groups

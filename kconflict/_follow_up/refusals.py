@@ -14,7 +14,7 @@ from kconflict._clients.seams import SeenRequest
 from kconflict._concurrency import Lock
 from kconflict._follow_up import callers, lists
 from kconflict._follow_up.edits import Edit, Fingerprint
-from kconflict._follow_up.report import Origin, Reason, Report
+from kconflict._follow_up.report import Origin, Reason
 from kconflict._stack import CallPath, chained
 
 _MAX_RECENT = 1000
@@ -70,12 +70,9 @@ class Refusal:
 
     def stands_for(self, earlier: "Refusal") -> bool:
         """Return whether a retry of this refusal would make up for an `earlier` one too."""
-        return (
-            (self.path, self.lines_needed) == (earlier.path, earlier.lines_needed)
-            and (self.edit and self.edit.keys) == (earlier.edit and earlier.edit.keys)
-            and self.run.subject == earlier.run.subject
-            and self.mark.moment > earlier.mark.moment
-        )
+        ours = self.edit, self.path, self.lines_needed, self.run.subject
+        theirs = earlier.edit, earlier.path, earlier.lines_needed, earlier.run.subject
+        return ours == theirs and self.mark.moment > earlier.mark.moment
 
     def reason(self, last_409: lists.Mark) -> Reason:
         """Return what was seen since the 409, which gives a report its level."""
@@ -83,10 +80,6 @@ class Refusal:
             return self.blind_spot or (Reason.OTHER_WRITE if self.was_written else Reason.READ)
         unseen = Reason.NO_RERUN if self.is_announced else Reason.NOTHING
         return lists.reason(self.address, max(self.mark, last_409)) or unseen
-
-    def report(self, reason: Reason) -> Report:
-        assert self.origin is not None
-        return Report(self.address, self.origin, reason)
 
 
 # A client's exception has no URL, but it holds the very headers of the response. So the records

@@ -52,14 +52,14 @@ class _Entry:
     def report(self, now: float) -> Report | None:
         """Return the report on the oldest of the refusals that are worst off, if one is needed."""
         owed = [r for r in self.owed if r.is_create or not lists.was_emptied(r.address, r.mark)]
-        if self.has_escalated or not owed:
+        if self.has_escalated or all(one.is_settled for one in owed):
             return None
+        worst, reason = max(((r, r.reason(self.mark)) for r in owed), key=lambda x: x[1].is_error)
         if self.may_be_written and self.is_stuck(max(self.logged, self.unlogged + 1), now):
-            return owed[0].report(owed[0].blind_spot or Reason.OTHER_WRITE)
-        if self.is_stuck(self.unlogged + 1, now):
-            return owed[0].report(Reason.STUCK)
-        reports = (one.report(one.reason(self.mark)) for one in owed)
-        return max(reports, key=lambda report: report.reason.is_error)
+            worst, reason = owed[0], owed[0].blind_spot or Reason.OTHER_WRITE
+        elif self.is_stuck(self.unlogged + 1, now):
+            reason = Reason.STUCK
+        return worst.origin and Report(worst.address, worst.origin, reason)
 
 
 class FollowUpTable:
@@ -106,15 +106,15 @@ class FollowUpTable:
         with LOCK:
             if entry := self._entry_of.get(refusal):
                 self._set_rerun(refusal, rerun)
-                wait = entry.terms.within + rerun.delay
-                entry.deadline = max(entry.deadline, time.monotonic() + wait)
+                due = time.monotonic() + entry.terms.within + rerun.delay
+                entry.deadline = max(entry.deadline, due)
 
     def succeeded(self, key: Hashable) -> None:
         """Settle the conflicts that have failed the current run before, which `key` identifies."""
         if key in self._by_run:
             with LOCK:
-                for refusal in list(self._by_run.get(key, ())):
-                    self._set_rerun(refusal, None)
+                while failed := self._by_run.get(key):
+                    self._set_rerun(refusal := failed[0], None)
                     refusal.is_over = not refusals.has_swallowed_another(refusal)
                     self._drop_settled(self._entry_of[refusal])
 
@@ -190,7 +190,9 @@ class FollowUpTable:
             is_there = one.address == address or one.address.key == address.key  # `key` is slower.
             entry = one if is_there and one.terms.owner is terms.owner else entry
         entry = entry or _Entry(address, terms, now, refusal.mark)
-        if alike := next(filter(refusal.stands_for, entry.owed), None):
+        # An entry that has escalated gets no report, so one record is enough for it.
+        alikes = (one for one in entry.owed if entry.has_escalated or refusal.stands_for(one))
+        if alike := next(alikes, None):
             refusal.origin, alike.is_over = alike.origin, True
             self._drop(alike)
         elif len(self._entry_of) < MAX_OWED and len(entry.owed) < _MAX_PER_OBJECT:
@@ -225,8 +227,8 @@ class FollowUpTable:
             self._remove(entry)
 
     def _remove(self, entry: _Entry) -> None:
-        for refusal in entry.owed[:]:
-            self._drop(refusal)
+        while entry.owed:
+            self._drop(entry.owed[0])
         self._reported.pop(entry, None)
         self._entries.discard(entry)
 

@@ -58,7 +58,7 @@ def _answered_in(body: str) -> ConflictInfo | None:
 
 
 def _if_stale(error: BaseException, answered: ConflictInfo | None) -> list[FoundConflict]:
-    found = conflict_in(error, answered)
+    found = conflict_in(error, answered, error)
     return [FoundConflict(found, error)] if found and found.kind is ConflictKind.STALE else []
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
+from kconflict import _stack
 from kconflict._clients.base import lineage
 from kconflict._clients.registry import answer_of, library_of
 from kconflict._recognise.kinds import ConflictInfo, ConflictKind, from_answer, from_status
@@ -39,11 +40,21 @@ def is_conflict(error: object) -> bool:
     return conflict is not None and conflict.kind is ConflictKind.STALE
 
 
-def conflict_in(error: BaseException, answered: ConflictInfo | None) -> ConflictInfo | None:
-    """Return the conflict in a client's exception, given the one that the server has answered."""
-    if answered and answered.kind is ConflictKind.STALE and library_of(error).was_resent(error):
-        return dataclasses.replace(answered, kind=ConflictKind.RESENT)
-    return answered
+def conflict_in(
+    error: BaseException, answered: ConflictInfo | None, caught: BaseException
+) -> ConflictInfo | None:
+    """Return the conflict in a client's exception, given the one that the server has answered.
+
+    `caught` is `error`, or what wraps it. A resent write counts even if the code went on to raise
+    another conflict while it handled that one, as a retry of the code would repeat both.
+    """
+    if answered is None or answered.kind is not ConflictKind.STALE:
+        return answered
+    was_resent = library_of(error).was_resent(error)
+    if caught.__context__ is not None and not was_resent:
+        handled = filter(answer_of, _stack.handled_within(caught))
+        was_resent = any(library_of(one).was_resent(one) for one in handled)
+    return dataclasses.replace(answered, kind=ConflictKind.RESENT) if was_resent else answered
 
 
 def is_final(error: BaseException) -> bool:
@@ -65,13 +76,14 @@ def cause_of(error: BaseException) -> BaseException | None:
     return handled if any(len(text) >= _LEAST_QUOTE and text in said for text in quotes) else None
 
 
-def _from_exception(error: BaseException | None) -> ConflictInfo | None:
-    """Follow the causes of `error` to a client's exception, and classify that."""
+def _from_exception(caught: BaseException) -> ConflictInfo | None:
+    """Follow the causes of `caught` to a client's exception, and classify that."""
+    error: BaseException | None = caught
     seen = set()
     while error is not None and id(error) not in seen and not is_final(error):
         seen.add(id(error))
         if answer := answer_of(error):
-            return conflict_in(error, from_answer(answer))
+            return conflict_in(error, from_answer(answer), caught)
         if batch := library_of(error).errors_collected_in(error):
             conflicts = [conflict for member in batch if (conflict := classify(member))]
             return _worst(conflicts) if len(conflicts) == len(batch) else None

@@ -49,6 +49,7 @@ def test_only_the_clients_are_wrapped_and_only_while_needed():
             assert ours() == FOLLOWING
         assert changed() == []
         with guard:
+            kconflict.install(retry_within=None)()
             assert ours() == FOLLOWING
 
         for make in (kconflict.ConflictFilter, kconflict.DowngradeConflicts):

@@ -30,7 +30,7 @@ from kconflict import (
 from tests.kopf_run.test_real_run import kopf_run
 from tests.support import clients
 from tests.support.helpers import api_client
-from tests.support.objects import CONFIG_MAP, WIDGET, increment
+from tests.support.objects import CONFIG_MAP, WIDGET, increment, write_stale
 from tests.support.relay import Canned, busy
 
 official = pytest.mark.parametrize(
@@ -126,6 +126,20 @@ def test_users_retry_settings_for_aiohttp(counter, relay):
     assert count(counter) == 1
 
 
+def test_users_retry_client_around_the_session(counter, relay):
+    aiohttp_retry = pytest.importorskip("aiohttp_retry")
+
+    async def main():
+        async with async_k8s.ApiClient(async_k8s.Configuration(host=relay.url)) as api:
+            api.rest_client.pool_manager = aiohttp_retry.RetryClient(api.rest_client.pool_manager)
+            await retry_on_conflict(adder(async_k8s.CoreV1Api(api), counter))()
+
+    relay.once("PUT", "503")
+    with pytest.raises(OutcomeUnknown):
+        asyncio.run(main())
+    assert count(counter) == 1
+
+
 def test_pykube_that_is_set_to_resend_a_patch(counter, relay, caplog):
     config = pykube.KubeConfig.from_file(relay.kubeconfig)
     retries = urllib3.Retry(3, allowed_methods=None)
@@ -148,9 +162,9 @@ def test_pykube_that_is_set_to_resend_a_patch(counter, relay, caplog):
     assert [one.levelname for one in caplog.records if one.name == "app"] == ["ERROR"]
 
 
-@pytest.mark.parametrize("way", ["thread", "wrapped", "raised anew", "nested"])
+@pytest.mark.parametrize("way", ["thread", "wrapped", "raised anew", "noted", "nested"])
 def test_however_the_conflict_reaches_the_decorator(counter, relay, way):
-    add = adder(k8s.CoreV1Api(api_client(relay.kubeconfig)), counter)
+    add = adder(core := k8s.CoreV1Api(api_client(relay.kubeconfig)), counter)
 
     def in_a_thread():
         with ThreadPoolExecutor() as pool:
@@ -167,6 +181,8 @@ def test_however_the_conflict_reaches_the_decorator(counter, relay, way):
         try:
             add()
         except k8s.ApiException:
+            if way == "noted":
+                write_stale(core, counter.name, counter.namespace)
             raise k8s.ApiException(status=409) from None
 
     relay.once("PUT", "drop")
@@ -175,14 +191,15 @@ def test_however_the_conflict_reaches_the_decorator(counter, relay, way):
     assert count(counter) == 1
 
 
-def test_write_that_handles_an_unknown_outcome_is_retried(counter, relay):
-    add = retry_on_conflict(adder(k8s.CoreV1Api(api_client(relay.kubeconfig)), counter))
+@pytest.mark.parametrize("decorate", [retry_on_conflict, lambda add: add])
+def test_write_that_handles_an_unknown_outcome_is_retried(counter, relay, decorate):
+    add = adder(k8s.CoreV1Api(api_client(relay.kubeconfig)), counter)
     relay.once("PUT", "drop")
     try:
-        add()
-    except OutcomeUnknown:
+        decorate(add)()
+    except (OutcomeUnknown, k8s.ApiException):
         relay.once("PUT", counter.touch)
-        add()
+        retry_on_conflict(add)()
     assert count(counter) == 2
 
 
@@ -381,7 +398,8 @@ def guard_it_wrapped(add):
 def test_its_conflict_stays_an_error_and_a_rivals_does_not(
     add, counter, relay, caplog, run, retry_within
 ):
-    caplog.set_level(logging.DEBUG)
+    for logger in ("app", "kconflict"):
+        caplog.set_level(logging.DEBUG, logger)
     install(retry_within=retry_within)
     for fault in ("drop", counter.touch):
         relay.once("PUT", fault)

@@ -82,6 +82,25 @@ def test_write_while_the_conflict_is_handled(web, reports, case):
     assert reports() == expected
 
 
+def test_one_events_fallback_does_not_make_up_for_anothers_value(web, reports):
+    web.thing.merge({"data": {"a": "old", "b": "old"}})
+    for key, then in (("a", lambda: None), ("b", lambda: patch(web, {"data": {"b": "new"}}))):
+        handle(put, web, web.thing.touch, then=then, **{key: "new"})
+    assert reports() == OTHER_CODE
+
+
+@pytest.mark.parametrize("empty", [{}, [], False])
+@pytest.mark.parametrize(("next_key", "expected"), [("a", []), ("b", OTHER_CODE)])
+def test_empty_value_of_a_custom_resource_is_a_key(api, thing, reports, empty, next_key, expected):
+    replace, web = CustomObjectsApi(api).replace_cluster_custom_object, thing(GIZMO).create()
+    for key, value, rival in (("a", empty, web.touch), (next_key, {"n": 1}, lambda: None)):
+        item = web.get()
+        rival()
+        item["spec"]["free"] = {key: value}
+        handle(replace, GIZMO.group, "v1", "gizmos", web.name, item)
+    assert reports() == expected
+
+
 def test_annotation_in_a_finally_block(web, reports):
     def reconcile():
         try:

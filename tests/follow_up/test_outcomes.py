@@ -68,12 +68,12 @@ def test_report_names_the_object_and_the_line(web, wait, caplog):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_report_goes_where_the_record_went(setup, wait, undo, monkeypatch):
+def test_report_goes_where_the_record_went(setup, wait, undo, monkeypatch, caplog):
     undo()
     logger, sink = logging.getLogger("app"), Sink()
     for name, value in {"handlers": [sink], "filters": [], "propagate": False}.items():
         monkeypatch.setattr(logger, name, value)
-    logger.setLevel(logging.INFO)
+    caplog.set_level(logging.INFO, "app")
     error, read = SETUPS[setup](logging.INFO, {"retry_within": 50}, logger, sink)
     error("failed", exc_info=conflict())
     wait(51)

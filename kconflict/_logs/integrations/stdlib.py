@@ -191,6 +191,7 @@ class _Installation:
             _installation = None
             DEFAULT_POLICY.configure()
             self._unwrap()
+            _wrappers.refresh()  # A guard or a handler may need more now, with the default options.
             DEFAULT_POLICY.forget()
             # A factory that was chained on later has to stay. Ours then only passes through.
             if logging.getLogRecordFactory() is self._factory:
