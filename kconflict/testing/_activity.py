@@ -4,7 +4,7 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from kconflict import _validate
@@ -51,11 +51,11 @@ class Activity:
     """Knows which writes and kopf handlers are under way, and which handlers have failed."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         # The keys of these two are descriptions for the user, such as "the handler created".
         self._under_way: Counter[str] = Counter()
         self._ended_at: dict[str, float] = {}
-        self._stuck: dict[Hashable, str] = {}
+        self.stuck: dict[tuple[object, ...], str] = {}  # Why a handler will not finish.
         self.last_at = 0.0  # When the latest write or handler ended.
         self.server_settles_at = 0.0  # Until then, it may be acting on a write by itself.
         self.requests = 0  # How many have come, but for kopf's own.
@@ -73,34 +73,24 @@ class Activity:
     @contextmanager
     def during(self, what: str) -> Iterator[None]:
         """Count the server as busy for the length of a block."""
-        with self._changed:
+        with self._lock:
             self._under_way[what] += 1
         try:
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 self._under_way -= Counter([what])
                 self.note(what)
 
     def note(self, what: str) -> None:
         """Count the server as busy at this moment."""
-        with self._changed:
+        with self._lock:
             self._ended_at[what] = self.last_at = time.monotonic()
-            self._changed.notify_all()
-
-    def set_stuck(self, handler: Hashable, why: str | None) -> None:
-        """Say why a handler will not finish, which ends any wait. None takes that back."""
-        with self._changed:
-            if why:
-                self._stuck[handler] = why
-            else:
-                self._stuck.pop(handler, None)
 
     def wait_until_idle(self) -> None:
         """Wait for the writes that are under way, even if their clients have not."""
-        with self._changed:
-            if not self._changed.wait_for(lambda: not self._under_way, _LONGEST_WRITE):
-                raise _not_quiet(_LONGEST_WRITE, self._under_way)
+        if not holds_within(_LONGEST_WRITE, lambda: not self._under_way):
+            raise _not_quiet(_LONGEST_WRITE, self._under_way.copy())
 
     def wait_until_quiet(
         self, seconds: float, timeout: float, is_idle: Callable[[], bool] = lambda: False
@@ -111,10 +101,9 @@ class Activity:
         # Time before the call does not count: the program may not have begun to react.
         began = time.monotonic()
         while True:
-            with self._changed:
-                if self._stuck:
-                    why = min(self._stuck.values())
-                    raise TimeoutError(f"The server will not become quiet. {why}")
+            with self._lock:
+                if stuck := self.stuck.copy().values():
+                    raise TimeoutError(f"The server will not become quiet. {min(stuck)}")
                 now, last_at, under_way = time.monotonic(), self.last_at, list(self._under_way)
                 since = max(began, now - seconds)
                 busy = {*under_way, *(what for what, at in self._ended_at.items() if at > since)}
@@ -132,8 +121,8 @@ class Activity:
 
     def is_still_since(self, last_at: float) -> bool:
         """Tell whether nothing has begun or ended since `last_at` had this value."""
-        with self._changed:
-            return not (self._under_way or self._stuck) and self.last_at == last_at
+        with self._lock:
+            return not (self._under_way or self.stuck) and self.last_at == last_at
 
 
 def _not_quiet(timeout: float, busy: Iterable[str]) -> TimeoutError:

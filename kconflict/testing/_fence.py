@@ -34,7 +34,7 @@ class Fence:
     def __init__(self, on_request: Callable[[], None] = lambda: None) -> None:
         self.on_request = on_request  # It is called in the thread or task that sends.
         self.loop_error: BaseException | None = None  # From a client of another event loop.
-        self._refused: set[str] = set()
+        self.refused: set[str] = set()
 
     def __enter__(self) -> "Fence":
         if not _fences:
@@ -49,12 +49,9 @@ class Fence:
         if not _fences and _WrapOnImport in sys.meta_path:
             sys.meta_path.remove(_WrapOnImport)
 
-    def note_refusal(self, host: str) -> None:
-        self._refused.add(host)
-
     def take_complaint(self) -> str | None:
         """Return the message for what was refused since the last call, if anything was."""
-        hosts, self._refused = self._refused, set()
+        hosts, self.refused = self.refused, set()
         return _complaint(" and ".join(sorted(hosts))) if hosts else None
 
 
@@ -103,7 +100,7 @@ def _refuse_unless_allowed(url: str) -> None:
     host = _host_in(url)
     if host.replace("localhost:", "127.0.0.1:") not in _test_servers:
         for fence in _fences.copy():
-            fence.note_refusal(host)
+            fence.refused.add(host)
         raise RuntimeError(_complaint(host))
 
 

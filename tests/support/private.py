@@ -3,6 +3,8 @@
 So when a module moves, this is the one file of the tests that changes.
 """
 
+import secrets
+
 from kconflict import _streaks as streaks
 from kconflict import _telemetry as telemetry
 from kconflict import _wrappers as wrappers
@@ -37,5 +39,24 @@ from kconflict.testing._check import waiting as run_waiting
 from kconflict.testing._client_config import write_kubeconfig
 from kconflict.testing._kinds import BY_API_VERSION
 from kconflict.testing._patches import ITSELF, merge_key
-from kconflict.testing._real import programs
-from kconflict.testing._real.control_plane import ControlPlane, reserve_port
+from kconflict.testing._real import control_plane, programs
+from kconflict.testing._real.control_plane import reserve_port
+
+
+class ControlPlane(control_plane.ControlPlane):
+    """It also has kubeconfigs: an admin's, and that of `nobody`, who has no rights."""
+
+    def _write_credentials(self):
+        super()._write_credentials()
+        self.url, self.token_nobody = f"https://127.0.0.1:{self.port}", secrets.token_hex(16)
+        with open(self.folder / "tokens.csv", "a") as tokens:
+            tokens.write(f"{self.token_nobody},nobody,2\n")
+        self.kubeconfig = write_kubeconfig(self.folder / "admin", self.url, self.token, self.ca)
+        self.kubeconfig_nobody = write_kubeconfig(
+            self.folder / "nobody", self.url, self.token_nobody, self.ca
+        )
+
+    def restart_api_server(self):
+        self._processes["kube-apiserver"].kill()
+        self._processes["kube-apiserver"].wait()
+        self._start_api_server()

@@ -14,7 +14,6 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Self
 
-from kconflict.testing._client_config import write_kubeconfig
 from kconflict.testing._real import programs
 
 _READY_WITHIN = 120
@@ -25,10 +24,7 @@ _ETCD = f"unix://{_ETCD_SOCKET}"
 
 
 class ControlPlane:
-    """Runs kube-apiserver and etcd in a private folder, for the length of a `with` block.
-
-    `token` and `kubeconfig` are an admin's. Those of `nobody` are a user's with no rights.
-    """
+    """Runs kube-apiserver and etcd in a private folder, for the length of a `with` block."""
 
     def __enter__(self) -> Self:
         if os.name != "posix":
@@ -41,6 +37,7 @@ class ControlPlane:
             self.etcd_socket = self.folder / _ETCD_SOCKET
             self._start_janitor()
             cleanup.callback(self._kill_all)
+            self.port = reserve_port()
             self._write_credentials()
             self._start_etcd()
             self._start_api_server()
@@ -50,27 +47,14 @@ class ControlPlane:
     def __exit__(self, *exc_info: object) -> None:
         self._cleanup.close()
 
-    def restart_api_server(self) -> None:
-        self._processes["kube-apiserver"].kill()
-        self._processes["kube-apiserver"].wait()
-        self._start_api_server()
-
     def connect(self) -> http.client.HTTPSConnection:
         context = ssl.create_default_context(cafile=self.ca)
         return http.client.HTTPSConnection("127.0.0.1", self.port, context=context)
 
     def _write_credentials(self) -> None:
-        self.port = reserve_port()
-        self.url = f"https://127.0.0.1:{self.port}"
         self.ca, self.key = self.folder / "apiserver.crt", self.folder / "apiserver.key"
-        self.token, self.token_nobody = secrets.token_hex(16), secrets.token_hex(16)
-        (self.folder / "tokens.csv").write_text(
-            f"{self.token},admin,1,system:masters\n{self.token_nobody},nobody,2\n"
-        )
-        self.kubeconfig = write_kubeconfig(self.folder / "admin", self.url, self.token, self.ca)
-        self.kubeconfig_nobody = write_kubeconfig(
-            self.folder / "nobody", self.url, self.token_nobody, self.ca
-        )
+        self.token = secrets.token_hex(16)  # An admin's.
+        (self.folder / "tokens.csv").write_text(f"{self.token},admin,1,system:masters\n")
 
     def _start_janitor(self) -> None:
         script = Path(__file__).with_name("janitor.py")

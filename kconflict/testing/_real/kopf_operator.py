@@ -8,7 +8,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -90,7 +90,6 @@ class KopfOperator:
         self._hurry_kopf()
         self._stop = asyncio.Event()
         self._error: BaseException | None = None  # What ended the operator, or its start.
-        self._stuck: set[Hashable] = set()
         self._cleanup = ExitStack()
 
     @contextmanager
@@ -200,8 +199,8 @@ class KopfOperator:
             self._loop.call_soon_threadsafe(self._stop.set)
         is_interrupted = raised is not None and not issubclass(raised, Exception)
         thread.join(_PATIENCE_IF_INTERRUPTED if is_interrupted else _PATIENCE)
-        for handler in self._stuck.copy():
-            self._activity.set_stuck(handler, None)
+        for key in [key for key in self._activity.stuck.copy() if key[0] is self]:
+            del self._activity.stuck[key]
         if thread.is_alive() and not is_interrupted:
             raise RuntimeError(
                 f"The operator in {self._name} did not stop within {_PATIENCE} s. Look for a "
@@ -274,7 +273,7 @@ class KopfOperator:
         """Cut the delay before a handler's next try, unless it is polling or stuck."""
         error = outcome.exception
         key = (self, handler.id, getattr(cause, "body", {}).get("metadata", {}).get("uid"))
-        self._activity.set_stuck(key, None)
+        self._activity.stuck.pop(key, None)
         if error and outcome.final:
             self._activity.failed_handlers.setdefault(handler.id, error)
         if error is None or outcome.delay is None:
@@ -285,8 +284,7 @@ class KopfOperator:
         elif retries + 1 >= _MOST_FAILURES:
             package = package_of(getattr(handler.fn, "__module__", None) or "")
             why = f"has failed {retries + 1} times in a row, with {describe_error(error, package)}"
-            self._stuck.add(key)
-            self._activity.set_stuck(key, f"The handler {handler.id} {why}.")
+            self._activity.stuck[key] = f"The handler {handler.id} {why}."
             return outcome
         else:  # A timer that fails writes nothing, but is not done either.
             self._activity.note(f"the handler {handler.id}")
