@@ -107,12 +107,12 @@ class Idleness:
     def _threads(self) -> dict[object, object]:
         """Return the program's other threads, each with the lines at which it is."""
         found: dict[object, object] = {}
-        stacks = _stack.of_threads()
+        stacks, waiting = _stack.of_threads(), Counter[object]()
         for thread in threading.enumerate():
             stack = stacks.get(thread.ident or 0, [])
             if thread is threading.current_thread() or thread.name.startswith(_HELPERS):
                 continue
-            if stack and _waits_for_a_job(stack[-1][0]):
+            if stack and _waits_for_a_job(stack[-1][0], waiting):
                 continue
             lines = [(frame.f_code.co_filename, line) for frame, line in stack]
             # An older thread that only runs a library is none of the program's, unless it sends.
@@ -122,7 +122,13 @@ class Idleness:
         return found
 
 
-def _waits_for_a_job(frame: FrameType) -> bool:
-    """Tell whether this is the innermost frame of an idle thread of a `ThreadPoolExecutor`."""
+def _waits_for_a_job(frame: FrameType, waiting: Counter[object]) -> bool:
+    """Tell whether this is the innermost frame of an idle thread of a `ThreadPoolExecutor`.
+
+    `waiting` counts those of each pool. If the pool has fewer to spare, one is about to wake up.
+    """
     is_in_pool = frame.f_globals.get("__name__") == "concurrent.futures.thread"
-    return is_in_pool and "work_queue" in frame.f_locals and frame.f_locals["work_queue"].empty()
+    if not (is_in_pool and frame.f_code.co_name == "_worker"):
+        return False
+    waiting[pool := frame.f_locals["executor_reference"]()] += 1
+    return not pool or (pool._work_queue.empty() and waiting[pool] <= pool._idle_semaphore._value)
