@@ -2,7 +2,9 @@
 
 import gc
 import inspect
+import os
 import sys
+import threading
 import traceback
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
@@ -18,6 +20,13 @@ CodeLine = tuple[str, int, str]
 CallPath = tuple[CodeLine, ...]
 TASK_START: CodeLine = ("", 0, "")
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_pausing_gc = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not start with the collector paused.
+    os.register_at_fork(
+        before=_pausing_gc.acquire,
+        after_in_parent=_pausing_gc.release,
+        after_in_child=_pausing_gc.release,
+    )
 
 
 class Site(NamedTuple):
@@ -198,14 +207,15 @@ def site_below_catcher(error: BaseException) -> Site:
 def of_threads() -> dict[int, Stack]:
     """Return the current stack of every thread, by the thread's id."""
     # On Python 3.11, a collection that starts inside `_current_frames` can deadlock the process.
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        frames = sys._current_frames().items()
-        return {ident: list(traceback.walk_stack(raw))[::-1] for ident, raw in frames}
-    finally:
-        if was_enabled:
-            gc.enable()
+    with _pausing_gc:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            frames = sys._current_frames().items()
+            return {ident: list(traceback.walk_stack(raw))[::-1] for ident, raw in frames}
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def of_coroutine(coroutine: Any) -> Stack:

@@ -13,6 +13,7 @@ class HandlerLog:
     """The record of one run. Handlers go by their ids."""
 
     registered: set[str] = dataclasses.field(default_factory=set)
+    packages: set[str] = dataclasses.field(default_factory=set)  # Those of the ones that ran.
     ran: set[str] = dataclasses.field(default_factory=set)
     reruns: Counter[str] = dataclasses.field(default_factory=Counter)
     # By an object's plural and name, the last handler that gave kopf something to write to it.
@@ -20,6 +21,8 @@ class HandlerLog:
 
     def note_start(self, handler: Any, retries: int) -> None:
         self.ran.add(handler.id)
+        self.packages.add((getattr(handler.fn, "__module__", "") or "").partition(".")[0])
+        self.packages -= {"kopf", "kconflict"}
         self.reruns[handler.id] += retries > 0
 
     def note_patch(self, handler: Any, cause: Any) -> None:

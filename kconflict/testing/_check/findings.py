@@ -9,18 +9,12 @@ from kconflict.testing._activity import is_from_a_wait
 from kconflict.testing._blame import describe_error
 from kconflict.testing._check.case import Case, Difference
 from kconflict.testing._check.compare import Fate, Field
-from kconflict.testing._check.disturbances.base import (
-    USE_A_REF,
-    Advice,
-    Disturbance,
-)
+from kconflict.testing._check.disturbances.base import USE_A_REF, Advice, Disturbance
 from kconflict.testing._check.limit import Endless
 from kconflict.testing._check.run import Run
 from kconflict.testing._check.steps import Step
 
 _MOST_LINES = 10
-
-
 _LONGEST_MESSAGE = 55  # In lines. Findings past that get one line each.
 
 

@@ -141,7 +141,7 @@ class Run:
         step = self._add_step(at._replace(name=at.name or request.selected_name), "GET")
         step.is_watch = request.is_watch
         if not request.is_watch:
-            step.code = sender_of(request).code
+            step.code = sender_of(request, self.handlers.packages).code
         response = self.intruder.serve(step, request, lambda: self.backdoor.send(request))
         step.status = response.code
         return response
@@ -171,7 +171,7 @@ class Run:
         if bookkeeping.is_kopfs_patch(request):
             step.code = self.handlers.patched_by.get((at.plural, at.name), ())
         else:
-            step.code = sender_of(request).code
+            step.code = sender_of(request, self.handlers.packages).code
 
         def send() -> HttpResponse:
             with self._study(step) if self._notes_changes and at.name else nullcontext():

@@ -7,14 +7,13 @@ works for any HTTP client below, with no wrapper around it.
 import asyncio
 import gc
 import inspect
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from kconflict._stack import CallPath, Stack, of_threads
-from kconflict.testing._blame import is_users
+from kconflict.testing._blame import is_own
 from kconflict.testing._check import scenario
 from kconflict.testing._http import HttpRequest
 
@@ -28,7 +27,6 @@ _ADDRESS_IN: dict[str, Callable[[Mapping[str, Any]], object]] = {
         lambda v: v["self"]._network_stream.get_extra_info("client_addr"),
     ),
 }
-_one_at_a_time = threading.Lock()  # `of_threads` pauses the garbage collector.
 
 
 class Sender(NamedTuple):
@@ -36,17 +34,22 @@ class Sender(NamedTuple):
     code: CallPath = ()  # The user's own lines.
 
 
-def sender_of(request: HttpRequest) -> Sender:
-    with _one_at_a_time:
-        stacks = list(_stacks())
+def sender_of(request: HttpRequest, packages: Container[str] = ()) -> Sender:
+    """Return who has sent a request. `packages` are the user's own, wherever they are installed."""
+    stacks = list(_stacks())
     for thread, stack in stacks:
         if request.ends and _holds(stack, request.ends[0]):
+            sender = Sender(thread, _own_lines(stack, packages))
+            if sender.code or "kr8s._api" not in _modules(stack):
+                return sender
             # kr8s makes a sync call in a thread of its own, for which the caller waits.
-            waiting = [one for one in stacks if "kr8s._async_utils" in _modules(one[1])]
-            callers = [one for one in waiting if _own_lines(one[1])]
-            if not _own_lines(stack) and "kr8s._api" in _modules(stack) and len(callers) == 1:
-                return Sender(callers[0][0], _own_lines(callers[0][1]))
-            return Sender(thread, _own_lines(stack))
+            callers = [
+                Sender(other, code)
+                for other, frames in stacks
+                if "kr8s._async_utils" in _modules(frames)
+                and (code := _own_lines(frames, packages))
+            ]
+            return callers[0] if len(callers) == 1 else sender
     return Sender()
 
 
@@ -88,7 +91,10 @@ def _holds(stack: Stack, address: object) -> bool:
     return False
 
 
-def _own_lines(stack: Stack) -> CallPath:
+def _own_lines(stack: Stack, packages: Container[str]) -> CallPath:
     inside = takewhile(lambda one: one[0].f_code is not scenario.call.__code__, reversed(stack))
-    lines = ((frame.f_code.co_filename, line, frame.f_code.co_qualname) for frame, line in inside)
-    return tuple(line for line in lines if is_users(line[0]))
+    return tuple(
+        (frame.f_code.co_filename, line, frame.f_code.co_qualname)
+        for frame, line in inside
+        if is_own(frame, packages)
+    )

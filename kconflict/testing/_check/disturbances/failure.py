@@ -9,10 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 from kconflict.testing._check.case import Case
-from kconflict.testing._check.disturbances.base import (
-    Advice,
-    Disturbance,
-)
+from kconflict.testing._check.disturbances.base import Advice, Disturbance
 from kconflict.testing._check.run import Intruder, Run, paired_waits
 from kconflict.testing._check.steps import BY_THE_TEST, Step
 from kconflict.testing._http import HttpRequest, HttpResponse

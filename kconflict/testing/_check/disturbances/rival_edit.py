@@ -7,12 +7,7 @@ from typing import Self
 
 from kconflict.testing._check.case import Case
 from kconflict.testing._check.compare import Fate
-from kconflict.testing._check.disturbances.base import (
-    REPEAT_WITH,
-    USE_A_REF,
-    Advice,
-    Disturbance,
-)
+from kconflict.testing._check.disturbances.base import REPEAT_WITH, USE_A_REF, Advice, Disturbance
 from kconflict.testing._check.edits import ADD_LABEL, FieldEdit
 from kconflict.testing._check.intrusion import Intrusion, Timing
 from kconflict.testing._check.run import Intruder, Run
