@@ -86,6 +86,7 @@ class ControlPlane:
             # The cache needs a newer etcd than conda-forge's to learn that nothing has changed.
             # Without one, it fails a new watch of a quiet resource with a 504.
             "--watch-cache=false",
+            "--allow-privileged=true",  # As clusters do. No kubelet runs what it stores.
             "--bind-address=127.0.0.1",
             # A loopback address can be advertised only with the endpoint reconciler off.
             "--advertise-address=127.0.0.1",
