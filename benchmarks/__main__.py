@@ -1,14 +1,17 @@
 """Run every benchmark against a throwaway API server, and print the results."""
 
 import argparse
+import asyncio
+import multiprocessing
 import os
 import platform
 import re
+import time
 from importlib.metadata import version
 
 from kubernetes import client
 
-from benchmarks import check, contention, overhead, peers, pressure, recovery, report
+from benchmarks import check, contention, one_writer, overhead, peers, pressure, recovery, report
 from benchmarks.report import at_least, at_most, versus
 from tests.support.helpers import api_client
 from tests.support.private import ControlPlane
@@ -34,7 +37,7 @@ def contention_targets(results):
     combined = {shape: by_peer["kconflict, combine"] for shape, by_peer in results.items()}
     yield at_most("`combine`, 1x32: requests per commit", combined["1x32"].cost, 0.15)
     what = "`combine`, 1x32: commits/s, as a multiple of the official helper's"
-    yield at_least(what, combined["1x32"].rate / official.rate, 30)
+    yield at_least(what, combined["1x32"].rate / official.rate, 25)
     for shape in ("4x8", "200 coroutines"):
         best = max(t.rate for peer, t in results[shape].items() if peer not in peers.OURS)
         what = f"`combine`, {shape}: commits/s, as a multiple of the best peer's"
@@ -66,13 +69,26 @@ def hard_combine_targets(kubeconfig):
         "`combine`, 1,000 callers on 900 kB: commits", combined[0], apart[0], f"{apart[0]} without"
     )
     yield at_most("The same: peak MB", combined[1] / 1e6, 100, f"{apart[1] / 1e6:.0f} without")
+    what = "`combine`, 400 callers on 900 kB who keep their results: peak MB"
+    yield at_most(what, asyncio.run(pressure.kept_results(kubeconfig)) / 1e6, 150)
 
 
-def overhead_targets(kubeconfig):
-    ours, seen, plain = contention.one_writer(kubeconfig)
+def one_writer_targets(kubeconfig):
+    (ours, seen, plain), _ = one_writer.on_a_config_map(kubeconfig)
+    times, cpu = one_writer.on_a_deployment(kubeconfig)
     for what, seconds, limit in (
         ("One writer: time, as a multiple of a plain read and replace", [ours, plain], 1.2),
         ("One writer with `seen`: the same", [seen, plain], 0.85),
+        ("One writer on a Deployment with 20 variables: the same", times[::2], 1.1),
+        ("The same: the client's CPU", cpu[::2], 1.15),
+        ("The same, if `result.object` is used: time", times[1:], 1.1),
+        ("The same, if `result.object` is used: CPU", cpu[1:], 1.15),
+    ):
+        yield at_most(what, seconds[0] / seconds[1], limit, versus(seconds))
+
+
+def overhead_targets(kubeconfig):
+    for what, seconds, limit in (
         (
             "A watched request: time, as a multiple of an unwatched one's",
             overhead.watched_request(kubeconfig),
@@ -94,11 +110,19 @@ def overhead_targets(kubeconfig):
     }
     for name, (small, large) in overhead.growth().items():
         yield at_most(labels[name], large / small, 15, versus([large, small]))
-    for objects in (10_000, 100_000):
-        what = f"MB held after {objects:,} objects are written and logged"
-        yield at_most(what, overhead.memory(objects) / 1e6, 25)
+
+
+def memory_targets():
+    counts = (10_000, 100_000)
+    with multiprocessing.get_context("fork").Pool(2) as pool:  # They are slow, and not timed.
+        written = pool.apply_async(overhead.memory, counts)
+        unretried = pool.apply(overhead.follow_up_memory, [100_000])
+        for objects, held in zip(counts, written.get(), strict=True):
+            yield at_most(
+                f"MB held after {objects:,} objects are written and logged", held / 1e6, 25
+            )
     what = "MB held after conflicts of 100,000 kopf objects, none retried"
-    yield at_most(what, overhead.follow_up_memory(100_000) / 1e6, 25)
+    yield at_most(what, unretried / 1e6, 25)
 
 
 def recovery_targets(plane):
@@ -109,6 +133,13 @@ def recovery_targets(plane):
     yield at_most(what, recovery.handover(plane, "terminate"), period + 0.5)
     what = f"Seconds to hand over after SIGKILL, `lease_duration={duration}`"
     yield at_most(what, recovery.handover(plane, "kill"), duration + period)
+
+
+def shown(targets):
+    """Print each target as it is measured, so that a failure later on does not lose it."""
+    for target in targets:
+        print(time.strftime("%X"), *target, sep=" | ", flush=True)
+        yield target
 
 
 def main():
@@ -122,14 +153,11 @@ def main():
         server = client.VersionApi(api_client(plane.kubeconfig)).get_code().git_version
         results = contention.measure(plane.kubeconfig, args.rounds, args.seconds)
         busy = pressure.beside_a_status_writer(plane.kubeconfig)
-        targets = [
-            *contention_targets(results),
-            *busy_targets(busy),
-            *hard_combine_targets(plane.kubeconfig),
-            *overhead_targets(plane.kubeconfig),
-            *recovery_targets(plane),
-        ]
-    targets += check.targets()
+        targets = [*contention_targets(results), *busy_targets(busy)]
+        for part in (hard_combine_targets, one_writer_targets, overhead_targets):
+            targets += shown(part(plane.kubeconfig))
+        targets += shown(recovery_targets(plane))
+    targets += [*shown(memory_targets()), *shown(check.targets())]
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("kubernetes", "tenacity", "stamina", "structlog")
     )

@@ -161,16 +161,3 @@ def measure(kubeconfig, rounds, seconds):
         print(f"round {round_ + 1} of {rounds}: {shape}, {peer}", flush=True)
         results[shape][peer].add(run_once(kubeconfig, peer, SHAPES[shape], seconds))
     return results
-
-
-def one_writer(kubeconfig, writes=1000):
-    """Median seconds per write: kconflict's, kconflict's with `seen`, and a read and replace."""
-    core = client.CoreV1Api(api_client(kubeconfig))
-    ways = ("kconflict", "seen", "no retry")
-    timings = {peers.writer(way, core, create_counter(core)): [] for way in ways}
-    for _ in range(writes):
-        for write, seconds in timings.items():
-            began = time.perf_counter()
-            write()
-            seconds.append(time.perf_counter() - began)
-    return [statistics.median(seconds) for seconds in timings.values()]

@@ -198,8 +198,8 @@ def growth():
     }
 
 
-def memory(objects):
-    """Bytes still held after that many objects were each written and logged.
+def memory(*counts):
+    """Bytes still held after each of these numbers of objects were written and logged.
 
     The transport is a canned answer, so that all of the memory is kconflict's.
     """
@@ -214,15 +214,17 @@ def memory(objects):
 
     processor = kconflict.DowngradeConflicts(escalation=kconflict.Escalation())
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # Takes the reports.
+    held = []
     gc.collect()
     tracemalloc.start()
-    for n in range(objects):
+    for n in range(1, max(counts) + 1):
         ref = kconflict.ObjectRef(read, "example.com", "v1", "widgets", f"widget-{n}")
         ref._client.adapter.send = send
         ref.update(lambda obj: obj["spec"].update(replicas=2))
         processor(None, "error", {"event": "failed", "exc_info": conflict(f"widget-{n}")})
-    gc.collect()
-    held, _ = tracemalloc.get_traced_memory()
+        if n in counts:
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     table.forget()
     return held

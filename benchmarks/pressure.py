@@ -138,5 +138,17 @@ async def large_object(kubeconfig, combine):
         return commits, peak
 
 
+async def kept_results(kubeconfig):
+    """The peak of memory in bytes, for 400 callers on 900 kB who all commit and keep the result."""
+    async with counter(kubeconfig, padding=900_000) as ref:
+        tracemalloc.start()
+        await asyncio.gather(
+            *(ref.update(increment, combine=True, timeout=600) for _ in range(400))
+        )
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak
+
+
 def apart_and_combined(case, kubeconfig):
     return [asyncio.run(case(kubeconfig, combine)) for combine in (False, True)]
