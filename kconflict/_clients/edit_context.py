@@ -57,11 +57,7 @@ def after_assignments(cls: Any, hook: Callable[[Any, str, Any], None]) -> None:
 def observe_model(cls: Any) -> None:
     """Report the assignments to a pydantic model, which copies each dict and list it is given."""
     if hasattr(cls, "__pydantic_validator__"):
-        after_assignments(cls, _report_field)
-
-
-def _report_field(model: object, name: str, value: object) -> None:
-    report_copy(value, getattr(model, name, value))
+        after_assignments(cls, lambda it, name, value: report_copy(value, getattr(it, name, value)))
 
 
 def not_stored(cls: type, name: str, cure: str) -> TypeError:

@@ -9,20 +9,16 @@ import decimal
 import enum
 import json
 import math
-import operator
 import re
 import uuid
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
-from kconflict._clients.base import cached_by_class
 from kconflict._clients.edit_context import not_stored
 from kconflict._clients.registry import json_names, library_of
 from kconflict._errors import BadEdit
 
 Json = dict[str, Any]
-# A model's JSON names, a getter of their values, and whether it takes any attribute.
-_Layout = tuple[Mapping[str, str], Callable[[Any], Any], bool]
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 _NOT_FIELDS = ("discriminator", "local_vars_configuration")
@@ -97,57 +93,39 @@ class Encoder:
         self.parts.append(value)
         if name == "fieldsV1" and value in self._owned:
             return self._owned[self._owned.index(value)]
-        if cls is dict:
-            return self._dict(value, section, depth)
-        if cls is not list and (layout := _layout(cls)) is not None:
-            return self._model(value, layout, section, depth)
-        if isinstance(value, list | tuple):
+        if cls is not dict and cls is not list and (names := json_names(cls)) is not None:
+            return self._model(value, names, section, depth)
+        if isinstance(value, (list, tuple)):
             return [self._encode(item, section, depth) for item in value]
-        if isinstance(value, Mapping):
-            if library_of(value).drops_attributes(value):
+        if cls is dict or isinstance(value, Mapping):
+            if cls is not dict and library_of(value).drops_attributes(value):
                 _refuse_stray_attributes(value, ())
-            return self._dict(value, section, depth)
+            return {
+                key if type(key) is str else _key(key, section): (
+                    item if type(item) is str else self._encode(item, section or key, depth, key)
+                )
+                for key, item in value.items()
+            }
         if (fields := library_of(value).contents_of(value)) is not None:
             return self._encode(fields, section, depth)  # Unlike a model, a wrapper keeps a None.
         if isinstance(value, enum.Enum):
             return self._encode(value.value, section, depth)
         return _scalar(value, section)
 
-    def _dict(self, value: Mapping[Any, Any], section: str, depth: int) -> Json:
-        encoded = {}
-        for key, item in value.items():
-            name = key if type(key) is str else _key(key, section)
-            if type(item) is str:
-                encoded[name] = item
-            else:
-                encoded[name] = self._encode(item, section or name, depth, name)
-        return encoded
-
-    def _model(self, model: object, layout: _Layout, section: str, depth: int) -> ModelJson:
-        names, values_of, takes_any_attribute = layout
-        if takes_any_attribute:
+    def _model(self, model: object, names: Mapping[str, str], section: str, depth: int) -> Json:
+        if not hasattr(model, "__pydantic_validator__"):  # pydantic has refused them already.
             _refuse_stray_attributes(model, names)
         encoded = ModelJson()
         encoded.origin = model
-        for name, item in zip(names.values(), values_of(model), strict=False):
-            if type(item) is str:
-                encoded[name] = item
-            elif item is None:
-                pass
-            elif isinstance(item, datetime.datetime):
-                encoded[name] = _time_in_model(item, section or name)
-            else:
-                encoded[name] = self._encode(item, section or name, depth, name)
+        for attribute, name in names.items():
+            if (item := getattr(model, attribute)) is None:
+                continue
+            if isinstance(item, datetime.datetime):
+                item = _time_in_model(item, section or name)
+            encoded[name] = (
+                item if type(item) is str else self._encode(item, section or name, depth, name)
+            )
         return encoded
-
-
-@cached_by_class
-def _layout(cls: type) -> _Layout | None:
-    if (names := json_names(cls)) is None:
-        return None
-    # With two names to spare, the getter returns a tuple however few the fields are.
-    values_of = operator.attrgetter(*names, "__class__", "__class__")
-    return names, values_of, not hasattr(cls, "__pydantic_validator__")
 
 
 def _key(key: object, section: str) -> str:

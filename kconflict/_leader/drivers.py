@@ -67,9 +67,9 @@ class Driver(ABC):
     async def call(self, name: str, callback: Callback) -> None:
         """Run one of the user's callbacks to its end."""
 
-    @abstractmethod
     def is_interruption(self, error: BaseException) -> bool:
         """Return whether an exception in a callback came from outside, and has to propagate."""
+        return False
 
     def _finish(self, then: Callback) -> None:
         then()
@@ -92,9 +92,6 @@ class ThreadDriver(Driver):
 
     async def call(self, name: str, callback: Callback) -> None:
         refuse_pending(callback(), f"{name} returned an awaitable. Use AsyncLeaderElector.")
-
-    def is_interruption(self, error: BaseException) -> bool:
-        return False
 
 
 class TaskDriver(Driver):

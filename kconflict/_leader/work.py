@@ -32,15 +32,11 @@ async def run(campaign: Campaign, work: Callable[[], Awaitable[T]]) -> T | None:
             await campaign.driver.until(lambda: may_work() or terms.is_closed)
             continue
         if finished := await _work_in(term, campaign, work):
-            return _result(finished)
+            try:
+                return finished.result()
+            except _ExitInWork as carrier:
+                raise carrier.args[0] from None
     return None
-
-
-def _result(task: asyncio.Task[T]) -> T:
-    """Return the work's result, or raise its exception or exit."""
-    if not task.cancelled() and isinstance(error := task.exception(), _ExitInWork):
-        raise error.args[0]
-    return task.result()
 
 
 async def _work_in(

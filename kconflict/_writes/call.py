@@ -235,9 +235,6 @@ class Call:
             raise Gone(ObjectReplaced(message))
         self.uid = stored.uid
 
-    def unpin(self) -> None:
-        self.uid = None
-
     def _note_rivals(self, between_reads: Change) -> None:
         self.retries.rivals |= rivals_behind(between_reads)
         # A rival who writes the same status fields as we do is treated as an ordinary writer.

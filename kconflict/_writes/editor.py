@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from kconflict._address import Address
 from kconflict._json.diff import ABSENT, Change, Path, pointer_to, same, value_at, walk
@@ -53,13 +53,7 @@ class GuardedPatch(NamedTuple):
     change: Change
     guards: dict[Path, Any]
     by_version: bool  # Whether the guard is the resourceVersion, and not a scope.
-    excuse: Excuse | None = None
-
-    @classmethod
-    def of(cls, stored: ServerObject, change: Change, scope: Scope | None) -> Self:
-        if scope is not None and (values := guarded_values(change, scope)) is not None:
-            return cls(stored, change, values, by_version=False)
-        return cls(stored, change, {_VERSION: value_at(change.before, _VERSION)}, by_version=True)
+    excuse: Excuse | None
 
     @property
     def body(self) -> list[Json]:
@@ -143,9 +137,9 @@ class Editor(Operation):
         if self.subresource:
             ignored.refuse_outside(self.subresource, change.operations, address)
         elif address.resource == "namespaces" and "spec" in sections:
-            raise ignored.namespace_spec(address)
+            raise ignored.refusal("spec", address, "Use the client's replace_namespace_finalize")
         elif "status" in sections and not self._has_inline_status and await self._serves_status():
-            raise ignored.status_needs_update_status(address)
+            raise ignored.refusal("status", address, "Make that edit with update_status()")
         return change
 
     async def write(self, stored: ServerObject, change: Change) -> AttemptResult:
@@ -157,8 +151,9 @@ class Editor(Operation):
         return await self.conclude(patch, done)
 
     def guarded(self, stored: ServerObject, change: Change, scope: Scope | None) -> GuardedPatch:
-        patch = GuardedPatch.of(stored, change, scope if self._can_test_scope else None)
-        return patch._replace(excuse=self.method.excuse)
+        values = guarded_values(change, scope) if scope and self._can_test_scope else None
+        guards = values or {_VERSION: value_at(change.before, _VERSION)}
+        return GuardedPatch(stored, change, guards, values is None, self.method.excuse)
 
     async def conclude(self, patch: GuardedPatch, done: Exchange) -> AttemptResult:
         """Turn the answer to a patch into a result. Raise for a refusal that no rival caused."""

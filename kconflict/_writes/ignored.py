@@ -31,17 +31,10 @@ def refuse_outside(subresource: str, patch: list[Json], address: Address) -> Non
         )
 
 
-def status_needs_update_status(address: Address) -> BadEdit:
+def refusal(section: str, address: Address, cure: str) -> BadEdit:
     return BadEdit(
-        f"mutate changed the status of {address}, which the server ignores in this write. Make "
-        "that edit with update_status(). Nothing was written."
-    )
-
-
-def namespace_spec(address: Address) -> BadEdit:
-    return BadEdit(
-        f"mutate changed the spec of {address}, which the server ignores in this write. Use the "
-        "client's replace_namespace_finalize. Nothing was written."
+        f"mutate changed the {section} of {address}, which the server ignores in this write. "
+        f"{cure}. Nothing was written."
     )
 
 

@@ -45,8 +45,6 @@ class Parts:
             self._had += _parts_of(part).values()
 
     def note_copy(self, original: object, copy: object) -> None:
-        if type(original) in _SCALARS:
-            return
         if not self._is_open or original is copy:
             self.note_part(original)
             return

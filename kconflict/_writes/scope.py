@@ -67,16 +67,9 @@ def guarded_values(change: Change, scope: Scope) -> dict[Path, Any] | None:
     """Return the values that a patch has to test for, or None if the server cannot compare them."""
     # Also guard what the patch touches, which is more than the scope if it adds a parent.
     paths = sorted({_UID, *scope, *change.paths})
-    values = _outermost(dict(walk(change.before, path) for path in paths))
+    found = dict(walk(change.before, path) for path in paths)
+    # Drop each path that lies inside another.
+    values = {at: found[at] for at in found if not any(at[:n] in found for n in range(1, len(at)))}
     present = [value for value in values.values() if value not in (ABSENT, None)]
     fits = len(values) <= _MAX_TESTS and len(go_json_for_test(present)) <= _MAX_BYTES
     return values if fits and is_comparable(present) else None
-
-
-def _outermost(values: dict[Path, Any]) -> dict[Path, Any]:
-    """Drop each path that lies inside another."""
-    return {
-        path: value
-        for path, value in values.items()
-        if not any(path[:depth] in values for depth in range(1, len(path)))
-    }

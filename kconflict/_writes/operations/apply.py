@@ -61,8 +61,8 @@ class Apply(CreatingOperation):
         # Send the version in the first attempt only. It shows for certain whether our write changed
         # anything, but a busy rival would win every race. After a hand-over it is always needed, or
         # a key that is added just now could be removed with the map around it.
-        by_version = call.retries.attempts == 1 or any(
-            take_over.awaits_apply(entry, self._manager) for entry in stored.owners
+        by_version = call.retries.attempts == 1 or take_over.awaits_apply(
+            self._manager, stored.owners
         )
         version = {"resourceVersion": stored.version} if by_version else {}
         done = await self._send({"uid": stored.uid, **version, **placeholder})
@@ -132,8 +132,5 @@ def _note_changes(call: Call, manager: str, stored: ServerObject, written: Serve
     ours = list(filter(is_ours, diff(stored.json, written.json)))
     if ours and not call.client.adapter.dry_run:
         fights.note(call.address, Change(stored.json, written.json, ours), written.json)
-    return bool(ours) or _entries(stored, manager) != _entries(written, manager)
-
-
-def _entries(item: ServerObject, manager: str) -> list[Json]:
-    return [e for e in item.owners if (e.get("manager"), e.get("operation")) == (manager, "Apply")]
+    then, now = (take_over.applied_by(manager, one.owners) for one in (stored, written))
+    return bool(ours) or then != now

@@ -30,7 +30,7 @@ class CreatingOperation(Operation):
         await self.prepare()
         if call.given_uid is not None:  # Never create, as a new object would have another uid.
             return await self.if_present(await call.read())
-        call.unpin()
+        call.uid = None  # Any object of this name will do.
         try:
             stored = await call.read()
         except Gone:

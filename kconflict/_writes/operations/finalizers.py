@@ -14,7 +14,11 @@ def set_finalizer(finalizer: str, *, present: bool) -> EditMethod:
     async def edit(call: Call, stored: ServerObject) -> Json:
         if not present and call.address.resource == "namespaces":
             _refuse_finalizer_in_spec(finalizer, stored, call.address)
-        return _with_finalizer(finalizer, present, stored.json)
+        old = stored.metadata.get("finalizers") or []
+        if (finalizer in old) == present:
+            return stored.json
+        new = [*old, finalizer] if present else [other for other in old if other != finalizer]
+        return {**stored.json, "metadata": {**stored.metadata, "finalizers": new}}
 
     name = "add_finalizer" if present else "remove_finalizer"
     return EditMethod(name, edit, gone_is_fine=not present)
@@ -29,11 +33,3 @@ def _refuse_finalizer_in_spec(finalizer: str, namespace: ServerObject, address: 
             "metadata.finalizers. Remove it with the client's replace_namespace_finalize. Nothing "
             "was written."
         )
-
-
-def _with_finalizer(finalizer: str, present: bool, item: Json) -> Json:
-    old = item["metadata"].get("finalizers") or []
-    if (finalizer in old) == present:
-        return item
-    new = [*old, finalizer] if present else [other for other in old if other != finalizer]
-    return {**item, "metadata": {**item["metadata"], "finalizers": new}}

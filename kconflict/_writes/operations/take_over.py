@@ -46,9 +46,14 @@ def has_placeholder(entry: Json) -> bool:
     return f"f:{PLACEHOLDER}" in (entry.get("fieldsV1") or {}).get("f:metadata", {})
 
 
-def awaits_apply(entry: Json, manager: str) -> bool:
-    """Return whether `entry` is one that was handed to `manager`, who has not applied since."""
-    return _is(entry, [manager], "Apply") and _AWAITS_APPLY in (entry.get("fieldsV1") or {})
+def applied_by(manager: str, entries: list[Json]) -> Json:
+    """Return the entry for what `manager` has applied, or an empty dict."""
+    return next((entry for entry in entries if _is(entry, [manager], "Apply")), {})
+
+
+def awaits_apply(manager: str, entries: list[Json]) -> bool:
+    """Return whether fields were handed to `manager`, who has not applied since."""
+    return _AWAITS_APPLY in applied_by(manager, entries).get("fieldsV1", {})
 
 
 def marked(entries: list[Json], manager: str, api_version: str) -> list[Json]:
@@ -60,12 +65,10 @@ def marked(entries: list[Json], manager: str, api_version: str) -> list[Json]:
     if marker in entries:
         return entries
     kept = [copy.deepcopy(entry) for entry in entries if not _is_marker(entry, manager)]
-    for entry in kept:
-        if _is(entry, [manager], "Apply") and has_placeholder(entry):
-            fields = entry["fieldsV1"]
-            del fields["f:metadata"][f"f:{PLACEHOLDER}"]
-            if not fields["f:metadata"]:
-                del fields["f:metadata"]
+    if has_placeholder(ours := applied_by(manager, kept)):
+        del ours["fieldsV1"]["f:metadata"][f"f:{PLACEHOLDER}"]
+        if not ours["fieldsV1"]["f:metadata"]:
+            del ours["fieldsV1"]["f:metadata"]
     return [*kept, marker]
 
 
@@ -76,9 +79,11 @@ def handed_over(
 
     Nothing moves once `new` has applied the object, or if a reset may have erased the marker.
     """
-    if any(_is(entry, [new], "Apply") or _is_marker(entry, new) for entry in entries):
-        # Others may have added keys to the maps that were handed over.
-        return [_sparing(entries, one) if awaits_apply(one, new) else one for one in entries]
+    ours = applied_by(new, entries)
+    if awaits_apply(new, entries):  # Others may have added keys to the maps that were handed over.
+        return [_sparing(entries, ours) if entry is ours else entry for entry in entries]
+    if ours or any(_is_marker(entry, new) for entry in entries):
+        return entries
     if any(_is(entry, {_AFTER_A_RESET}.difference(old), "Update") for entry in entries):
         return None
     kept, taken = [], []

@@ -92,7 +92,7 @@ def test_apply_that_only_takes_away_is_updated_after_a_conflict(
     thing, dict_ref, relay, monkeypatch, first, then
 ):
     # As when both applies fall into one second, which is all that their entries' times count.
-    monkeypatch.setattr(private.apply, "_entries", lambda *_: [])
+    monkeypatch.setattr(private.apply.take_over, "applied_by", lambda *_: {})
     web, outcomes = thing(DEPLOYMENT), []
     for pod in (first, then, then):
         manifest = bare(web)
