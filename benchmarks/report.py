@@ -71,7 +71,10 @@ def targets_table(targets):
 
 
 def figures_table(targets):
-    return table(["Measure", "Result"], [target[:2] for target in targets])
+    """The figures for the manual, without those that the other two tables have already."""
+    repeated = ("requests per commit", "give-ups", "lost or doubled")
+    rows = [row[:2] for row in targets if not any(words in row[0].lower() for words in repeated)]
+    return table(["Measure", "Result"], rows)
 
 
 def at_most(what, value, limit, detail=""):
