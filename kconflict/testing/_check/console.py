@@ -32,9 +32,11 @@ class PlainConsole:
 
 
 def cut_short(lines: list[str], most: int) -> list[str]:
-    """Return at most so many lines of a log. Repeats and a traceback's frames go first."""
+    """Return at most so many lines of a log. Repeats, frames and INFO lines go first."""
     if len(lines) > most:
         lines = list(dict.fromkeys(one for one in lines if one[:1].strip()))
+    if len(lines) > most:
+        lines = [one for one in lines if not one.startswith(("DEBUG ", "INFO "))] or lines
     if len(lines) > most:
         lines = [*lines[: most // 2], "...", *lines[most // 2 + 1 - most :]]
     return [line[:_WIDEST] for line in lines]

@@ -15,7 +15,7 @@ from kconflict.testing._check.run import Run
 from kconflict.testing._check.steps import Step
 
 _MOST_LINES = 10
-_LONGEST_MESSAGE = 55  # In lines. Findings past that get one line each.
+_LONGEST_MESSAGE = 45  # In lines. Findings past that get one line each.
 
 
 class Finding(NamedTuple):
@@ -154,7 +154,8 @@ def _at_most(lines: Iterable[str], what: str, limit: int = _MOST_LINES) -> Itera
 
 def _describe_write(write: Step) -> str:
     name = f' for "{write.at.name}"' if write.method == "POST" and write.at.name else ""
-    return f"{write.method} {write.path}{name}, answered with {write.status}{_place_of(write, 2)}"
+    answer = "whose answer was lost" if write.is_answer_lost else f"answered with {write.status}"
+    return f"{write.method} {write.path}{name}, {answer}{_place_of(write, 2)}"
 
 
 def _place_of(write: Step, depth: int) -> str:

@@ -181,7 +181,7 @@ class Run:
             return response
 
         response = self.intruder.serve(step, request, send)
-        step.status = response.code
+        step.status, step.is_answer_lost = response.code, response.is_lost
         return response
 
     def serve_test(self, at: Address, manifest: Json, write: Callable[[], Json | None]) -> None:

@@ -18,7 +18,7 @@ from kconflict.testing._http import Backdoor
 from kconflict.testing._idle import Idleness
 from kconflict.testing._rival import Rival
 
-MOST_OUTPUT = 40  # The lines of output that a failing check shows, for all findings together.
+MOST_OUTPUT = 32  # The lines of output that a failing check shows, for all findings together.
 
 
 class ServerParts(NamedTuple):

@@ -36,6 +36,7 @@ class Step:
     is_watch: bool = False
     has_version: bool = False
     status: int = 0  # The code of its answer, once it has one.
+    is_answer_lost: bool = False
     created_uid: str = ""  # Set if the step made an object.
     fields: set[Path] = dataclasses.field(default_factory=set)  # Those that it set.
     # Only the first run notes these for a write, and its `fields`.
