@@ -59,6 +59,7 @@ class RealApiServer(ApiServer):
         self._listeners: list[Callable[[HttpRequest], None]] = []
         self._kinds: dict[str, object] = {}
         trust = ssl.create_default_context(cafile=plane.ca)
+        trust.check_hostname = False  # urllib3 checks it then. 1.26 gives ssl no name for an IP.
         # A smaller pool would log a warning under a test's load.
         self._pool = urllib3.HTTPSConnectionPool(
             "127.0.0.1", plane.port, ssl_context=trust, maxsize=1000, retries=False
