@@ -65,8 +65,8 @@ def time_of_kopf_check(operator, *steps):
 
     with RealApiServer() as server:
         server.load(EXAMPLE / "crd.yaml", CONFIG_MAP.manifest("counter"))
-        with server.run_kopf(operator, "--quiet"):  # This imports kopf and the clients.
-            pass
+        with server.run_kopf(operator, "--quiet"):  # Import kopf, the client and its models.
+            client.CoreV1Api().read_namespaced_config_map("counter", "default")
         began = time.monotonic()
         try:
             server.check_conflicts(scenario)
