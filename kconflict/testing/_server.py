@@ -167,16 +167,17 @@ class ApiServer(ABC):
     def run_kopf(self, path: str | os.PathLike[str], *args: str) -> AbstractContextManager[None]:
         """Run a kopf operator in this process, for the length of a `with` block.
 
-        It has a fresh registry, is logged in to this server, and is watching when the block
-        begins. A handler that fails is soon run again, up to 20 times. Only `RealApiServer` can do
-        this.
+        It is imported anew with the test's mocks, is logged in to this server, and is watching when
+        the block begins. A handler that fails is soon run again, up to 20 times. Only
+        `RealApiServer` can do this.
 
         Args:
             path: The operator's file, or the first argument of `kopf run`, such as `"-m"`.
             args: Further arguments of `kopf run`. Without `--namespace`, it serves all of them.
 
         Raises:
-            RuntimeError: The operator does not start, or stops by itself; or this is the fake.
+            RuntimeError: The operator does not start, or stops by itself; a mock cannot be kept;
+                or this is the fake.
         """
         return self._run_kopf(path, args)
 
@@ -184,7 +185,8 @@ class ApiServer(ABC):
         """Wait until nothing has been written for `seconds`, Events and Leases aside.
 
         The time counts from this call. It also waits while `run_kopf` is handling an event. In
-        `check_conflicts`, it waits up to 5 s for the write that the rival upset to come again.
+        `check_conflicts`, it returns sooner if the program is known to be idle, and otherwise waits
+        up to 5 s for a write that was upset to come again.
 
         Raises:
             TimeoutError: It was not quiet within `timeout`, or a handler keeps failing. The message
