@@ -60,8 +60,8 @@ class Activity:
         self.server_settles_at = 0.0  # Until then, it may be acting on a write by itself.
         self.requests = 0  # How many have come, but for kopf's own.
         self.long_sleeps = 0  # How often kopf has slept through a delay that was not hurried.
-        self.repeated_failures = 0  # How often a handler has failed again.
-        self.needs_no_time = False  # A handler that keeps failing would gain nothing by a delay.
+        self.retries = 0  # How often a handler has failed, to be run again soon.
+        self.needs_no_time = False  # A handler that fails would gain nothing by a delay.
         # For each operator that is running, `KopfLoop.background`.
         self.operators: list[Callable[[float], dict[object, object] | None]] = []
         # The exceptions of the handlers that kopf will not run again, by the handler's id.

@@ -36,7 +36,7 @@ class Idleness:
         self._senders = weakref.WeakSet[object]()  # The threads and tasks that have sent a request.
         self._sent = 0
         self._earlier = set(threading.enumerate())
-        activity.requests = activity.long_sleeps = activity.repeated_failures = 0
+        activity.requests = activity.long_sleeps = activity.retries = 0
 
     def note_request(self) -> None:
         """Note that a client is about to send. This is called in the thread that sends."""
@@ -57,7 +57,7 @@ class Idleness:
 
         self._activity.wait_until_quiet(seconds, timeout, look)
         self._resting |= self._running(seconds) or Counter()
-        self._may_need_time |= self._activity.repeated_failures > 0
+        self._may_need_time |= self._activity.retries > 0
         last_write = self._activity.last_at
         # After a long sleep, as of a timer, the program does what a quicker run would not get to.
         if self._activity.long_sleeps or any(

@@ -288,10 +288,9 @@ class KopfOperator:
             return outcome
         else:  # A timer that fails writes nothing, but is not done either.
             self._activity.note(f"the handler {handler.id}")
-            if retries and self._activity.needs_no_time and self._loop.has_one_job:
-                return dataclasses.replace(outcome, delay=0)
-            self._activity.repeated_failures += retries > 0
-        return dataclasses.replace(outcome, delay=min(outcome.delay, BACKOFF))
+        self._activity.retries += 1
+        is_alone = self._activity.needs_no_time and self._loop.has_one_job
+        return dataclasses.replace(outcome, delay=min(outcome.delay, 0 if is_alone else BACKOFF))
 
     def _hide_rivals_label(self) -> None:
         """Keep the rival's label out of kopf's diffs, as it is only there to move the version.
