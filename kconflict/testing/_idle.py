@@ -18,6 +18,7 @@ from kconflict import _stack
 from kconflict.testing._activity import Activity
 from kconflict.testing._blame import is_users
 
+_LONGEST_IMPORT = 10  # A thread may also run a whole program by importing it.
 # These threads work only while another one waits for them, or never for the program.
 _HELPERS = (
     *(f"kconflict-{job}" for job in ("testing", "kopf", "follow-up", "guard", "log")),
@@ -48,9 +49,13 @@ class Idleness:
     def learn_from_wait(self, seconds: float, timeout: float) -> None:
         """Wait in full until it is quiet, and see whether a shorter wait would have been right."""
         seen: list[tuple[float, Counter[object]]] = []
+        imports_end = time.monotonic() + _LONGEST_IMPORT
 
         def look() -> bool:
             now = time.monotonic()
+            # A client imports its models on first use, which can take a thread seconds.
+            if now < imports_end and "<frozen importlib" in str(list(self._threads().values())):
+                self._activity.note("an import")
             if (running := self._running(seconds)) is not None:
                 seen.append((now, running))
             return False

@@ -249,6 +249,18 @@ def test_a_program_without_kopf_is_idle_when_its_threads_are(fake_api_server, ho
         assert counts_in_two_runs(fake_api_server, run) == [1, 1]
 
 
+def test_the_first_run_waits_for_a_threads_slow_import(fake_api_server, tmp_path, monkeypatch):
+    def run(is_first):
+        threading.Thread(target=lambda: (__import__("slow_models"), count_later())).start()
+        fake_api_server.wait_until_quiet(0.5)
+        return read()
+
+    (tmp_path / "slow_models.py").write_text("import time; time.sleep(0.6)")
+    monkeypatch.syspath_prepend(tmp_path)
+    fake_api_server.load(CONFIG_MAP.manifest("a"))
+    assert counts_in_two_runs(fake_api_server, run) == [1, 1]
+
+
 def test_another_process_is_never_known_to_be_idle(fake_api_server):
     code = """if True:
         import http.client, sys, time
