@@ -8,8 +8,8 @@ import itertools
 import json
 import logging
 import os
+import sys
 import timeit
-import tracemalloc
 import types
 import unittest.mock
 
@@ -198,6 +198,18 @@ def growth():
     }
 
 
+def live_bytes():
+    """The size of all objects in the process. tracemalloc would make each write far slower."""
+    gc.collect()
+    waiting, found = gc.get_objects(), {}
+    while waiting:
+        if id(one := waiting.pop()) not in found:
+            found[id(one)] = sys.getsizeof(one, 0)
+            # A dict does not report its keys if they are all strings.
+            waiting += [*gc.get_referents(one), *(one if type(one) is dict else ())]
+    return sum(found.values())
+
+
 def memory(*counts):
     """Bytes still held after each of these numbers of objects were written and logged.
 
@@ -214,18 +226,14 @@ def memory(*counts):
 
     processor = kconflict.DowngradeConflicts(escalation=kconflict.Escalation())
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # Takes the reports.
-    held = []
-    gc.collect()
-    tracemalloc.start()
+    held, before = [], live_bytes()
     for n in range(1, max(counts) + 1):
         ref = kconflict.ObjectRef(read, "example.com", "v1", "widgets", f"widget-{n}")
         ref._client.adapter.send = send
         ref.update(lambda obj: obj["spec"].update(replicas=2))
         processor(None, "error", {"event": "failed", "exc_info": conflict(f"widget-{n}")})
         if n in counts:
-            gc.collect()
-            held.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
+            held.append(live_bytes() - before)
     table.forget()
     return held
 
@@ -235,14 +243,11 @@ def follow_up_memory(objects):
     log = logging.Logger("benchmark")
     log.addHandler(logging.NullHandler())
     log.addFilter(kconflict.ConflictFilter(escalation=kconflict.Escalation(), retry_within=3600))
-    gc.collect()
-    tracemalloc.start()
+    before = live_bytes()
     for n in range(objects):
         name = f"widget-{n}"
         k8s_ref = {"kind": "Widget", "namespace": "default", "name": name, "uid": f"{n:036}"}
         log.error("failed", exc_info=conflict(name), extra={"k8s_ref": k8s_ref})
-    gc.collect()
-    held, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    held = live_bytes() - before
     table.forget()
     return held
