@@ -465,6 +465,23 @@ def finds_its_first_object_and_skips_the_rest(k):
         k.create({"metadata": {"name": "second"}})
 
 
+@faulty("answer was lost", "repeated its GET", '"default/second"')
+def skips_the_rest_and_so_reads_no_more_often(k):
+    def reconcile():
+        if not k.exists("child"):
+            k.create(CHILD)
+            assert k.exists("child")
+            k.create({"metadata": {"name": "second"}})
+
+    try:
+        reconcile()
+    except HTTPError:
+        reconcile()
+    except ApiException as error:
+        if error.status == 409:
+            reconcile()
+
+
 @faulty("answered with 503", "/data/signed is missing", "fail_next(503", "skip=1")
 @as_a_handler
 def remembers_a_step_in_a_variable(k):

@@ -79,11 +79,13 @@ class Failure(Disturbance):
             return f"kopf ran the handler {min(reruns)} again"
         sent = self._counts(run.steps, wait)
         for step in run.steps[len(run.steps_before) + 1 :]:
-            what, content, code = self._ways_to_count(step)
+            what, content, *paths = self._ways_to_count(step)
             # A note of the failure goes to the same object too, but is other content and code.
-            is_repeat = sent[content] > 1 or (step.code and sent[code] > max(1, usual[code]))
-            is_poll = code in usual and _are_unrelated(step, case.write)
-            if sent[what] > usual[what] and is_repeat and not is_poll:
+            is_repeat = (sent[what] > usual[what] and sent[content] > 1) or any(
+                sent[path] > max(1, usual[path]) for path in paths
+            )
+            is_poll = paths and paths[-1] in usual and _are_unrelated(step, case.write)
+            if is_repeat and not is_poll:
                 return f"the program repeated its {step.method} of {step.at}"
         return None
 
@@ -96,9 +98,14 @@ class Failure(Disturbance):
             for way in self._ways_to_count(step)
         )
 
-    def _ways_to_count(self, step: Step) -> tuple[Hashable, Hashable, Hashable]:
-        what = self._what(step)
-        return what, (what, step.content if what[0] else 0), (what, step.code)
+    def _ways_to_count(self, step: Step) -> list[Hashable]:
+        """Return what a request asks for: alone, with its content, and with the lines that sent it.
+
+        For a read, any number of the innermost lines will do, as a retry may have another caller.
+        """
+        what, depth = self._what(step), len(step.code)
+        depths = range(1, depth + 1)[-1 if step.is_write else 0 :]
+        return [what, (what, what[0] and step.content), *((what, step.code[:n]) for n in depths)]
 
     def _what(self, step: Step) -> tuple[Hashable, ...]:
         """Return what a request asks for. A name that is made up is another one in a retry."""
