@@ -139,7 +139,8 @@ class ByObject(Generic[_Item]):
         self._items: dict[tuple[str | None, ...], list[_Item]] = {}
 
     def add(self, item: _Item) -> None:
-        if item not in (items := self._items.setdefault(_object_key(item.address), [])):
+        # Most objects have one item, and a list that starts empty would reserve room for four.
+        if item not in (items := self._items.setdefault(_object_key(item.address), [item])):
             items.append(item)
 
     def discard(self, item: _Item) -> None:
