@@ -49,10 +49,9 @@ class Failure(Disturbance):
         return True  # It may come late, and never get as far as the write.
 
     def is_lost_for_good(self, case: Case) -> bool:
-        run = case.disturbed[0]
-        return (
-            run.was_disturbed and not self._retry_in(run, case, None) and bool(case.differences())
-        )
+        # Which of several handlers makes the write, and so whether it is retried, can vary.
+        is_left = any(r.was_disturbed and not self._retry_in(r, case, None) for r in case.disturbed)
+        return is_left and bool(case.differences())
 
     def describe(self, case: Case) -> str:
         return f"Then {self._retry_in(case.disturbed[0], case, None)}."
