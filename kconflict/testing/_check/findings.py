@@ -55,7 +55,7 @@ class Finding(NamedTuple):
         return not undone.isdisjoint(other.differences)
 
     def _signs(self) -> set[object]:
-        fields = ((one.object.resource, one.pointer) for one in self.differences)
+        fields = ((one.object.resource, one.pointer, one.fate) for one in self.differences)
         return {*(write.key for write in self.writes), *filter(None, [self.error]), *fields}
 
     def joined_with(self, later: "Finding") -> "Finding":
