@@ -211,11 +211,12 @@ def of_threads() -> dict[int, Stack]:
         was_enabled = gc.isenabled()
         gc.disable()
         try:
-            frames = sys._current_frames().items()
-            return {ident: list(traceback.walk_stack(raw))[::-1] for ident, raw in frames}
+            # Leave this frame out. It would hold itself, and so its callers' variables, in a cycle.
+            frames = sys._current_frames() | {threading.get_ident(): sys._getframe(1)}
         finally:
             if was_enabled:
                 gc.enable()
+    return {ident: list(traceback.walk_stack(raw))[::-1] for ident, raw in frames.items()}
 
 
 def of_coroutine(coroutine: Any) -> Stack:

@@ -7,6 +7,7 @@ works for any HTTP client below, with no wrapper around it.
 import asyncio
 import gc
 import inspect
+import threading
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from itertools import takewhile
@@ -54,7 +55,9 @@ def sender_of(request: HttpRequest, packages: Container[str] = ()) -> Sender:
 
 
 def _stacks() -> Iterator[tuple[int, Stack]]:
-    for thread, stack in of_threads().items():
+    stacks = of_threads()
+    del stacks[threading.get_ident()]  # The server's own would keep the request alive, in a cycle.
+    for thread, stack in stacks.items():
         yield thread, stack
         for frame, _ in stack:
             if frame.f_code is asyncio.BaseEventLoop.run_forever.__code__:
@@ -83,9 +86,7 @@ def _modules(stack: Stack) -> list[str]:
 def _holds(stack: Stack, address: object) -> bool:
     for (frame, _), module in zip(stack, _modules(stack), strict=True):
         if module in _ADDRESS_IN:
-            with suppress(
-                LookupError, AttributeError, OSError
-            ):  # It has no connection, or not yet.
+            with suppress(LookupError, AttributeError, OSError):  # It has no connection yet.
                 if _ADDRESS_IN[module](frame.f_locals) == address:
                     return True
     return False
