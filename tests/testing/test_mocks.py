@@ -1,6 +1,7 @@
 """`run_kopf` imports an operator anew, and keeps the mocks that are on the test's copy of it."""
 
 import importlib
+import logging
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -9,8 +10,9 @@ import kopf
 import pytest
 
 BILLING = """
-import enum, functools, os, queue
+import enum, functools, logging, os, queue
 
+log = logging.getLogger(__name__)
 URL = "live"
 SETTINGS = {"urls": {"billing": "live"}}
 SETTINGS["late"] = "live"
@@ -51,6 +53,7 @@ def _enclosed(one=Gateway()):
     return lambda: one
 
 enclosed = _enclosed()
+of_a_library = _enclosed(queue.Queue())
 """
 HANDLERS = """
 import os, kopf, shop.billing
@@ -157,14 +160,25 @@ def test_a_mock_that_has_ended_and_what_a_unit_test_left_do_not(real, shop, tmp_
     assert (tmp_path / "result").read_text() == "('live', None) 1\n"
 
 
+@pytest.mark.parametrize(("holder", "method"), [("enclosed", "charge"), ("of_a_library", "qsize")])
 def test_a_mock_that_cannot_be_kept_is_refused_before_any_handler(
-    real, shop, tmp_path, monkeypatch
+    real, shop, tmp_path, monkeypatch, holder, method
 ):
-    monkeypatch.setenv("SHOP_CALL", "billing.enclosed().charge()")
-    monkeypatch.setattr(shop.billing.enclosed(), "charge", fake)
+    monkeypatch.setenv("SHOP_CALL", f"billing.{holder}().{method}()")
+    monkeypatch.setattr(getattr(shop.billing, holder)(), method, fake)
     with (
-        pytest.raises(RuntimeError, match=r"cannot keep the mock on Gateway\.charge"),
+        pytest.raises(RuntimeError, match=rf"cannot keep the mock on \w+\.{method}"),
         real.run_kopf("-m", "shop.handlers"),
     ):
         pytest.fail("The block ran.")
     assert not (tmp_path / "result").exists()
+
+
+def test_a_mock_on_an_object_that_both_copies_share_is_not_refused(
+    real, shop, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SHOP_CALL", "__import__('logging').root.name")
+    monkeypatch.setattr(logging.root, "name", "mock")
+    with real.run_kopf("-m", "shop.handlers"):
+        pass
+    assert (tmp_path / "result").read_text() == "mock 1\n"

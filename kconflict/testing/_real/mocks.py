@@ -55,17 +55,23 @@ class Mocks:
 
     def refuse_if_dropped(self) -> None:
         """Raise for a mock on an object that the new modules have no place for."""
-        for number, target in self._targets.items():
-            owner = target if isinstance(target, type | ModuleType) else type(target)
-            name = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
-            old = self._earlier.get(name)
-            is_new = id(old) in self._met or sys.modules.get(name, old) is not old
-            if old and is_new and number not in self._met:
-                raise MockDropped(
-                    f"run_kopf imports {name} anew, and cannot keep the mock on {owner.__name__}."
-                    f"{min(map(str, self._keys[number]))}. Put it on a function or a class at the "
-                    "top level of a module."
-                )
+        unmet = {n: target for n, target in self._targets.items() if n not in self._met}
+        # A module or a class of a library is never left behind, so it needs no search.
+        has_instance = not all(isinstance(one, type | ModuleType) for one in unmet.values())
+        for name, old in self._earlier.items() if unmet else ():
+            new = sys.modules.get(name, old)
+            if new is old and id(old) not in self._met:
+                continue
+            left_behind = _held_by(old) - _held_by(new) if has_instance else set()
+            for number, target in unmet.items():
+                owner = target if isinstance(target, type | ModuleType) else type(target)
+                home = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
+                if home == name or number in left_behind:
+                    raise MockDropped(
+                        f"run_kopf imports {name} anew, and cannot keep the mock on "
+                        f"{owner.__name__}.{min(map(str, self._keys[number]))}. Put it on a "
+                        "function or a class at the top level of a module."
+                    )
 
     def carry(self, old: object, new: object, only: str | None = None) -> None:
         """Set in `new`, and in what it holds, each mock that is at the same place in `old`."""
@@ -122,6 +128,16 @@ class _Names(UserDict[str, Any]):
 
 def _file_of(module: ModuleType) -> str:
     return os.path.realpath(getattr(module, "__file__", None) or "")
+
+
+def _held_by(module: ModuleType) -> set[int]:
+    """Return the ids of what a module holds, as in a closure, without going through another."""
+    found, level = set[int](), list(vars(module).values())
+    for _ in range(5):  # Any deeper, and a logger would lead to the test and all of its mocks.
+        fresh = {id(one): one for one in level if id(one) not in found}
+        found.update(fresh)
+        level = gc.get_referents(*(one for one in fresh.values() if "__spec__" not in _parts(one)))
+    return found
 
 
 def _patches() -> Iterator[tuple[Any, Any]]:
