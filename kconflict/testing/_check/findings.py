@@ -15,7 +15,8 @@ from kconflict.testing._check.run import Run
 from kconflict.testing._check.steps import Step
 
 _MOST_LINES = 10
-_LONGEST_MESSAGE = 45  # In lines. Findings past that get one line each.
+# In lines. Findings past that get one line each. Under CI, pytest prints the message twice.
+_LONGEST_MESSAGE = 33
 
 
 class Finding(NamedTuple):
