@@ -171,6 +171,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _stream(self, response):
         self._head(response.status, response.getheaders(), ("Transfer-Encoding", "chunked"))
+        # So that this thread ends with the relay, and not at the watch's next event.
+        self.relay.connections.add(self.upstream.sock)
         while True:
             chunk = response.read1(65536)
             if self.relay.watches_silent:
