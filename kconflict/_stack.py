@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Container, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import dropwhile, islice
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -204,21 +204,32 @@ def site_below_catcher(error: BaseException) -> Site:
     return Frame(raw).site._replace(line=line)
 
 
-def of_threads() -> dict[int, Stack]:
-    """Return the current stack of every thread, by the thread's id."""
-    # On Python 3.11, a collection that starts inside `_current_frames` can deadlock the process.
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Keep the garbage collector off while the block reads the frames of other threads.
+
+    On Python 3.11, a collection can start in the middle of such a read and let that thread run on.
+    The process may then deadlock, or crash on a frame that has ended.
+    """
     with _pausing_gc:
         was_enabled = gc.isenabled()
         gc.disable()
         try:
-            # Leave this frame out. It would hold itself, and so its callers' variables, in a cycle.
-            frames = sys._current_frames() | {threading.get_ident(): sys._getframe(1)}
+            yield
         finally:
             if was_enabled:
                 gc.enable()
-    return {ident: list(traceback.walk_stack(raw))[::-1] for ident, raw in frames.items()}
 
 
+def of_threads() -> dict[int, Stack]:
+    """Return the current stack of every thread, by the thread's id."""
+    with gc_paused():
+        # Leave this frame out. It would hold itself, and so its callers' variables, in a cycle.
+        frames = sys._current_frames() | {threading.get_ident(): sys._getframe(1)}
+        return {ident: list(traceback.walk_stack(raw))[::-1] for ident, raw in frames.items()}
+
+
+@gc_paused()
 def of_coroutine(coroutine: Any) -> Stack:
     """Return the stack of a waiting coroutine. `Task.get_stack()` gives only its first frame."""
     stack = []

@@ -109,6 +109,7 @@ class Idleness:
         is_still = self._threads() == before and activity.is_still_since(last_at)
         return Counter(running.values()) if is_still else None
 
+    @_stack.gc_paused()
     def _threads(self) -> dict[object, object]:
         """Return the program's other threads, each with the lines at which it is."""
         found: dict[object, object] = {}

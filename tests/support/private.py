@@ -5,6 +5,7 @@ So when a module moves, this is the one file of the tests that changes.
 
 import secrets
 
+from kconflict import _stack as stack
 from kconflict import _streaks as streaks
 from kconflict import _telemetry as telemetry
 from kconflict import _wrappers as wrappers

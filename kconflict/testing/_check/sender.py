@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from kconflict._stack import CallPath, Stack, of_threads
+from kconflict._stack import CallPath, Stack, gc_paused, of_threads
 from kconflict.testing._blame import is_own
 from kconflict.testing._check import scenario
 from kconflict.testing._http import HttpRequest
@@ -35,6 +35,7 @@ class Sender(NamedTuple):
     code: CallPath = ()  # The user's own lines.
 
 
+@gc_paused()
 def sender_of(request: HttpRequest, packages: Container[str] = ()) -> Sender:
     """Return who has sent a request. `packages` are the user's own, wherever they are installed."""
     stacks = list(_stacks())
