@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 from kconflict._clients.seams import Method, Seam
@@ -36,14 +37,15 @@ def _watched_handlers(invoke_handler: Method) -> Method:
     async def watched(*args: Any, **kwargs: Any) -> Any:
         if _adjust_handler is not None:
             kwargs["handler"] = _adjust_handler(kwargs["handler"])
-        handler = kwargs.get("handler")
-        # An activity has no object.
-        uid = getattr(kwargs.get("cause"), "body", {}).get("metadata", {}).get("uid")
+        handler, uid = kwargs.get("handler"), None
+        with suppress(Exception):  # An activity has no object.
+            uid = kwargs["cause"].body["metadata"]["uid"]
         with Run(("kopf", uid), getattr(handler, "id", None)):
             result = await invoke_handler(*args, **kwargs)
             # Skip on.event handlers: they never retry, and can share a change handler's name.
             if type(handler).__name__ != "WatchingHandler":
-                TABLE.succeeded(handler_run(str(handler), uid))
+                with suppress(Exception):  # Or kopf would repeat a handler that has succeeded.
+                    TABLE.succeeded(handler_run(str(handler), uid))
         return result
 
     return watched

@@ -6,14 +6,17 @@ import inspect
 import logging
 import subprocess
 import sys
+import types
 import uuid
 
 import kopf
 import pytest
+from kopf._core.actions import execution
 
 import kconflict
 from kconflict.kopf import requeue_on_conflict
 from tests.support.errors import STALE, api_error, caused, conflict, during
+from tests.support.private import table
 
 objects_log = logging.getLogger("kopf.objects")
 
@@ -173,6 +176,19 @@ def test_install_fails_clearly_without_its_seam_and_changes_nothing(monkeypatch)
     with pytest.raises(RuntimeError, match="requeue_on_conflict"):
         kconflict.kopf.install()
     assert logging.getLogRecordFactory() is factory
+
+
+def test_a_fault_in_the_follow_up_does_not_fail_a_handler_that_has_succeeded(monkeypatch):
+    async def invoke_handler(*, handler, cause):
+        return "done"
+
+    monkeypatch.setattr(execution, "invoke_handler", invoke_handler)
+    monkeypatch.setattr(type(table), "succeeded", lambda *_: 1 / 0)
+    undo = kconflict.install()
+    assert execution.invoke_handler is not invoke_handler
+    cause = types.SimpleNamespace(body=None)
+    assert asyncio.run(execution.invoke_handler(handler=None, cause=cause)) == "done"
+    undo()
 
 
 @pytest.mark.parametrize("option", [{"max_wait": 0}, {"retry_within": "1"}, {"level": "error"}])
