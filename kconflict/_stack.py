@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import dropwhile, islice
-from types import CodeType, FrameType
+from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType
 from typing import Any, NamedTuple
 
 # Frames, outermost first, each with the line that it was at.
@@ -230,12 +230,16 @@ def of_threads() -> dict[int, Stack]:
 
 
 @gc_paused()
-def of_coroutine(coroutine: Any) -> Stack:
+def of_coroutine(waiter: Any) -> Stack:
     """Return the stack of a waiting coroutine. `Task.get_stack()` gives only its first frame."""
     stack = []
-    while (raw := getattr(coroutine, "cr_frame", None)) is not None:
-        stack.append((raw, raw.f_lineno))
-        coroutine = coroutine.cr_await
+    while waiter is not None:
+        if raw := getattr(waiter, "cr_frame", None) or getattr(waiter, "ag_frame", None):
+            stack.append((raw, raw.f_lineno))
+            waiter = getattr(waiter, "cr_await", None) or getattr(waiter, "ag_await", None)
+        else:  # `async with` and aiohttp's requests wait on a wrapper that has no attributes.
+            held = gc.get_referents(waiter)
+            waiter = next((x for x in held if type(x) in (CoroutineType, AsyncGeneratorType)), None)
     return stack
 
 

@@ -64,10 +64,6 @@ class Activity:
         self.needs_no_time = False  # A handler that fails would gain nothing by a delay.
         # For each operator that is running, `KopfLoop.background`.
         self.operators: list[Callable[[float], dict[object, object] | None]] = []
-        # The exceptions of the handlers that kopf will not run again, by the handler's id.
-        self.failed_handlers: dict[str, Exception] = {}
-        # What `on.event` handlers raised at an object's latest event, by handler and object's uid.
-        self.failed_events: dict[tuple[str, str], Exception] = {}
         self.handlers = HandlerLog()
 
     @contextmanager

@@ -18,6 +18,10 @@ class HandlerLog:
     reruns: Counter[str] = dataclasses.field(default_factory=Counter)
     # By an object's plural and name, the last handler that gave kopf something to write to it.
     patched_by: dict[tuple[str, str], CallPath] = dataclasses.field(default_factory=dict)
+    # The exceptions of the handlers that kopf will not run again.
+    failed: dict[str, Exception] = dataclasses.field(default_factory=dict)
+    # What `on.event` handlers raised at an object's latest event, by handler and object's uid.
+    failed_events: dict[tuple[str, str], Exception] = dataclasses.field(default_factory=dict)
 
     def note_start(self, handler: Any, retries: int) -> None:
         self.ran.add(handler.id)

@@ -354,16 +354,14 @@ class ApiServer(ABC):
     def _respond(self, request: HttpRequest) -> HttpResponse:
         at, run = address_in(request.path), self._run
         self._activity.requests += not request.is_kopfs
+        send = functools.partial(run.serve, at=at) if at and run else self._send
         if at and request.is_write:
             if at.group in _SERVER_CONFIGURATION:
                 self._activity.server_settles_at = time.monotonic() + 1
-            send = functools.partial(run.serve_write, at=at) if run else self._send
             with self._writing(at._replace(name=at.name or request.name_in_body)):
                 response = self._faults.serve(request, at, send)
-        elif at and run and request.method == "GET":
-            response = run.serve_read(request, at)
         else:
-            response = self._send(request)
+            response = send(request) if request.method == "GET" else self._send(request)
         self.requests.append(RecordedRequest(request.method, request.path, response.code))
         return response
 

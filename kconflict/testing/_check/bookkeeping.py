@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kconflict._address import Address
-from kconflict._json.diff import Path, same
+from kconflict._json.diff import Path
 from kconflict._json.encode import Json
 from kconflict.testing._check.edits import changed_fields
 from kconflict.testing._http import HttpRequest
@@ -39,7 +39,7 @@ def noting_fields(store: Callable[..., None]) -> Callable[..., None]:
 
 
 def is_kopfs_patch(request: HttpRequest) -> bool:
-    return request.method == "PATCH" and request.headers.get("User-Agent", "").startswith("kopf/")
+    return request.method == "PATCH" and request.is_kopfs
 
 
 def patched(request: HttpRequest, at: Address, stored: Json) -> Json:
@@ -52,11 +52,6 @@ def patched(request: HttpRequest, at: Address, stored: Json) -> Json:
     except StatusError:  # The object has changed since kopf saw it, so go by the paths alone.
         is_for_finalizers = all(one["path"].startswith("/metadata/finalizers") for one in patch)
         return stored if is_for_finalizers else {}
-
-
-def has_same_work(before: Json, after: Json) -> bool:
-    """Tell whether two comparable objects differ in nothing but kopf's finalizer."""
-    return same(without_kopfs_finalizer(before), without_kopfs_finalizer(after))
 
 
 def without_kopfs_finalizer(item: Json) -> Json:

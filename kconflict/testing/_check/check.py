@@ -11,7 +11,6 @@ from kconflict.testing._check.compare import Field, Role, fields_that_differ
 from kconflict.testing._check.console import cut_short
 from kconflict.testing._check.disturbances import DISTURBANCES
 from kconflict.testing._check.disturbances.base import Disturbance
-from kconflict.testing._check.disturbances.unavailable import Unavailable
 from kconflict.testing._check.findings import Finding
 from kconflict.testing._check.run import paired_waits
 from kconflict.testing._check.runner import MOST_OUTPUT, Runner, ServerParts
@@ -100,11 +99,7 @@ class ConflictCheck:
         logs = [run.handlers for run in self.runner.undisturbed]
         never_ran = logs[0].registered.difference(*(log.ran for log in logs))
         self._notes["not covered, as these handlers never ran"] += sorted(never_ran)
-        lost = [
-            findings.name_of(case.write)
-            for trial, case in trials
-            if isinstance(trial, Unavailable) and trial.is_lost_for_good(case)
-        ]
+        lost = [findings.name_of(case.write) for trial, case in trials if trial.loses_write(case)]
         how_many = f"{len(lost)} of the {len(self.checked)} writes"
         self._notes[f"a single 503 would lose {how_many} for good, as nothing tries again"] += lost
         for head, items in self._notes.items():
@@ -149,7 +144,7 @@ class ConflictCheck:
                 self._notes["unchecked"].append(f"{write.method} {write.at}, did not come again")
 
     def _try(self, trial: Disturbance) -> Case:
-        run = self.runner.run(trial)
+        run = self.runner.run(trial.start)
         case = Case(trial.write, self._reader, self.runner.undisturbed, [run])
         if run.was_disturbed:
             self.checked.setdefault(trial.write.key, case.write)
@@ -185,7 +180,7 @@ class ConflictCheck:
         while trial.is_suspect(case):
             if len(case.disturbed) < _RUNS_WITH_RIVAL:
                 waits = trial.waits_for_retry(case)
-                case.disturbed.append(self.runner.run(trial, waits_for_retry=waits))
+                case.disturbed.append(self.runner.run(trial.start, waits_for_retry=waits))
             elif len(self.runner.undisturbed) < _RUNS_WITHOUT_RIVAL:
                 self._run_undisturbed_until(len(self.runner.undisturbed) + 1)
             else:

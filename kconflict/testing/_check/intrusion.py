@@ -1,10 +1,10 @@
 """Let a rival in at a certain moment of a run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
 
 from kconflict.testing._check.edits import FINALIZER
 from kconflict.testing._check.gate import Gate
@@ -12,7 +12,7 @@ from kconflict.testing._check.made_edits import has_effect, make_edits, release_
 from kconflict.testing._check.run import Intruder, Run
 from kconflict.testing._check.snapshot import ObjectName
 from kconflict.testing._check.steps import Step, StepKey
-from kconflict.testing._http import HttpRequest, HttpResponse
+from kconflict.testing._http import HttpRequest, HttpResponse, Send
 from kconflict.testing._rival import Edit
 
 
@@ -26,7 +26,8 @@ class Timing(Enum):
     WITHIN = auto()
 
 
-class Intrusion(NamedTuple):
+@dataclass(frozen=True)
+class Intrusion:
     """The plan for the rival in one run: to edit `target` at a certain moment."""
 
     timing: Timing
@@ -34,7 +35,7 @@ class Intrusion(NamedTuple):
     target: ObjectName
     edits: tuple[Edit, ...] = ()  # With none, only the object's version moves.
 
-    def start(self, run: Run) -> Intruder:
+    def __call__(self, run: Run) -> Intruder:
         return _EditingRival(run, self)
 
 
@@ -67,13 +68,11 @@ class TimedRival(Intruder, ABC):
             self.has_reached_step = True
             self.get_in_early()
 
-    def serve(
-        self, step: Step, request: HttpRequest, send: Callable[[], HttpResponse]
-    ) -> HttpResponse:
+    def serve(self, step: Step, request: HttpRequest, send: Send) -> HttpResponse:
         with self.around(step):
             if not step.is_write:
                 self.gate.wait_until_open()
-            response = send()
+            response = send(request)
         run = self.run
         if run.waiter.expects_retry:
             if self.is_retry(step, response.code):
@@ -131,9 +130,7 @@ class _EditingRival(TimedRival):
         is_due = self.has_reached_step and bool(self._edits_to_make) and step.method != "GET"
         return super().is_within(step) or (is_due and step.target == self.plan.target)
 
-    def serve(
-        self, step: Step, request: HttpRequest, send: Callable[[], HttpResponse]
-    ) -> HttpResponse:
+    def serve(self, step: Step, request: HttpRequest, send: Send) -> HttpResponse:
         edits_before = self.run.made_edits
         response = super().serve(step, request, send)
         if step.is_write and self.has_reached_step and self.run.made_edits is not edits_before:

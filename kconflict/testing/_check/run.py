@@ -4,10 +4,9 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import takewhile
-from typing import Protocol
 
 from kconflict._address import Address
+from kconflict._json.diff import same
 from kconflict._json.encode import Json
 from kconflict._json.server_fields import with_string_data_as_data
 from kconflict.testing._activity import is_routine
@@ -20,7 +19,7 @@ from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot
 from kconflict.testing._check.steps import BY_THE_TEST, Step, StepKeys
 from kconflict.testing._check.waiting import Waiter
 from kconflict.testing._handlers import HandlerLog
-from kconflict.testing._http import Backdoor, HttpRequest, HttpResponse
+from kconflict.testing._http import Backdoor, HttpRequest, HttpResponse, Send
 from kconflict.testing._rival import Rival
 
 
@@ -33,11 +32,9 @@ class Intruder:
     def begin(self) -> None:
         """Act before the scenario starts."""
 
-    def serve(
-        self, step: Step, request: HttpRequest, send: Callable[[], HttpResponse]
-    ) -> HttpResponse:
+    def serve(self, step: Step, request: HttpRequest, send: Send) -> HttpResponse:
         """Answer a request of the program. `send` passes it on to the server."""
-        return send()
+        return send(request)
 
     def around(self, step: Step) -> AbstractContextManager[None]:
         """Act before or after a `load` or a `delete` of the test's own."""
@@ -47,10 +44,8 @@ class Intruder:
         """Act after a write, be it one of kopf's own patches, which is no step."""
 
 
-class Plan(Protocol):
-    """Says how a run is disturbed. It can serve for many runs."""
-
-    def start(self, run: "Run") -> Intruder: ...
+# Says how a run is disturbed, by making its intruder. One plan can serve for many runs.
+Plan = Callable[["Run"], Intruder]
 
 
 class Run:
@@ -100,7 +95,7 @@ class Run:
         self.snapshots_before = 0
         self.rival_was_refused = False
         self.made_edits: MadeEdits | None = None
-        self.intruder = plan.start(self) if plan else Intruder(self)
+        self.intruder = (plan or Intruder)(self)
 
     def note_disturbed(self, step: Step) -> None:
         self.steps_before = self.steps[: self.steps.index(step)]
@@ -110,9 +105,8 @@ class Run:
 
     def take_snapshot(self) -> None:
         self.reruns.append(self.handlers.reruns.copy())
-        self.snapshots.append(
-            self.reader.snapshot(self.written.copy(), keep_original=self._keeps_originals)
-        )
+        snapshot = self.reader.snapshot(self.written.copy(), keep_original=self._keeps_originals)
+        self.snapshots.append(snapshot)
 
     def wait_until_quiet(self, seconds: float, timeout: float) -> None:
         self.waiter.until_quiet(seconds, timeout)
@@ -123,34 +117,20 @@ class Run:
         if not other.error:
             return self.steps
         keys = {step.key for step in other.steps}
-        return list(
-            takewhile(
-                lambda step: (
-                    step.wait < len(other.snapshots)
-                    and (step.method != BY_THE_TEST or step.key in keys)
-                ),
-                self.steps,
-            )
-        )
+        for index, step in enumerate(self.steps):
+            is_missed = step.method == BY_THE_TEST and step.key not in keys
+            if is_missed or step.wait >= len(other.snapshots):
+                return self.steps[:index]
+        return self.steps
 
-    def serve_read(self, request: HttpRequest, at: Address) -> HttpResponse:
+    def serve(self, request: HttpRequest, at: Address) -> HttpResponse:
+        """Answer a GET or a write of the program, and record it."""
         if refusal := self.limit.refusal(request, at):
             return refusal
         if is_routine(at.resource):
             return self.backdoor.send(request)
-        step = self._add_step(at._replace(name=at.name or request.selected_name), "GET")
-        step.is_watch = request.is_watch
-        if not request.is_watch:
-            step.code = sender_of(request, self.handlers.packages).code
-        response = self.intruder.serve(step, request, lambda: self.backdoor.send(request))
-        step.status = response.code
-        return response
-
-    def serve_write(self, request: HttpRequest, at: Address) -> HttpResponse:
-        if refusal := self.limit.refusal(request, at):
-            return refusal
-        if is_routine(at.resource):
-            return self.backdoor.send(request)
+        if request.method == "GET":
+            return self._serve_read(request, at._replace(name=at.name or request.selected_name))
         if request.method == "DELETE" and not at.name:
             return self._delete_collection(request, at)
         at = at._replace(name=at.name or request.name_in_body)
@@ -163,6 +143,15 @@ class Run:
         self._answered_writes.append((request.method, at, response.code))
         return response
 
+    def _serve_read(self, request: HttpRequest, at: Address) -> HttpResponse:
+        step = self._add_step(at, "GET")
+        step.is_watch = request.is_watch
+        if not request.is_watch:
+            step.code = sender_of(request, self.handlers.packages).code
+        response = self.intruder.serve(step, request, self.backdoor.send)
+        step.status = response.code
+        return response
+
     def _serve_own_write(self, request: HttpRequest, at: Address) -> HttpResponse:
         content_type = request.headers.get_content_type() if request.method == "PATCH" else ""
         step = self._add_step(at, request.method, at.subresource, content_type)
@@ -173,7 +162,7 @@ class Run:
         else:
             step.code = sender_of(request, self.handlers.packages).code
 
-        def send() -> HttpResponse:
+        def send(request: HttpRequest) -> HttpResponse:
             with self._study(step) if self._notes_changes and at.name else nullcontext():
                 response = self.backdoor.send(request).whole()
                 is_new = response.code == 201 and not at.subresource
@@ -233,11 +222,12 @@ class Run:
                 step.fitting_edits = edits_that_fit(old, new, is_secret=name.resource == "secrets")
 
     def _is_only_bookkeeping(self, request: HttpRequest, at: Address) -> bool:
+        """Tell whether a write is a patch in which kopf changes only its own fields."""
         if not bookkeeping.is_kopfs_patch(request) or (stored := self.rival.read(at)) is None:
             return False
         self.reader.note_served(at)
-        versions = (stored, bookkeeping.patched(request, at, stored))
-        return bookkeeping.has_same_work(*map(own_fields, versions))
+        versions = map(own_fields, (stored, bookkeeping.patched(request, at, stored)))
+        return same(*map(bookkeeping.without_kopfs_finalizer, versions))
 
     def _delete_collection(self, request: HttpRequest, at: Address) -> HttpResponse:
         for item in self.backdoor.ask("GET", request.target)[1].get("items") or ():

@@ -64,29 +64,22 @@ class Runner:
         self.made_up |= {step.target for step in run.steps if ObjectName.of(step.at) != step.target}
 
     def run(self, plan: Plan | None, *, waits_for_retry: bool = True) -> Run:
-        server = self._server
+        server, is_first = self._server, not self.undisturbed
         run = Run(
             server.backdoor,
             server.rival,
             self._reader,
             StepKeys(self._known, self.made_up),
-            Waiter(
-                server.activity,
-                self._idleness,
-                is_first=not self.undisturbed,
-                waits_for_retry=waits_for_retry,
-            ),
+            Waiter(self._idleness, is_first=is_first, waits_for_retry=waits_for_retry),
             Limit([one.limit for one in self.undisturbed] if plan else []),
             plan,
-            notes_changes=not self.undisturbed,
+            notes_changes=is_first,
         )
-        server.activity.failed_handlers.clear()
-        server.activity.failed_events.clear()
         server.activity.handlers = run.handlers
         with (
             server.faults.set_aside(),
             fenced(self._idleness.note_request),
-            scenario.noting_dead_threads(run.dead_threads, tell_pytest=not self.undisturbed),
+            scenario.noting_dead_threads(run.dead_threads, tell_pytest=is_first),
         ):
             self.current = run
             try:
@@ -101,9 +94,8 @@ class Runner:
                 self._restore()
                 fights.forget()  # Putting a field back is no other manager's doing.
         self._reader.note_initial(run.written)
-        self.last_output = run.output = cut_short(
-            server.console.take_output().splitlines(), MOST_OUTPUT
-        )
+        output = server.console.take_output().splitlines()
+        self.last_output = run.output = cut_short(output, MOST_OUTPUT)
         return run
 
     def run_once(self, plan: Plan) -> Run:
@@ -126,15 +118,15 @@ class Runner:
         return run.was_disturbed and (not run.error or made >= usual)
 
     def _finish(self, run: Run, *, has_rival: bool) -> None:
-        server = self._server
-        run.waiter.until_finished(self._reader, run.written)
-        server.faults.raise_rival_error()
+        self._server.activity.wait_until_idle()
+        self._reader.wait_for_deleted_crds(run.written.copy())
+        self._server.faults.raise_rival_error()
         if run.rival_error:
             raise run.rival_error
-        failures = list(server.activity.failed_handlers.items())
+        failures = list(run.handlers.failed.items())
         # After a race, other code may make up for an `on.event` handler, so the objects decide.
         if not has_rival:
-            events = server.activity.failed_events.copy()
+            events = run.handlers.failed_events.copy()
             failures += [(handler, error) for (handler, _), error in events.items()]
         run.error = run.limit.error or run.error
         if failures and not run.error:

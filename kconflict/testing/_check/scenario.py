@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from kconflict._clients.registry import is_pending
+from kconflict._stack import chained
 from kconflict.testing._blame import describe_error
 
 _TIME_TO_CANCEL = 3
@@ -24,27 +25,20 @@ def call(scenario: Callable[[], object]) -> BaseException | None:
         if is_pending(result):
             _await(result)
     except BaseException as error:  # pytest.fail() and sys.exit() raise no Exception.
-        if interruption := _interruption_in(error):
+        if interruption := next(filter(_is_from_a_signal, chained(error)), None):
             raise interruption from None
         return error
     return None
 
 
-def _interruption_in(error: BaseException | None) -> BaseException | None:
-    """Find an exception that a signal has caused, in `error` or behind it.
+def _is_from_a_signal(error: BaseException) -> bool:
+    """Tell whether a signal has caused an exception.
 
     pytest-timeout raises the same class as `pytest.fail`, so only its origin tells them apart.
     """
     handlers = {getattr(signal.getsignal(one), "__code__", None) for one in signal.valid_signals()}
-    while error:
-        frames = traceback.walk_tb(error.__traceback__)
-        if isinstance(error, KeyboardInterrupt) or any(f.f_code in handlers for f, _ in frames):
-            return error
-        for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
-            if found := _interruption_in(member):
-                return found
-        error = error.__context__
-    return None
+    frames = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, KeyboardInterrupt) or any(f.f_code in handlers for f, _ in frames)
 
 
 @contextmanager
@@ -70,9 +64,8 @@ def noting_dead_threads(dead: list[str], *, tell_pytest: bool) -> Iterator[None]
 
     def note(crash: threading.ExceptHookArgs) -> None:
         if crash.thread and crash.exc_value and crash.exc_type is not SystemExit:
-            dead.append(
-                f"The thread {crash.thread.name} died of {describe_error(crash.exc_value)}."
-            )
+            cause = describe_error(crash.exc_value)
+            dead.append(f"The thread {crash.thread.name} died of {cause}.")
         (earlier if tell_pytest else threading.__excepthook__)(crash)
 
     earlier, threading.excepthook = threading.excepthook, note

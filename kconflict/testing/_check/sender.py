@@ -5,15 +5,13 @@ works for any HTTP client below, with no wrapper around it.
 """
 
 import asyncio
-import gc
-import inspect
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from kconflict._stack import CallPath, Stack, gc_paused, of_threads
+from kconflict._stack import CallPath, Stack, gc_paused, of_coroutine, of_threads
 from kconflict.testing._blame import is_own
 from kconflict.testing._check import scenario
 from kconflict.testing._http import HttpRequest
@@ -63,21 +61,7 @@ def _stacks() -> Iterator[tuple[int, Stack]]:
         for frame, _ in stack:
             if frame.f_code is asyncio.BaseEventLoop.run_forever.__code__:
                 for task in asyncio.all_tasks(frame.f_locals["self"]):
-                    yield thread, _awaited_by(task.get_coro())
-
-
-def _awaited_by(waiter: Any) -> Stack:
-    stack = []
-    while waiter is not None:
-        if frame := getattr(waiter, "cr_frame", None) or getattr(waiter, "ag_frame", None):
-            stack.append((frame, frame.f_lineno))
-            waiter = getattr(waiter, "cr_await", None) or getattr(waiter, "ag_await", None)
-        else:  # `async with` and aiohttp's requests wait on a wrapper that has no attributes.
-            inner = gc.get_referents(waiter)
-            waiter = next(
-                (x for x in inner if inspect.iscoroutine(x) or inspect.isasyncgen(x)), None
-            )
-    return stack
+                    yield thread, of_coroutine(task.get_coro())
 
 
 def _modules(stack: Stack) -> list[str]:

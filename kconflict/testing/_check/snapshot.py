@@ -8,6 +8,7 @@ from kconflict._address import Address
 from kconflict._json.diff import steps
 from kconflict._json.encode import Json
 from kconflict._json.server_fields import SERVER_SET
+from kconflict.testing._activity import holds_within
 from kconflict.testing._check import bookkeeping
 from kconflict.testing._http import Backdoor
 from kconflict.testing._kinds import CRDS
@@ -26,6 +27,8 @@ _LEFT_OUT = (
     *bookkeeping.IN_THE_STATUS,
 )
 _LONGEST_KEPT_TEXT = 1000
+_CRD_CLEANUP = "customresourcecleanup.apiextensions.k8s.io"
+_CRD_GOES_WITHIN = 10  # It never goes if one of its objects has a finalizer.
 
 
 class ObjectName(NamedTuple):
@@ -87,11 +90,20 @@ class ObjectReader:
             name: self.saved(name, self.read(name), keep_original=keep_original) for name in names
         }
 
+    def wait_for_deleted_crds(self, names: Iterable[ObjectName]) -> None:
+        """Wait until the server has deleted a CRD's objects, or it would delete restored ones."""
+        crds = [name for name in names if name.resource == CRDS]
+
+        def are_done() -> bool:
+            left = filter(None, map(self.read, crds))
+            return all(_CRD_CLEANUP not in crd["metadata"].get("finalizers", ()) for crd in left)
+
+        holds_within(_CRD_GOES_WITHIN, are_done)
+
     def note_initial(self, names: Iterable[ObjectName]) -> None:
         """Read the objects that a run was the first to write. Call this between runs."""
-        self.initial |= self.snapshot(
-            (one for one in names if one not in self.initial), keep_original=True
-        )
+        new = [name for name in names if name not in self.initial]
+        self.initial |= self.snapshot(new, keep_original=True)
 
     def saved(
         self, name: ObjectName, item: Json | None, *, keep_original: bool = False

@@ -2,25 +2,17 @@
 
 import threading
 import time
-from collections.abc import Iterable
 
-from kconflict.testing._activity import Activity, holds_within
-from kconflict.testing._check.snapshot import ObjectName, ObjectReader
 from kconflict.testing._idle import Idleness
-from kconflict.testing._kinds import CRDS
 
 _RETRY_WITHIN = 5  # The seconds that a program has to come back to a write that was upset.
-_CRD_CLEANUP = "customresourcecleanup.apiextensions.k8s.io"
-_CRD_GOES_WITHIN = 10  # It never goes if one of its objects has a finalizer.
 
 
 class Waiter:
     """Does all the waiting of one run."""
 
-    def __init__(
-        self, activity: Activity, idleness: Idleness, *, is_first: bool, waits_for_retry: bool
-    ) -> None:
-        self._activity, self._idleness, self._is_first = activity, idleness, is_first
+    def __init__(self, idleness: Idleness, *, is_first: bool, waits_for_retry: bool) -> None:
+        self._idleness, self._is_first = idleness, is_first
         self._waits_for_retry = waits_for_retry
         self._retry_due: float | None = None
         self._retried = threading.Event()
@@ -53,17 +45,3 @@ class Waiter:
                 break
         if self.was_retried:
             self._idleness.wait(seconds, timeout)
-
-    def until_finished(self, reader: ObjectReader, written: Iterable[ObjectName]) -> None:
-        """Wait for what the server is still doing when the scenario has returned.
-
-        That includes deleting a CRD's objects, as it would otherwise delete restored ones too.
-        """
-        self._activity.wait_until_idle()
-        names = [name for name in list(written) if name.resource == CRDS]
-
-        def are_done() -> bool:
-            crds = filter(None, map(reader.read, names))
-            return all(_CRD_CLEANUP not in crd["metadata"].get("finalizers", ()) for crd in crds)
-
-        holds_within(_CRD_GOES_WITHIN, are_done)

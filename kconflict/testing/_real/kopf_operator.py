@@ -233,13 +233,13 @@ class KopfOperator:
     @asynccontextmanager
     async def _noting_failure(self, key: tuple[str, str], inner: Any) -> AsyncIterator[None]:
         """Note what an `on.event` handler raises, which kopf logs and leaves out of its outcome."""
-        self._activity.failed_events.pop(key, None)
+        self._activity.handlers.failed_events.pop(key, None)
         try:
             async with inner():
                 yield
         except Exception as error:
             if not isinstance(error, kopf.TemporaryError):  # That one waits for a later event.
-                self._activity.failed_events[key] = error
+                self._activity.handlers.failed_events[key] = error
             raise
 
     def _at_work(self, handler: Any, cause: Any) -> Any:
@@ -275,7 +275,7 @@ class KopfOperator:
         key = (self, handler.id, getattr(cause, "body", {}).get("metadata", {}).get("uid"))
         self._activity.stuck.pop(key, None)
         if error and outcome.final:
-            self._activity.failed_handlers.setdefault(handler.id, error)
+            self._activity.handlers.failed.setdefault(handler.id, error)
         if error is None or outcome.delay is None:
             return outcome
         if isinstance(error, kopf.TemporaryError):

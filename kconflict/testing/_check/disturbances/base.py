@@ -30,7 +30,7 @@ class Advice(NamedTuple):
 
 @dataclasses.dataclass
 class Disturbance(ABC):
-    """One way to disturb one write of the first run. It is also the plan for the disturbed runs."""
+    """One way to disturb one write of the first run."""
 
     write: Step
     earlier: list[Step]  # The steps before it.
@@ -59,6 +59,10 @@ class Disturbance(ABC):
     def waits_for_retry(self, case: Case) -> bool:
         """Tell whether more runs wait for a late retry. If none has come, that wastes time."""
         return case.disturbed[0].waiter.was_retried
+
+    def loses_write(self, case: Case) -> bool:
+        """Tell whether the closing note counts this write as lost, though that is no finding."""
+        return False
 
     def simpler(self) -> list[Self]:
         return []

@@ -1,6 +1,6 @@
 """A rival creates an object first, after the program has looked for it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kconflict.testing._check.case import Case
@@ -10,7 +10,7 @@ from kconflict.testing._check.run import Intruder, Run
 from kconflict.testing._check.runner import Runner
 from kconflict.testing._check.snapshot import ObjectName
 from kconflict.testing._check.steps import BY_THE_TEST, Step
-from kconflict.testing._http import HttpRequest, HttpResponse
+from kconflict.testing._http import HttpRequest, HttpResponse, Send
 from kconflict.testing._kinds import CRDS
 
 
@@ -50,7 +50,7 @@ class CreatedFirst(Disturbance):
             or (step.created_uid and step.created_uid.encode() in rival.create.request.body)
         ]
         moment = Intrusion(Timing.WITHIN, needed[-1] if needed else None, target)
-        case.rival_first = runner.run(_FromTheStart(moment, rival.create))
+        case.rival_first = runner.run(lambda run: _CreatingRival(run, moment, rival.create))
         return runner.has_digested(case.rival_first)
 
     def describe(self, case: Case) -> str:
@@ -82,14 +82,6 @@ class _Create(NamedTuple):
         return self.request._replace(body=body)
 
 
-class _FromTheStart(NamedTuple):
-    moment: Intrusion
-    create: _Create
-
-    def start(self, run: Run) -> Intruder:
-        return _CreatingRival(run, self.moment, self.create)
-
-
 class _CreatingRival(TimedRival):
     """Sends `create`, or else the very request of its step."""
 
@@ -97,9 +89,7 @@ class _CreatingRival(TimedRival):
         super().__init__(run, plan)
         self.create = create
 
-    def serve(
-        self, step: Step, request: HttpRequest, send: Callable[[], HttpResponse]
-    ) -> HttpResponse:
+    def serve(self, step: Step, request: HttpRequest, send: Send) -> HttpResponse:
         if step.key == self.plan.step:
             self.create = self.create or _Create(request, self._uids())
         return super().serve(step, request, send)

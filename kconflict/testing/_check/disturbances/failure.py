@@ -6,13 +6,13 @@ does not, there is no finding: a job may rightly report its failure and stop.
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from kconflict.testing._check.case import Case
 from kconflict.testing._check.disturbances.base import Advice, Disturbance
 from kconflict.testing._check.run import Intruder, Run, paired_waits
 from kconflict.testing._check.steps import BY_THE_TEST, Step
-from kconflict.testing._http import HttpRequest, HttpResponse
+from kconflict.testing._http import HttpRequest, HttpResponse, Send
 
 DECIDE_FROM_WHAT_IS_STORED = (
     "Make each step decide from what is stored whether it is still to be done, and not from "
@@ -24,9 +24,7 @@ class Failure(Disturbance):
     """One write fails, and a retry has to end as if it had not."""
 
     @abstractmethod
-    def fail(
-        self, step: Step, request: HttpRequest, send: Callable[[], HttpResponse]
-    ) -> HttpResponse:
+    def fail(self, step: Step, request: HttpRequest, send: Send) -> HttpResponse:
         """Return the answer to the write. `send` passes it on to the server."""
 
     def is_return(self, step: Step) -> bool:
@@ -37,24 +35,19 @@ class Failure(Disturbance):
         return _Failing(run, self)
 
     def is_suspect(self, case: Case) -> bool:
-        if not all(self._retry_in(run, case, None) for run in case.disturbed):
+        if not all(self.retry_in(run, case, None) for run in case.disturbed):
             return False
         # Until the program has tried again, it has not had its chance.
         waits = range(paired_waits([*case.undisturbed, *case.disturbed]))
-        settled = (n for n in waits if all(self._retry_in(run, case, n) for run in case.disturbed))
+        settled = (n for n in waits if all(self.retry_in(run, case, n) for run in case.disturbed))
         case.first_wait = next(settled, len(waits))
         return case.is_suspect()
 
     def waits_for_retry(self, case: Case) -> bool:
         return True  # It may come late, and never get as far as the write.
 
-    def is_lost_for_good(self, case: Case) -> bool:
-        # Which of several handlers makes the write, and so whether it is retried, can vary.
-        is_left = any(r.was_disturbed and not self._retry_in(r, case, None) for r in case.disturbed)
-        return is_left and bool(case.differences())
-
     def describe(self, case: Case) -> str:
-        return f"Then {self._retry_in(case.disturbed[0], case, None)}."
+        return f"Then {self.retry_in(case.disturbed[0], case, None)}."
 
     def advice(self, case: Case) -> Advice:
         return Advice(
@@ -64,7 +57,7 @@ class Failure(Disturbance):
             topic="retry",
         )
 
-    def _retry_in(self, run: Run, case: Case, wait: int | None) -> str | None:
+    def retry_in(self, run: Run, case: Case, wait: int | None) -> str | None:
         """Say how the program has tried again by a wait, or by the end. None if it has not.
 
         It has if a handler was run again, or a request repeated, more often than when undisturbed.
@@ -128,9 +121,7 @@ class _Failing(Intruder):
         super().__init__(run)
         self._failure = failure
 
-    def serve(
-        self, step: Step, request: HttpRequest, send: Callable[[], HttpResponse]
-    ) -> HttpResponse:
+    def serve(self, step: Step, request: HttpRequest, send: Send) -> HttpResponse:
         if step.key == self._failure.write.key:
             response = self._failure.fail(step, request, send)
             if response.is_lost or response.code >= 500:
@@ -139,4 +130,4 @@ class _Failing(Intruder):
             return response
         if self.run.was_disturbed and self._failure.is_return(step):
             self.run.waiter.note_retry()
-        return send()
+        return send(request)

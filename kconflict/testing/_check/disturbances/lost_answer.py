@@ -1,13 +1,11 @@
 """A create is stored, and its answer is lost."""
 
-from collections.abc import Callable
-
 from kconflict.testing._check.case import Case
 from kconflict.testing._check.compare import Fate
 from kconflict.testing._check.disturbances.base import CREATE_WITH_A_REF, REPEAT_WITH, Advice
 from kconflict.testing._check.disturbances.failure import DECIDE_FROM_WHAT_IS_STORED, Failure
 from kconflict.testing._check.steps import Step
-from kconflict.testing._http import HttpRequest, HttpResponse
+from kconflict.testing._http import HttpRequest, HttpResponse, Send
 
 _OWN_CREATE = Advice(
     "the program tried again, and met AlreadyExists for the object that it had created itself.",
@@ -26,10 +24,8 @@ class LostAnswer(Failure):
     def fits(self) -> bool:
         return self.write.is_create
 
-    def fail(
-        self, step: Step, request: HttpRequest, send: Callable[[], HttpResponse]
-    ) -> HttpResponse:
-        return send()._replace(is_lost=step.is_create)
+    def fail(self, step: Step, request: HttpRequest, send: Send) -> HttpResponse:
+        return send(request)._replace(is_lost=step.is_create)
 
     def is_return(self, step: Step) -> bool:
         return step.target.resource == self.write.target.resource  # A look finds the object there.

@@ -1,8 +1,8 @@
 """What the disturbances share in which a rival edits the object of the write."""
 
-import dataclasses
 import itertools
 from abc import abstractmethod
+from dataclasses import dataclass, replace
 from typing import Self
 
 from kconflict.testing._check.case import Case
@@ -37,7 +37,7 @@ _INEXACT_RETRY = Advice(
 )
 
 
-@dataclasses.dataclass
+@dataclass
 class RivalEdit(Disturbance):
     """A rival edits the object. Each field has to end as if it had come first or last."""
 
@@ -59,11 +59,11 @@ class RivalEdit(Disturbance):
         return not self.write.is_create and bool(self.step() and self.edits())
 
     def start(self, run: Run) -> Intruder:
-        return self.plan.start(run)
+        return self.plan(run)
 
     def simpler(self) -> list[Self]:
         edits = self.plan.edits
-        return [dataclasses.replace(self, fewer_edits=(one,)) for one in edits if len(edits) > 1]
+        return [replace(self, fewer_edits=(one,)) for one in edits if len(edits) > 1]
 
     def add_controls(self, case: Case, runner: Runner) -> bool:
         def run_between(plan: Intrusion | None) -> bool:
@@ -76,7 +76,7 @@ class RivalEdit(Disturbance):
             return is_digested or not run.error
 
         if (made := case.disturbed[0].made_edits) and made.has_changed_anything:
-            first = runner.run_once(self._first(case)._replace(edits=made.edits))
+            first = runner.run_once(replace(self._first(case), edits=made.edits))
             if not runner.has_digested(first):
                 return False
             case.rival_first = first
@@ -85,7 +85,7 @@ class RivalEdit(Disturbance):
                 return False
             if not case.has_raised:
                 count = len(case.between)
-                run_between(self.plan._replace(timing=Timing.AFTER, step=self.write.key))
+                run_between(replace(self.plan, timing=Timing.AFTER, step=self.write.key))
                 case.rival_after = next(iter(case.between[count:]), None)
         return True
 
@@ -100,7 +100,7 @@ class RivalEdit(Disturbance):
             if step.target == self.write.target
             and (step.created_uid or (step.method == BY_THE_TEST and step.fields & case.touched))
         ]
-        return self.plan._replace(timing=Timing.WITHIN, step=origins[-1] if origins else None)
+        return replace(self.plan, timing=Timing.WITHIN, step=origins[-1] if origins else None)
 
     def _after_last_change(self, case: Case) -> Intrusion | None:
         """Return the plan to make the edits after the program's last change of those fields.
@@ -114,8 +114,8 @@ class RivalEdit(Disturbance):
                 next_read = step
             elif step.is_write_to(self.write.target) and step.fields & case.touched:
                 if next_read:
-                    return self.plan._replace(step=next_read.key)
-                after = self.plan._replace(timing=Timing.AFTER, step=step.key)
+                    return replace(self.plan, step=next_read.key)
+                after = replace(self.plan, timing=Timing.AFTER, step=step.key)
                 return after if case.write.status == 422 else None
         return None
 
