@@ -33,11 +33,9 @@ from kconflict._transport.answers import Meaning, meaning
 from kconflict._writes import combine, fights, queue, scope
 from kconflict._writes.call import Call
 from kconflict._writes.operations import apply
-from kconflict.testing import _idle as idle
 from kconflict.testing._check import check as conflict_check
 from kconflict.testing._check import limit as run_limit
 from kconflict.testing._check import waiting
-from kconflict.testing._check import waiting as run_waiting
 from kconflict.testing._client_config import write_kubeconfig
 from kconflict.testing._kinds import BY_API_VERSION
 from kconflict.testing._patches import ITSELF, merge_key

@@ -10,7 +10,7 @@ import pytest
 from kubernetes import client
 
 from tests.support.objects import CONFIG_MAP, WIDGET, Thing
-from tests.support.private import idle, waiting
+from tests.support.private import waiting
 from tests.support.rest import Rest
 
 FOR_EVER = 1000  # Longer than a test may take, so a wait this long has to be cut short.
@@ -202,7 +202,7 @@ def test_it_waits_for_a_retry_that_only_a_failure_sets_off(real, operator, name)
 
 def test_it_does_not_wait_for_a_retry_that_kopf_will_never_make(real, operator, monkeypatch):
     # A thread that an earlier test has left would pass for one of the program's, which may retry.
-    monkeypatch.setattr(idle, "is_users", lambda file: False)
+    monkeypatch.setattr(waiting, "is_users", lambda file: False)
     monkeypatch.setattr(waiting, "_RETRY_WITHIN", FOR_EVER)
     run = kopf_run(real, operator(once("pass")), 1)
     with pytest.raises(AssertionError, match="/data/count"):

@@ -11,11 +11,10 @@ from kconflict.testing._check.limit import Limit
 from kconflict.testing._check.run import Plan, Run
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader
 from kconflict.testing._check.steps import StepKeys
-from kconflict.testing._check.waiting import Waiter
+from kconflict.testing._check.waiting import Idleness, Waiter
 from kconflict.testing._faults import Faults
 from kconflict.testing._fence import fenced, note_if_from_another_loop
 from kconflict.testing._http import Backdoor
-from kconflict.testing._idle import Idleness
 from kconflict.testing._rival import Rival
 
 MOST_OUTPUT = 32  # The lines of output that a failing check shows, for all findings together.

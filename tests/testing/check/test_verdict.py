@@ -14,7 +14,7 @@ from kubernetes_asyncio import client as async_client
 from lightkube.resources.core_v1 import ConfigMap
 
 from tests.support.objects import CONFIG_MAP
-from tests.support.private import run_limit, run_waiting
+from tests.support.private import run_limit, waiting
 from tests.testing.check.programs import MAP, MAPS, add_one, data, failure
 from tests.testing.test_plugin import run_pytest
 
@@ -124,7 +124,7 @@ def test_a_wait_before_the_program_has_tried_again_is_not_compared(fake, fake_ap
                 fake_api.send("POST", MAPS, CONFIG_MAP.manifest("c"))
             fake.wait_until_quiet(0.01)
 
-    monkeypatch.setattr(run_waiting, "_RETRY_WITHIN", 0)
+    monkeypatch.setattr(waiting, "_RETRY_WITHIN", 0)
     assert len(fake.check_conflicts(scenario)) == 1
 
 
