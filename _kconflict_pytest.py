@@ -130,10 +130,8 @@ class _Console:
         if not self._logging:
             return f"{out}{err}"
         handler = self._logging.report_handler
-        log, messages = (
-            handler.stream.getvalue(),
-            [getattr(one, "message", "") for one in handler.records],
-        )
+        log = handler.stream.getvalue()
+        messages = [getattr(one, "message", "") for one in handler.records]
         handler.reset()
         # kopf, like many programs, writes its log to stderr too.
         logged = tuple({line for message in messages for line in message.splitlines() if line})

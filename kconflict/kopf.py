@@ -5,7 +5,7 @@ import functools
 import inspect
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from enum import Enum
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
@@ -197,7 +197,7 @@ def _decorate(options: _RequeueOptions, handler: Callable[..., Any]) -> Callable
     if (known := _decorated.get(key)) is not None:
         return known
     name = _name_of(handler)
-    for registered in _registered_functions():
+    for registered in (one.fn for one in handlers.handlers_in(kopf.get_default_registry())):
         if registered is handler:
             raise TypeError(
                 f"kopf has already registered {name}() and would never call the wrapper. Put "
@@ -331,13 +331,6 @@ def _innermost(function: Any) -> Any:
     while isinstance(function := inspect.unwrap(function), functools.partial):
         function = function.func
     return function
-
-
-def _registered_functions() -> Iterator[object]:
-    """Yield the function of every handler in kopf's default registry."""
-    for registry in vars(kopf.get_default_registry()).values():
-        for handler in getattr(registry, "get_all_handlers", tuple)():
-            yield handler.fn
 
 
 def _warn_once(message: str, handler: str) -> None:

@@ -18,6 +18,12 @@ def handler_run(handler: str, uid: object) -> Hashable:
     return "kopf", handler, uid
 
 
+def handlers_in(registry: object) -> list[Any]:
+    """Return every handler in one of kopf's `OperatorRegistry`."""
+    parts = vars(registry).values()
+    return [one for part in parts for one in getattr(part, "get_all_handlers", tuple)()]
+
+
 def adjust_with(adjust: Callable[[Any], Any]) -> bool:
     """Have kopf run `adjust(handler)` in place of each handler, while `SEAM` is wrapped.
 

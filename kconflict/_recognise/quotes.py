@@ -14,19 +14,19 @@ from kconflict._recognise.kinds import ConflictInfo, from_answer, from_message, 
 
 MAX_TEXT = 65_536
 
-_ADVICE = "; please apply your changes to the latest version and try again"
+ADVICE = "; please apply your changes to the latest version and try again"
 _START = re.compile(
     r"(?P<official>\(?\b(?P<code>\d{3})\)?\nReason:)"
     r"""|(?P<status>(?P<bytes>b')?\{(?:\s|\\n)*+"kind":\s*+"Status")"""
     r"|Operation cannot be fulfilled on "
     r"|Apply failed with \d"
-    rf"|the object has been modified{_ADVICE}"
+    rf"|the object has been modified{ADVICE}"
     r'|(?<![\w./-])[\w./-]++ \\*+"[^"\s]*+" already exists'
 )
 # A stale message ends exactly where the server ends it, so that whatever follows is seen.
 _MESSAGE = re.compile(
     r'(?:Operation cannot be fulfilled on \S++ \\*+"[^"\n]*+": )?'
-    rf"(?:the object has been modified(?:{_ADVICE})?"
+    rf"(?:the object has been modified(?:{ADVICE})?"
     r"|the ResourceVersion in the precondition \(\w*+\) does not match the ResourceVersion"
     r" in record \(\w*+\)\. The object might have been modified"
     r"|(?:StorageError: invalid object, Code: 4, Key: \S++ ResourceVersion: \d++,"

@@ -42,9 +42,8 @@ def holds_within(seconds: float, condition: Callable[[], bool]) -> bool:
 
 def is_from_a_wait(error: BaseException) -> bool:
     """Tell whether `wait_until_quiet` raised an error, whose message then quotes no object."""
-    return any(
-        frame.filename == __file__ for frame in traceback.extract_tb(error.__traceback__)[-1:]
-    )
+    innermost = traceback.extract_tb(error.__traceback__)[-1:]
+    return any(frame.filename == __file__ for frame in innermost)
 
 
 class Activity:
@@ -67,8 +66,11 @@ class Activity:
         self.handlers = HandlerLog()
 
     @contextmanager
-    def during(self, what: str) -> Iterator[None]:
-        """Count the server as busy for the length of a block."""
+    def during(self, what: str, resource: str) -> Iterator[None]:
+        """Count the server as busy for a block of work on a resource, unless that is routine."""
+        if is_routine(resource):
+            yield
+            return
         with self._lock:
             self._under_way[what] += 1
         try:

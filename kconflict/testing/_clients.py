@@ -55,6 +55,16 @@ def _official(package: str, websocket_class: str, websocket_function: str) -> _C
     return _Client(senders, redirect, modules)
 
 
+def _hide_service_account(undo: ExitStack, _: Cluster, client: Any) -> None:
+    """Keep a client from a pod's ServiceAccount, which it takes before it looks at KUBECONFIG."""
+
+    def from_service_account(*args: Any, **kwargs: Any) -> NoReturn:
+        absent = client.ConfigError if client.__name__ == "lightkube" else FileNotFoundError
+        raise absent("A test has no ServiceAccount. KUBECONFIG names its server.")
+
+    replace(undo, client.KubeConfig, "from_service_account", staticmethod(from_service_account))
+
+
 def _lightkube() -> _Client:
     sender = partial(Sender, url_in=lambda call: call["self"]._client.base_url)
     senders = [
@@ -64,11 +74,8 @@ def _lightkube() -> _Client:
     ]
     # A ref goes past lightkube's `send` if the client follows redirects.
     adapter = ("kconflict._clients.lightkube", "LightkubeAdapter", "send")
-    return _Client(
-        [*senders, Sender(*adapter, lambda call: call["self"].server)],
-        lambda undo, _, module: _hide_service_account(undo, module, module.ConfigError),
-        ("lightkube",),
-    )
+    senders.append(Sender(*adapter, lambda call: call["self"].server))
+    return _Client(senders, _hide_service_account, ("lightkube",))
 
 
 def _pykube() -> _Client:
@@ -77,11 +84,7 @@ def _pykube() -> _Client:
         # A client can be given an adapter of the user's own.
         Sender("pykube.http", "HTTPClient", "get_kwargs", lambda call: call["self"].url),
     ]
-    return _Client(
-        senders,
-        lambda undo, _, module: _hide_service_account(undo, module, FileNotFoundError),
-        ("pykube",),
-    )
+    return _Client(senders, _hide_service_account, ("pykube",))
 
 
 def _kr8s() -> _Client:
@@ -134,12 +137,3 @@ def _installed(name: str) -> ModuleType | None:
     with warnings.catch_warnings(action="ignore"), suppress(Exception):
         return importlib.import_module(name)
     return None
-
-
-def _hide_service_account(undo: ExitStack, client: Any, absent: type[Exception]) -> None:
-    """Keep a client from a pod's ServiceAccount, which it takes before it looks at KUBECONFIG."""
-
-    def from_service_account(*args: Any, **kwargs: Any) -> NoReturn:
-        raise absent("A test has no ServiceAccount. KUBECONFIG names its server.")
-
-    replace(undo, client.KubeConfig, "from_service_account", staticmethod(from_service_account))

@@ -133,12 +133,8 @@ def blamed_fields(status: dict[str, Any]) -> str:
     unknown = re.findall(r'(?<!\\)unknown field "([^"\\]+)"', message)
     fields = {cause.get("field") for cause in status.get("details", {}).get("causes", ())}
     fields |= set(re.findall(r"into Go struct field \w*\.?(\S+) of type", message)[-1:])
-    return "".join(
-        [
-            *(f" There is no field {field}." for field in dict.fromkeys(unknown)),
-            *(f" Check {field}." for field in sorted(filter(None, fields - {"patch"}))),
-        ]
-    )
+    said = "".join(f" There is no field {field}." for field in dict.fromkeys(unknown))
+    return said + "".join(f" Check {field}." for field in sorted(filter(None, fields - {"patch"})))
 
 
 class _ConnectionHandler(BaseHTTPRequestHandler):

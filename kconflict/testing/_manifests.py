@@ -42,12 +42,10 @@ def _objects_in(source: object, call: str) -> list[Json]:
         )
     path = Path(source).absolute()
     files = sorted(p for p in path.iterdir() if p.suffix in _SUFFIXES) if path.is_dir() else [path]
-    objects = [
-        item
-        for file in files
-        for document in documents_in(file)
-        for item in _checked(document, f"A document in {file}")
-    ]
+    objects: list[Json] = []
+    for file in files:
+        for document in documents_in(file):
+            objects += _checked(document, f"A document in {file}")
     if not objects:
         raise ValueError(f"{path} holds no manifest.")
     return objects
@@ -65,9 +63,8 @@ def _checked(document: Any, source: str) -> Iterator[Json]:
             yield from _checked(implied | item if isinstance(item, dict) else item, source)
         return
     given = document.get("metadata")
-    if not isinstance(given, dict) or not isinstance(
-        given.get("name") or given.get("generateName"), str
-    ):
+    name = isinstance(given, dict) and (given.get("name") or given.get("generateName"))
+    if not isinstance(name, str):
         raise ValueError(f"{source} is no manifest: it needs a metadata.name.")
     yield {**document, "metadata": without_server_fields(given)}
 

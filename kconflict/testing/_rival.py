@@ -77,14 +77,9 @@ class Rival:
         # A status subresource makes the first write ignore the status.
         if not same(status, old.get("status")) and same(saved.get("status"), old.get("status")):
             path = at.path("status")
-            saved = (
-                self._change(at, lambda item: self.put(path, item | {"status": status})) or saved
-            )
-        return _version(saved) != _version(old)
-
-
-def _version(item: Json) -> object:
-    return item["metadata"]["resourceVersion"]
+            later = self._change(at, lambda item: self.put(path, item | {"status": status}))
+            saved = later or saved
+        return not same(saved["metadata"]["resourceVersion"], old["metadata"]["resourceVersion"])
 
 
 def edited(old: Json, edit: Edit) -> Json:

@@ -7,14 +7,14 @@ import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing import _manifests
-from kconflict.testing._activity import Activity, is_routine
+from kconflict.testing._activity import Activity
 from kconflict.testing._check.check import ConflictCheck
 from kconflict.testing._check.console import Console, PlainConsole
 from kconflict.testing._check.run import Run
@@ -130,9 +130,8 @@ class ApiServer(ABC):
         resources = set()
         for item in _manifests.read(manifests, "load"):
             at = _manifests.locate(self._backdoor, item, serves_any_kind=self._serves_any_kind)
-            self._write_for_test(
-                at, item, functools.partial(_manifests.put, self._backdoor, at, item)
-            )
+            put = functools.partial(_manifests.put, self._backdoor, at, item)
+            self._write_for_test(at, item, put)
             if at.resource == CRDS:
                 self._await_crd(at.name)
             resources.add(at.resource)
@@ -165,21 +164,11 @@ class ApiServer(ABC):
         self._await_admission({at.resource for at in addresses})
 
     def run_kopf(self, path: str | os.PathLike[str], *args: str) -> AbstractContextManager[None]:
-        """Run a kopf operator in this process, for the length of a `with` block.
-
-        It is imported anew with the test's mocks, is logged in to this server, and is watching when
-        the block begins. A handler that fails is soon run again, up to 20 times. Only
-        `RealApiServer` can do this.
-
-        Args:
-            path: The operator's file, or the first argument of `kopf run`, such as `"-m"`.
-            args: Further arguments of `kopf run`. Without `--namespace`, it serves all of them.
-
-        Raises:
-            RuntimeError: The operator does not start, or stops by itself; a mock cannot be kept;
-                or this is the fake.
-        """
-        return self._run_kopf(path, args)
+        """Raise `RuntimeError`, as only `RealApiServer` can run a kopf operator."""
+        raise RuntimeError(
+            "run_kopf needs the real server, as the fake has no watches. Use RealApiServer, or "
+            "the api_server fixture."
+        )
 
     def wait_until_quiet(self, seconds: float = 1, timeout: float = 60) -> None:
         """Wait until nothing has been written for `seconds`, Events and Leases aside.
@@ -280,12 +269,8 @@ class ApiServer(ABC):
     ) -> None:
         """Answer the next write with a failure, and do not apply it. Each call fails one write.
 
-        Args:
-            status: From 400 to 599. A 429 comes with `Retry-After: 1`.
-            resource: Wait for a write to this resource, such as `"deployments"`, or to a
-                subresource, such as `"deployments/status"`.
-            name: Wait for a write to an object of this name.
-            skip: How many of these writes to let pass first.
+        `status` is from 400 to 599, and a 429 comes with `Retry-After: 1`. `resource`, `name` and
+        `skip` pick the write, as for `conflict_next`.
 
         Raises:
             TypeError, ValueError: A bad argument.
@@ -297,11 +282,7 @@ class ApiServer(ABC):
     ) -> None:
         """Close the connection in place of the answer to the next write that commits.
 
-        Args:
-            resource: Wait for a write to this resource, such as `"deployments"`, or to a
-                subresource, such as `"deployments/status"`.
-            name: Wait for a write to an object of this name.
-            skip: How many of these writes to let pass first.
+        `resource`, `name` and `skip` pick the write, as for `conflict_next`.
 
         Raises:
             TypeError, ValueError: A bad argument.
@@ -358,19 +339,18 @@ class ApiServer(ABC):
         if at and request.is_write:
             if at.group in _SERVER_CONFIGURATION:
                 self._activity.server_settles_at = time.monotonic() + 1
-            with self._writing(at._replace(name=at.name or request.name_in_body)):
+            named = at._replace(name=at.name or request.name_in_body)
+            with self._activity.during(f"writes to {named}", at.resource):
                 response = self._faults.serve(request, at, send)
         else:
             response = send(request) if request.method == "GET" else self._send(request)
         self.requests.append(RecordedRequest(request.method, request.path, response.code))
         return response
 
-    def _write_for_test(
-        self, at: Address, manifest: Json, write: Callable[[], Json | None]
-    ) -> None:
-        with self._writing(at):
+    def _write_for_test(self, at: Address, item: Json, write: Callable[[], Json | None]) -> None:
+        with self._activity.during(f"writes to {at}", at.resource):
             if run := self._run:
-                run.serve_test(at, manifest, write)
+                run.serve_test(at, item, write)
             else:
                 write()
 
@@ -380,23 +360,6 @@ class ApiServer(ABC):
             self._finish_deletion(at)
 
         self._write_for_test(at, {}, delete)
-
-    def _writing(self, at: Address) -> AbstractContextManager[None]:
-        return (
-            nullcontext() if is_routine(at.resource) else self._activity.during(f"writes to {at}")
-        )
-
-    def _run_kopf(
-        self, path: str | os.PathLike[str], args: tuple[str, ...]
-    ) -> AbstractContextManager[None]:
-        raise RuntimeError(
-            "run_kopf needs the real server, as the fake has no watches. Use RealApiServer, or "
-            "the api_server fixture."
-        )
-
-    @abstractmethod
-    def _start(self, cleanup: ExitStack) -> None:
-        """Start what `_send` needs, and leave its end to `cleanup`."""
 
     @abstractmethod
     def _send(self, request: HttpRequest) -> HttpResponse:
@@ -415,6 +378,9 @@ class ApiServer(ABC):
         """Return the address of every object in a namespace."""
 
     # The fake does all of its work at once, so only the real server needs the methods below.
+
+    def _start(self, cleanup: ExitStack) -> None:  # noqa: B027
+        """Start what `_send` needs, and leave its end to `cleanup`."""
 
     def _await_crd(self, name: str) -> None:  # noqa: B027
         """Return when a CRD that was just written is served."""

@@ -2,7 +2,10 @@
 
 from kconflict._address import Address, qualified
 from kconflict._json.encode import Json
+from kconflict._recognise.quotes import ADVICE
 from kconflict.testing._http import HttpRequest, HttpResponse
+
+HEAD: Json = {"kind": "Status", "apiVersion": "v1", "metadata": {}}
 
 _WHY = "the test ordered this failure"
 _VERBS = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
@@ -25,9 +28,7 @@ class StatusError(Exception):
         super().__init__(message)
         self.code = code
         self.body: Json = {
-            "kind": "Status",
-            "apiVersion": "v1",
-            "metadata": {},
+            **HEAD,
             "status": "Failure",
             "message": message,
             **({"reason": reason} if reason else {}),
@@ -37,9 +38,8 @@ class StatusError(Exception):
 
     def response(self) -> HttpResponse:
         wait = self.body.get("details", {}).get("retryAfterSeconds")
-        return HttpResponse.of(
-            self.code, self.body, *([("Retry-After", str(wait))] if wait else [])
-        )
+        headers = [("Retry-After", str(wait))] if wait else []
+        return HttpResponse.of(self.code, self.body, *headers)
 
 
 def details(at: Address, kind: str) -> Json:
@@ -83,11 +83,7 @@ def conflict(at: Address, why: str, kind: str | None = None) -> StatusError:
 
 
 def stale(at: Address) -> StatusError:
-    return conflict(
-        at,
-        "the object has been modified; please apply your changes to the latest version and try "
-        "again",
-    )
+    return conflict(at, f"the object has been modified{ADVICE}")
 
 
 def wrong_uid(at: Address, given: str, stored: str) -> StatusError:

@@ -6,14 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kconflict._json.diff import ABSENT, Path, steps
-from kconflict.testing._check.compare import (
-    Fate,
-    Field,
-    Role,
-    Snapshots,
-    fate_of,
-    fields_that_differ,
-)
+from kconflict.testing._check import compare
+from kconflict.testing._check.compare import Fate, Field, Role, Snapshots
 from kconflict.testing._check.edits import ADD_LABEL, changed_fields
 from kconflict.testing._check.run import Run, paired_waits
 from kconflict.testing._check.snapshot import ObjectName, ObjectReader, Snapshot
@@ -73,7 +67,7 @@ class Case:
     def differences(self) -> list[Difference]:
         found: dict[object, Difference] = {}
         for moment, field in self._fields():
-            if fate := fate_of(field, len(self.disturbed)):
+            if fate := compare.fate_of(field, len(self.disturbed)):
                 wait = None if moment == _END else moment + 1
                 difference = Difference(field.object, field.pointer, fate, wait)
                 found.setdefault((field.object, field.pointer, fate), difference)
@@ -90,13 +84,12 @@ class Case:
             # A create or a delete changes the whole object.
             for path in (step.fields if step.fields and not step.created_uid else [()])
         }
-        return [
-            one
-            for one in self.differences()
-            if not any(
-                name == one.object and steps(one.pointer)[: len(p)] == p for name, p in changed
-            )
-        ]
+
+        def is_changed_later(one: Difference) -> bool:
+            path = steps(one.pointer)
+            return any((one.object, path[:length]) in changed for length in range(len(path) + 1))
+
+        return [one for one in self.differences() if not is_changed_later(one)]
 
     def is_another_writes_fault(self) -> bool:
         """Tell whether all the same goes wrong when the rival comes just after the write."""
@@ -117,17 +110,12 @@ class Case:
 
     def _fields(self) -> Iterator[tuple[int, Field]]:
         """Yield the fields that differ at the end, and then at each wait since the rival came."""
-        runs = [
-            *self.undisturbed,
-            *self.disturbed,
-            *self.between,
-            *filter(None, [self.rival_first]),
-        ]
-        waits = paired_waits(runs)
+        waits = paired_waits(run for runs in self._runs().values() for run in runs)
         since = max(run.snapshots_before for run in self.disturbed)
         earlier = self._left_by_runs(since - 1) if 0 < since <= waits else None
         for moment in (_END, *reversed(range(max(since, self.first_wait), waits))):
-            for field in fields_that_differ(self._snapshots(moment), self.reader.initial, earlier):
+            snapshots = self._snapshots(moment)
+            for field in compare.fields_that_differ(snapshots, self.reader.initial, earlier):
                 yield moment, field
 
     def _snapshots(self, moment: int) -> Snapshots:
@@ -139,14 +127,16 @@ class Case:
             Role.UNWRITTEN: [self.undisturbed[0].loaded | found],
         }
 
-    def _left_by_runs(self, moment: int) -> Snapshots:
-        first = [self.rival_first] if self.rival_first else []
+    def _runs(self) -> dict[Role, list[Run]]:
         return {
-            Role.UNDISTURBED: [run.snapshots[moment] for run in self.undisturbed],
-            Role.RIVAL_FIRST: [run.snapshots[moment] for run in first],
-            Role.RIVAL_BETWEEN: [run.snapshots[moment] for run in self.between],
-            Role.DISTURBED: [run.snapshots[moment] for run in self.disturbed],
+            Role.UNDISTURBED: self.undisturbed,
+            Role.RIVAL_FIRST: [self.rival_first] if self.rival_first else [],
+            Role.RIVAL_BETWEEN: self.between,
+            Role.DISTURBED: self.disturbed,
         }
+
+    def _left_by_runs(self, at: int) -> Snapshots:
+        return {role: [run.snapshots[at] for run in runs] for role, runs in self._runs().items()}
 
     def _with_rival_last(self, run: Run, moment: int) -> Snapshot:
         snapshot, made = run.snapshots[moment], self.disturbed[0].made_edits
@@ -160,6 +150,5 @@ class Case:
 
     def _has_edited_object(self, run: Run, moment: int) -> bool:
         saved = run.snapshots[moment].get(run.keys.name_of(self.planned.target))
-        return bool(
-            saved and run.made_edits and saved.uid == run.made_edits.after["metadata"]["uid"]
-        )
+        made = run.made_edits
+        return bool(saved and made and saved.uid == made.after["metadata"]["uid"])

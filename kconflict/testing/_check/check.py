@@ -12,7 +12,7 @@ from kconflict.testing._check.console import cut_short
 from kconflict.testing._check.disturbances import DISTURBANCES
 from kconflict.testing._check.disturbances.base import Disturbance
 from kconflict.testing._check.findings import Finding
-from kconflict.testing._check.run import paired_waits
+from kconflict.testing._check.run import Run, paired_waits
 from kconflict.testing._check.runner import MOST_OUTPUT, Runner, ServerParts
 from kconflict.testing._check.snapshot import ObjectReader
 from kconflict.testing._check.steps import Step, StepKey
@@ -47,7 +47,8 @@ class ConflictCheck:
         bookkeeping.KOPF_FIELDS.clear()
         self._users_rival = users_rival
         self._reader = ObjectReader(server.backdoor, _checked_pointers(ignore))
-        self._skipped = _checked_resources(skip_resources)
+        skipped = _strings("skip_resources", skip_resources, "resources")
+        self._skipped = [Aim(one, None).checked("Each entry of skip_resources") for one in skipped]
         self._console = server.console
         self._shown_at, self._pause = time.monotonic(), float(_SLOW)
         self._notes: dict[str, list[str]] = defaultdict(list)  # What each heading applies to.
@@ -104,18 +105,15 @@ class ConflictCheck:
         self._notes[f"a single 503 would lose {how_many} for good, as nothing tries again"] += lost
         for head, items in self._notes.items():
             if items:
-                self._say(findings.describe_note(head, items))
+                self._console.say(f"check_conflicts: {findings.describe_note(head, items)}")
 
     def _note(self, head: str, write: Step) -> None:
         self._notes[head].append(findings.name_of(write))
 
     def _learn_writes(self) -> list[Step]:
         self.runner.run_undisturbed()
-        writes = [
-            step
-            for step in self.runner.undisturbed[0].steps
-            if (step.is_create or step.is_for_existing_object) and not self._is_skipped(step)
-        ]
+        steps = self._not_skipped(self.runner.undisturbed[0])
+        writes = [step for step in steps if step.is_create or step.is_for_existing_object]
         if len(writes) > _MOST_WRITES:
             raise ValueError(
                 f"The scenario makes {len(writes)} writes, and each needs a run of its own. Split "
@@ -124,8 +122,8 @@ class ConflictCheck:
         self._run_undisturbed_until(2)
         return writes
 
-    def _is_skipped(self, step: Step) -> bool:
-        return any(aim.matches(step.at) for aim in self._skipped)
+    def _not_skipped(self, run: Run) -> list[Step]:
+        return [step for step in run.steps if not any(s.matches(step.at) for s in self._skipped)]
 
     def _try_each(self, writes: list[Step]) -> Iterator[tuple[Disturbance, Case]]:
         """Make one run for each trial of each write."""
@@ -198,10 +196,7 @@ class ConflictCheck:
         """Return the fields that vary in an object on which the program conflicts with itself."""
 
         def runs() -> list[list[Step]]:
-            return [
-                [step for step in run.steps if not self._is_skipped(step)]
-                for run in self.runner.undisturbed
-            ]
+            return [self._not_skipped(run) for run in self.runner.undisturbed]
 
         def suspects() -> list[Field]:
             return self_conflict.contested(self._varying_fields(), runs())
@@ -264,10 +259,7 @@ class ConflictCheck:
     def _show_progress(self, what: str) -> None:
         if time.monotonic() - self._shown_at >= self._pause:
             self._shown_at, self._pause = time.monotonic(), self._pause * 2
-            self._say(what)
-
-    def _say(self, line: str) -> None:
-        self._console.say(f"check_conflicts: {line}")
+            self._console.say(f"check_conflicts: {what}")
 
 
 def _strings(argument: str, given: Iterable[str], what: str) -> tuple[str, ...]:
@@ -277,11 +269,6 @@ def _strings(argument: str, given: Iterable[str], what: str) -> tuple[str, ...]:
     for string in strings:
         _validate.text(f"Each entry of {argument}", string)
     return strings
-
-
-def _checked_resources(skip_resources: Iterable[str]) -> list[Aim]:
-    resources = _strings("skip_resources", skip_resources, "resources")
-    return [Aim(resource, None).checked("Each entry of skip_resources") for resource in resources]
 
 
 def _checked_pointers(ignore: Iterable[str]) -> tuple[str, ...]:

@@ -84,9 +84,9 @@ class FieldEdit(ABC):
             if isinstance(step, Element):
                 code += f"[{step.position}]"
             elif self._makes_parents and step != "metadata":
-                code += f".setdefault({_code(step)}, {{}})"
+                code += f".setdefault({json.dumps(step)}, {{}})"
             else:
-                code += f"[{_code(step)}]"
+                code += f"[{json.dumps(step)}]"
         return code
 
     @abstractmethod
@@ -111,7 +111,7 @@ class AddMark(FieldEdit):
         return "added a label" if self == ADD_LABEL else f"added {self.pointer}"
 
     def as_code(self) -> str:
-        return f'{self._parent_code()}.update({{{_code(self.route[-1])}: "yes"}})'
+        return f'{self._parent_code()}.update({{{json.dumps(self.route[-1])}: "yes"}})'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +129,7 @@ class InsertFirst(FieldEdit):
         return f"put an element at the front of {self.pointer}"
 
     def as_code(self) -> str | None:
-        elements = f"{self._parent_code()}.setdefault({_code(self.route[-1])}, [])"
+        elements = f"{self._parent_code()}.setdefault({json.dumps(self.route[-1])}, [])"
         element = self.element_code and self.element_code.replace("LIST", elements, 1)
         return element and f"{elements}.insert(0, {element})"
 
@@ -156,13 +156,9 @@ class AlterValue(FieldEdit):
         return f"changed {self.pointer}"
 
     def as_code(self) -> str | None:
-        parent, key = self._parent_code(), _code(self.route[-1])
+        parent, key = self._parent_code(), json.dumps(self.route[-1])
         value = self.value_code and self.value_code.replace("VALUE", f"{parent}[{key}]", 1)
         return value and f"{parent}.update({{{key}: {value}}})"
-
-
-def _code(value: object) -> str:
-    return json.dumps(value)
 
 
 # A label disturbs least: an annotation would move a Deployment's generation.
@@ -170,7 +166,7 @@ ADD_LABEL = AddMark(("metadata", "labels", MARK))
 # A write to `/status` ignores labels. The server drops whichever of these the schema lacks.
 ADD_TO_STATUS = (
     AddMark(("status", MARK)),
-    InsertFirst(_CONDITIONS, _CONDITION, _code(_CONDITION)),
+    InsertFirst(_CONDITIONS, _CONDITION, json.dumps(_CONDITION)),
 )
 
 
@@ -221,15 +217,15 @@ def _edits(old: Any, new: Any, route: Route) -> Iterator[FieldEdit]:
 def _insertion(route: Route, sample: Any, *, is_there: bool) -> InsertFirst:
     """Return the edit that adds an element like `sample`, which the schema is then sure to fit."""
     if route == ("metadata", "finalizers"):
-        return InsertFirst(route, FINALIZER, _code(FINALIZER))
+        return InsertFirst(route, FINALIZER, json.dumps(FINALIZER))
     if route == _CONDITIONS and isinstance(sample, dict):
-        return InsertFirst(route, sample | _CONDITION, _code(_CONDITION))
+        return InsertFirst(route, sample | _CONDITION, json.dumps(_CONDITION))
     element = _stranger_like(sample)
     if not isinstance(sample, dict):
-        return InsertFirst(route, element, _code(element) if isinstance(sample, str) else None)
+        return InsertFirst(route, element, json.dumps(element) if isinstance(sample, str) else None)
     changed = {key: value for key, value in element.items() if value != sample[key]}
     is_only_renamed = element.keys() == sample.keys() and list(changed.values()) == [MARK]
-    code = f"LIST[0] | {_code(changed)}" if is_there and is_only_renamed else None
+    code = f"LIST[0] | {json.dumps(changed)}" if is_there and is_only_renamed else None
     return InsertFirst(route, element, code)
 
 

@@ -17,6 +17,7 @@ from kconflict.testing._check.steps import Step
 _MOST_LINES = 10
 # In lines. Findings past that get one line each. Under CI, pytest prints the message twice.
 _LONGEST_MESSAGE = 33
+_LOOK_FURTHER = "It is the same if the rival comes just after it, so look at the later writes."
 
 
 class Finding(NamedTuple):
@@ -79,11 +80,7 @@ class Finding(NamedTuple):
             first,
             *_at_most((f"and {write}" for write in others), "writes show it"),
             *self.races,
-            *(
-                ["It is the same if the rival comes just after it, so look at the later writes."]
-                if self.is_another_writes_fault
-                else []
-            ),
+            *([_LOOK_FURTHER] if self.is_another_writes_fault else []),
             *([self.error] if self.error else []),
             *_at_most(map(_describe_difference, self.differences), "fields differ", most_fields),
             f"Likely cause: {self.advice.cause}",
@@ -95,11 +92,10 @@ class Finding(NamedTuple):
 
 def describe_all(findings: list[Finding], checked: int) -> str:
     blamed = len({write.key for finding in findings for write in finding.writes})
-    head = (
+    text = (
         f"A conflict or a failure changes the outcome for {blamed} of the {checked} writes that "
         "were checked."
     )
-    text = head
     brief: list[str] = []
     for number, one in enumerate(findings, 1):
         full = f"\n\n{number}. {one.describe(max(4, 20 // len(findings)))}"
@@ -172,12 +168,11 @@ def _describe_difference(difference: Difference) -> str:
 
 def _describe_error(run: Run) -> str:
     assert run.error
+    what = describe_error(run.error)
     if run.failed_handler:
-        return (
-            f"The handler {run.failed_handler} failed for good, with {describe_error(run.error)}."
-        )
+        return f"The handler {run.failed_handler} failed for good, with {what}."
     if isinstance(run.error, Endless):
         return str(run.error)
     if is_from_a_wait(run.error):
         return f"wait_until_quiet raised TimeoutError: {run.error}"
-    return f"The scenario raised {describe_error(run.error)}."
+    return f"The scenario raised {what}."

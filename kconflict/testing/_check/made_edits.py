@@ -40,9 +40,7 @@ def make_edits(rival: Rival, at: Address, edits: tuple[Edit, ...]) -> MadeEdits 
     """Make those of the edits that the server takes. Return None if it takes none."""
     if (before := rival.read(at)) is None:
         return None
-    in_status: list[Edit] = [
-        edit for edit in edits if isinstance(edit, FieldEdit) and edit.is_in_status
-    ]
+    in_status: list[Edit] = [e for e in edits if isinstance(e, FieldEdit) and e.is_in_status]
     taken: list[Edit] = []
     # The status takes a request of its own, which can be refused by itself.
     for group in ([edit for edit in edits if edit not in in_status], in_status):

@@ -110,11 +110,8 @@ class StepKeys:
 
     def _target_of(self, name: ObjectName) -> ObjectName:
         if name not in self._targets:
-            alike = (
-                one
-                for one in self._unseen
-                if (one.resource, bool(one.name)) == (name.resource, bool(name.name))
-            )
+            shape = name.resource, bool(name.name)
+            alike = (one for one in self._unseen if (one.resource, bool(one.name)) == shape)
             self._targets[name] = name if name in self._known else next(alike, name)
             self._unseen.pop(self._targets[name], None)
         return self._targets[name]

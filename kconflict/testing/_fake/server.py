@@ -4,13 +4,12 @@ import json
 import re
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from kconflict._address import Address
 from kconflict._json.encode import Json
 from kconflict.testing import _statuses
-from kconflict.testing._fake import scale
+from kconflict.testing._fake import resources, scale
 from kconflict.testing._fake.selectors import selector
 from kconflict.testing._fake.store import FakeStore
 from kconflict.testing._http import HttpRequest, HttpResponse
@@ -40,9 +39,6 @@ class FakeApiServer(ApiServer):
         self._store = FakeStore()
         self._lock = threading.Lock()
 
-    def _start(self, cleanup: ExitStack) -> None:
-        pass
-
     def _send(self, request: HttpRequest) -> HttpResponse:
         try:
             with self._lock:
@@ -59,13 +55,13 @@ class FakeApiServer(ApiServer):
 
     def _checkpoint(self) -> Callable[[], None]:
         with self._lock:
-            restore = self._store.checkpoint()
+            saved = self._store.objects.copy()
 
-        def restore_in_turn() -> None:
+        def restore() -> None:
             with self._lock:
-                restore()
+                self._store.restore(saved)
 
-        return restore_in_turn
+        return restore
 
     def _contents_of(self, namespace: str) -> list[Address]:
         with self._lock:
@@ -76,44 +72,39 @@ def _serve(store: FakeStore, request: HttpRequest) -> Json:
     if request.path.rstrip("/") == "/version":  # kr8s asks before anything else.
         return _VERSION
     if request.method == "GET" and (match := _DISCOVERY.fullmatch(request.path)):
-        return store.discovery(match[1] or match[2])
+        return resources.discovery(store.objects, match[1] or match[2])
     at = address_in(request.path)
     if at is None:
         raise _statuses.not_modelled("the list of API groups, or another path without a resource")
     body = _decode(request)
-    _refuse_unmodelled(_options(request, body))
-    if not at.name:
-        return _serve_collection(store, request, at, body)
+    options = request.query | (
+        body if request.method == "DELETE" and isinstance(body, dict) else {}
+    )
+    _refuse_unmodelled(options)
     if at.subresource:
         _check_subresource(store, request, at)
     if at.subresource == "scale":
         return _serve_scale(store, request, at._replace(subresource=""), body)
-    return _serve_object(store, request, at, body)
-
-
-def _serve_collection(store: FakeStore, request: HttpRequest, at: Address, body: Any) -> Json:
-    if request.method == "GET":
-        return store.collection(at, selector(request.query))
-    if request.method == "POST":
-        return store.create(at, body)
-    raise _statuses.not_modelled(f"{request.method} on a collection")
-
-
-def _serve_object(store: FakeStore, request: HttpRequest, at: Address, body: Any) -> Json:
-    if request.method == "GET":
-        return store.get(at)
-    if request.method == "PUT":
-        return store.replace(at, body)
-    if request.method == "PATCH":
-        content_type = request.headers.get_content_type()
-        return store.update(at, apply_patch(at, store.get(at), content_type, body))
-    if request.method == "DELETE":
-        return store.delete(at, _options(request, body))
-    raise _statuses.not_modelled(f"{request.method} on an object")
+    target = "an object" if at.name else "a collection"
+    match request.method, target:
+        case "GET", "a collection":
+            return store.collection(at, selector(request.query))
+        case "POST", "a collection":
+            return store.create(at, body)
+        case "GET", "an object":
+            return store.get(at)
+        case "PUT", "an object":
+            return store.replace(at, body)
+        case "PATCH", "an object":
+            content_type = request.headers.get_content_type()
+            return store.update(at, apply_patch(at, store.get(at), content_type, body))
+        case "DELETE", "an object":
+            return store.delete(at, options)
+    raise _statuses.not_modelled(f"{request.method} on {target}")
 
 
 def _serve_scale(store: FakeStore, request: HttpRequest, at: Address, body: Any) -> Json:
-    item, paths = store.get(at), (store.subresources(at) or {})["scale"]
+    item, paths = store.get(at), (resources.subresources(store.objects, at) or {})["scale"]
     if request.method == "PATCH":
         current = scale.view(at, item, paths, strict=False)
         body = apply_patch(at, current, request.headers.get_content_type(), body)
@@ -125,7 +116,7 @@ def _serve_scale(store: FakeStore, request: HttpRequest, at: Address, body: Any)
 def _check_subresource(store: FakeStore, request: HttpRequest, at: Address) -> None:
     if at.subresource not in ("status", "scale") or request.method not in ("GET", "PUT", "PATCH"):
         raise _statuses.not_modelled(f"{request.method} on the /{at.subresource} subresource")
-    declared = store.subresources(at)
+    declared = resources.subresources(store.objects, at)
     if declared is None and at.subresource == "scale":
         raise _statuses.not_modelled("/scale of a custom resource whose CRD was not created")
     if declared is not None and at.subresource not in declared:
@@ -139,10 +130,6 @@ def _decode(request: HttpRequest) -> Any:
         return json.loads(request.body) if request.body else None
     except ValueError:
         raise _statuses.bad_request("the request body is not JSON") from None
-
-
-def _options(request: HttpRequest, body: Any) -> Json:
-    return request.query | (body if request.method == "DELETE" and isinstance(body, dict) else {})
 
 
 def _refuse_unmodelled(options: Json) -> None:

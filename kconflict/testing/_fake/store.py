@@ -43,30 +43,18 @@ class FakeStore:
     """
 
     def __init__(self) -> None:
-        self._objects: resources.Objects = {}
+        self.objects: resources.Objects = {}
         self._version = 0  # The resourceVersion of the latest write to any object.
 
-    def __contains__(self, at: Address) -> bool:
-        return _key(at) in self._objects
-
-    def subresources(self, at: Address) -> Json | None:
-        return resources.subresources(self._objects, at)
-
-    def has_status(self, at: Address) -> bool:
-        return resources.has_status(self._objects, at)
-
-    def discovery(self, api_version: str) -> Json:
-        return resources.discovery(self._objects, api_version)
-
     def get(self, at: Address) -> Json:
-        if at not in self:
+        if _key(at) not in self.objects:
             raise _statuses.not_found(at)
-        return self._objects[_key(at)]
+        return self.objects[_key(at)]
 
     def collection(self, at: Address, matches: Callable[[Json], bool]) -> Json:
         items = [
             item
-            for (group, plural, namespace, _), item in sorted(self._objects.items())
+            for (group, plural, namespace, _), item in sorted(self.objects.items())
             if (group, plural) == (at.group, at.plural) and at.namespace in (None, namespace)
         ]
         kind = at.kind or (items[0]["kind"] if items else "")
@@ -80,7 +68,7 @@ class FakeStore:
     def contents_of(self, namespace: str) -> list[Address]:
         return [
             Address("", group, item["apiVersion"].rpartition("/")[2], plural, namespace, name)
-            for (group, plural, its_namespace, name), item in self._objects.items()
+            for (group, plural, its_namespace, name), item in self.objects.items()
             if its_namespace == namespace
         ]
 
@@ -96,14 +84,15 @@ class FakeStore:
         if "resourceVersion" in metadata:
             why = "resourceVersion should not be set on objects to be created"
             raise _statuses.StatusError(500, "", why)
-        if at in self:
+        if _key(at) in self.objects:
             raise _statuses.already_exists(at, deleting=_is_deleting(self.get(at)))
         for key in SERVER_SET:
             metadata.pop(key, None)
         metadata.update(uid=str(uuid.uuid4()), creationTimestamp=_now())
-        if self.has_status(at) or not at.kind:
+        has_status = resources.has_status(self.objects, at)
+        if has_status or not at.kind:
             metadata["generation"] = 1
-        if self.has_status(at):
+        if has_status:
             new.pop("status", None)
             if at.is_built_in:
                 new["status"] = dict.fromkeys(_REQUIRED_COUNTS.get(at.plural, "").split(), 0)
@@ -125,13 +114,13 @@ class FakeStore:
         _check_update(at, old, new["metadata"])
         if at.subresource:
             new = _with_status_of(new, {**old, "metadata": dict(old["metadata"])})
-        elif self.has_status(at):
+        elif resources.has_status(self.objects, at):
             new = _with_status_of(old, new)
         for key in SERVER_SET:
             new["metadata"].pop(key, None)
         new["metadata"] |= {k: v for k, v in old["metadata"].items() if k in SERVER_SET}
         if _is_deleting(old) and not new["metadata"].get("finalizers"):
-            del self._objects[_key(at)]
+            del self.objects[_key(at)]
             return new
         if same(old, new):
             return old
@@ -154,36 +143,26 @@ class FakeStore:
             if "generation" in metadata:
                 marks["generation"] = metadata["generation"] + 1
             return self._save(at, {**old, "metadata": metadata | marks})
-        del self._objects[_key(at)]
+        del self.objects[_key(at)]
         if at.is_built_in and at.plural in _RETURNED_ON_DELETE:
             return old
-        return {
-            "kind": "Status",
-            "apiVersion": "v1",
-            "metadata": {},
-            "status": "Success",
-            "details": {**_statuses.details(at, at.plural), "uid": metadata["uid"]},
-        }
+        details = _statuses.details(at, at.plural) | {"uid": metadata["uid"]}
+        return _statuses.HEAD | {"status": "Success", "details": details}
 
     def touch(self, at: Address) -> None:
         """Give an object a new version, and change nothing else."""
-        if at in self:
+        if _key(at) in self.objects:
             self._save(at, self.get(at))
 
-    def checkpoint(self) -> Callable[[], None]:
-        """Return a function that puts every object back as it is now."""
-        saved = dict(self._objects)
-
-        def restore() -> None:
-            changed, self._objects = self._objects, dict(saved)
-            for key, item in saved.items():
-                if changed.get(key) is not item:  # As on a real server, no version comes twice.
-                    self._objects[key] = saved[key] = self._with_new_version(item)
-
-        return restore
+    def restore(self, saved: resources.Objects) -> None:
+        """Put the objects back as they were. As on a real server, no version comes twice."""
+        for key, item in saved.items():
+            if self.objects.get(key) is not item:
+                saved[key] = self._with_new_version(item)
+        self.objects = saved.copy()
 
     def _save(self, at: Address, new: Json) -> Json:
-        self._objects[_key(at)] = saved = self._with_new_version(new)
+        self.objects[_key(at)] = saved = self._with_new_version(new)
         return saved
 
     def _with_new_version(self, item: Json) -> Json:

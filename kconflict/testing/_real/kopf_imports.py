@@ -8,6 +8,7 @@ from pathlib import Path
 
 import kopf
 
+from kconflict._kopf.handlers import handlers_in
 from kconflict.testing._client_config import replace
 from kconflict.testing._real.mocks import Mocks
 
@@ -61,16 +62,9 @@ def _is_in(name: str, folder: Path) -> bool:
     return is_there and package_of(name) not in _NEVER_IMPORTED_ANEW
 
 
-def modules_with_handlers(registry: kopf.OperatorRegistry) -> set[str]:
-    return {
-        getattr(handler.fn, "__module__", None) or "__main__"
-        for part in vars(registry).values()
-        for handler in part.get_all_handlers()
-    }
-
-
 def _packages_with_handlers(registry: kopf.OperatorRegistry) -> set[str]:
-    return set(map(package_of, modules_with_handlers(registry))) - _NEVER_IMPORTED_ANEW
+    modules = (getattr(one.fn, "__module__", None) or "__main__" for one in handlers_in(registry))
+    return set(map(package_of, modules)) - _NEVER_IMPORTED_ANEW
 
 
 def package_of(module: str) -> str:

@@ -15,7 +15,7 @@ from kopf._cogs.clients import events, scanning
 from kopf._core.actions.execution import handler_var
 from kopf._core.reactor import queueing
 
-from kconflict._address import Address
+from kconflict._address import Address, qualified
 from kconflict.testing._activity import Activity, is_routine
 from kconflict.testing._client_config import replace
 from kconflict.testing._http import HttpRequest, Send
@@ -141,7 +141,7 @@ class KopfLoop(asyncio.SelectorEventLoop):
             return await _noting_task(self._working, processor, raw_event=raw_event, **more)
 
         resource = options["resource"]
-        if is_routine(f"{resource.plural}.{resource.group}".rstrip(".")):
+        if is_routine(qualified(resource.plural, resource.group)):
             return await watcher(processor=processor, **options)  # type: ignore[no-any-return]
         path = resource.get_url(namespace=options["namespace"])
         taken = self._taken[path] = {}

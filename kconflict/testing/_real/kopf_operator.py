@@ -28,13 +28,15 @@ from kopf._cogs.structs.references import Insights
 from kopf._core.actions import execution
 from kopf._core.reactor import running
 
-from kconflict.testing._activity import POLL, Activity, is_routine
+from kconflict._address import qualified
+from kconflict._kopf.handlers import handlers_in
+from kconflict.testing._activity import POLL, Activity
 from kconflict.testing._blame import describe_error
 from kconflict.testing._check.bookkeeping import KOPF_FINALIZERS, noting_fields
 from kconflict.testing._check.edits import MARK
 from kconflict.testing._client_config import replace
 from kconflict.testing._http import HttpRequest, Send
-from kconflict.testing._real.kopf_imports import import_anew, modules_with_handlers, package_of
+from kconflict.testing._real.kopf_imports import import_anew, package_of
 from kconflict.testing._real.kopf_loop import BACKOFF, KopfLoop
 from kconflict.testing._real.mocks import MockDropped
 
@@ -77,7 +79,7 @@ class KopfOperator:
             )
         self._modules: tuple[str, ...] = given.get("modules") or ()
         self._files = files
-        self._name = ", ".join(map(str, [*files, *self._modules])) or words[0]
+        self._name = f"The operator in {', '.join(map(str, [*files, *self._modules])) or words[0]}"
         has_scope = given.get("namespaces") or os.environ.get("KOPF_RUN_NAMESPACE")
         self._command = ["run", *([] if has_scope else ["-A"]), *words]
         self._activity = activity
@@ -120,12 +122,11 @@ class KopfOperator:
             yield
             ended_early = not thread.is_alive()
         if ended_early or self._error:
-            raise RuntimeError(f"The operator in {self._name} stopped by itself.") from self._error
+            raise RuntimeError(f"{self._name} stopped by itself.") from self._error
 
     def _run(self, vault: Vault) -> None:
-        stop, registry, settings = self._stop, self._registry, self._settings
         controls = cli.CLIControls(
-            stop_flag=stop, vault=vault, registry=registry, settings=settings
+            stop_flag=self._stop, vault=vault, registry=self._registry, settings=self._settings
         )
         try:
             # kopf's own runner for tests would take over sys.stdout, and cannot tell when it is up.
@@ -138,15 +139,11 @@ class KopfOperator:
 
     def _serve(self, run: Any, **options: Any) -> None:
         """Stand in for `kopf.run`, which the command calls once the operator is imported."""
-        if not modules_with_handlers(self._registry):
+        if not (handlers := handlers_in(self._registry)):
             raise RuntimeError("It registers no handler.")
         self._mocks.refuse_if_dropped()
-        self._activity.handlers.registered |= {
-            handler.id
-            for part in vars(self._registry).values()
-            for handler in part.get_all_handlers()
-            if hasattr(handler, "selector")  # The others are for no object, such as a probe.
-        }
+        # Those without a selector are for no object, such as a probe.
+        self._activity.handlers.registered |= {h.id for h in handlers if hasattr(h, "selector")}
         run(insights=self._insights, **options)
 
     def _wait_until_ready(self, thread: threading.Thread) -> None:
@@ -156,9 +153,7 @@ class KopfOperator:
                 raise self._error
             if self._error or not thread.is_alive() or time.monotonic() > deadline:
                 why = f": {type(self._error).__name__}." if self._error else ". See its log."
-                raise RuntimeError(
-                    f"The operator in {self._name} did not start{why}"
-                ) from self._error
+                raise RuntimeError(f"{self._name} did not start{why}") from self._error
             time.sleep(POLL)
 
     def _is_watching(self) -> bool:
@@ -203,7 +198,7 @@ class KopfOperator:
             del self._activity.stuck[key]
         if thread.is_alive() and not is_interrupted:
             raise RuntimeError(
-                f"The operator in {self._name} did not stop within {_PATIENCE} s. Look for a "
+                f"{self._name} did not stop within {_PATIENCE} s. Look for a "
                 "handler that hangs, or a daemon that takes no notice of `stopped`."
             )
 
@@ -245,9 +240,8 @@ class KopfOperator:
     def _at_work(self, handler: Any, cause: Any) -> Any:
         # Timers and daemons go on for ever. The other handlers react to an event, and end.
         if hasattr(cause, "reason") or hasattr(cause, "event"):
-            resource = f"{cause.resource.plural}.{cause.resource.group}".rstrip(".")
-            if not is_routine(resource):
-                return self._activity.during(f"the handler {handler.id}")
+            resource = qualified(cause.resource.plural, cause.resource.group)
+            return self._activity.during(f"the handler {handler.id}", resource)
         return nullcontext()
 
     def _after_startup_handler(self, outcome: execution.Outcome, retries: int) -> None:

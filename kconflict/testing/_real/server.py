@@ -40,16 +40,24 @@ class RealApiServer(ApiServer):
     """
 
     @contextmanager
-    def _run_kopf(self, path: str | os.PathLike[str], args: tuple[str, ...]) -> Iterator[None]:
+    def run_kopf(self, path: str | os.PathLike[str], *args: str) -> Iterator[None]:
+        """Run a kopf operator in this process, for the length of a `with` block.
+
+        It is imported anew with the test's mocks, is logged in to this server, and is watching when
+        the block begins. A handler that fails is soon run again, up to 20 times.
+
+        Args:
+            path: The operator's file, or the first argument of `kopf run`, such as `"-m"`.
+            args: Further arguments of `kopf run`. Without `--namespace`, it serves all of them.
+
+        Raises:
+            RuntimeError: The operator does not start, or stops by itself; or a mock cannot be kept.
+        """
         from kconflict.testing._real.kopf_operator import KopfOperator, Link  # It imports kopf.
 
         operator = KopfOperator(path, args, self._activity)
         link = Link(self.url, self._token, self._ca, self._send, self._listeners, self._kinds)
-        with (
-            fenced(),
-            self._as_default_cluster(),
-            operator.running(link),
-        ):
+        with fenced(), self._as_default_cluster(), operator.running(link):
             yield
 
     def _start(self, cleanup: ExitStack) -> None:
