@@ -118,9 +118,8 @@ class Retries:
             if not result.reason:
                 self._span.conflicted(self._conflicting()[0])
             step.retry_state.set_result(None)
-        raise self.exhausted(
-            self._again.reason or self._kept_conflicting()
-        ) from self._again.conflict
+        reason = self._again.reason or self._kept_conflicting()
+        raise self.exhausted(reason) from self._again.conflict
 
     async def _try(self, attempt: Callable[[], Awaitable[R | RetryNeeded]]) -> R | RetryNeeded:
         try:

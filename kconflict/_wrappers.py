@@ -12,9 +12,8 @@ from types import FunctionType
 from typing import Any
 
 from kconflict._clients import seams
-from kconflict._clients.base import wrap_once
 from kconflict._clients.registry import LIBRARIES
-from kconflict._clients.seams import Method
+from kconflict._clients.seams import Method, wrap_once
 from kconflict._concurrency import Lock
 from kconflict._follow_up import traffic
 from kconflict._kopf import handlers
@@ -48,9 +47,10 @@ def hold(user: object, need: Need | Callable[[], Need]) -> Callable[[], object]:
             _users[need] += change
             if _users[need] == max(change, 0):  # It is the first user, or the last.
                 refresh()
+            elif change > 0:
+                mend()
 
     count(1)
-    mend()
     release = weakref.finalize(user, count, -1)
     release.atexit = False  # The program's own exit hooks may still retry a write.
     return release

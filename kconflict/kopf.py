@@ -19,7 +19,7 @@ except ModuleNotFoundError as error:
         'kconflict.kopf needs kopf. Install the extra: pip install "kconflict[kopf]"', name="kopf"
     ) from None
 
-from kconflict import _telemetry, _validate, _wrappers
+from kconflict import _streaks, _telemetry, _validate, _wrappers
 from kconflict._clients.registry import refuse_pending
 from kconflict._follow_up.locate import locate
 from kconflict._kopf import handlers
@@ -30,15 +30,7 @@ from kconflict._logs.integrations.stdlib import pin_filter, policy_of
 from kconflict._own_log import log
 from kconflict._recognise.chains import FoundConflict, explain
 from kconflict._retry import requeue_delay
-from kconflict._streaks import (
-    DEFAULT_ESCALATION,
-    Escalation,
-    StreakCount,
-    Streaks,
-    check_escalation,
-    object_streaks,
-    streak_key,
-)
+from kconflict._streaks import DEFAULT_ESCALATION, Escalation, StreakCount, Streaks
 
 __all__ = ["install", "requeue_on_conflict"]
 
@@ -60,11 +52,11 @@ _running_handler: ContextVar[Any] = getattr(
     inspect.getmodule(kopf.TemporaryError), "handler_var", ContextVar("unused")
 )
 # Streaks by handler and object. They are global, as a sub-handler gets a new wrapper in every run.
-_streaks = Streaks()
+_handler_streaks = Streaks()
 # A healthy daemon never returns, so its streak is its object's, and a write ends it.
-_daemon_streaks = object_streaks()
+_daemon_streaks = _streaks.object_streaks()
 # If a daemon's writes cannot be seen, its streak ends after a quiet time instead.
-_unwatched_daemon_streaks = object_streaks(DEFAULT_ESCALATION.forget_after)
+_unwatched_daemon_streaks = _streaks.object_streaks(DEFAULT_ESCALATION.forget_after)
 # One wrapper per handler and options, because kopf recognises a repeated function by identity.
 _decorated = weakref.WeakValueDictionary[tuple[object, ...], Callable[..., Any]]()
 _warned: set[tuple[str, str]] = set()
@@ -182,7 +174,7 @@ def requeue_on_conflict(
     """
     _validate.seconds("max_wait", max_wait)
     if not isinstance(escalation, _Default):
-        check_escalation(escalation)
+        _streaks.check_escalation(escalation)
     decorate = functools.partial(_decorate, _RequeueOptions(max_wait, escalation))
     return decorate if handler is ... else decorate(handler)
 
@@ -258,7 +250,7 @@ class _HandlerRun(_telemetry.Span):
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         try:
             if error is None:
-                _streaks.end(self._key)
+                _handler_streaks.end(self._key)
             elif type(error).__name__ in ("_Requeue", "HandlerChildrenRetry"):
                 self.ended("requeued")  # By a sub-handler, or a nested wrapper.
             # Any other TemporaryError has a delay that the user chose.
@@ -298,8 +290,8 @@ class _HandlerRun(_telemetry.Span):
         is_daemon = type(self._handler).__name__ == "DaemonHandler"
         if is_daemon and (located := locate(found, lambda: self._kwargs.get("namespace"))):
             streaks = _unwatched_daemon_streaks if located.blind_spot else _daemon_streaks
-            return streaks.add(streak_key(located.address), escalation)
-        return _streaks.add(self._key, escalation)
+            return streaks.add(_streaks.streak_key(located.address), escalation)
+        return _handler_streaks.add(self._key, escalation)
 
 
 def _will_run_again(running: Any, kwargs: Mapping[str, Any]) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import inspect
 import itertools
 import json
 import re
@@ -12,12 +11,10 @@ from collections.abc import Callable, Coroutine, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 from urllib.parse import urlencode
-from weakref import WeakSet
 
 from kconflict._address import Address
 from kconflict._clients.resends import by_urllib3
-from kconflict._clients.seams import Method as Method
-from kconflict._clients.seams import Seam
+from kconflict._clients.seams import Method, Seam
 
 T = TypeVar("T")
 
@@ -139,26 +136,6 @@ class BoundClient(NamedTuple):
     decode: Decode
     locate: Locate  # An address with a kind but no plural is completed by discovery.
     uid: str | None = None  # The uid of the object that the ref was made from, if any.
-
-
-def wrap_once(
-    holder: object, name: str, wrap: Callable[[Method], Method], wrappers: WeakSet[Method]
-) -> Method | None:
-    """Replace a method of a class or a module with `wrap(method)`, and return what is in place.
-
-    The new wrapper is added to `wrappers`. A method that has one of those already is left as it is,
-    even if another library has wrapped it in turn. Returns None for a mock or a missing method.
-    """
-    method: Method | None = getattr(holder, name, None)
-    # With `autospec`, a mock is a function too.
-    if not inspect.isfunction(method) or hasattr(method, "assert_called_with"):
-        return None
-    if inspect.unwrap(method, stop=wrappers.__contains__) in wrappers:
-        return method
-    wrappers.add(wrapper := functools.wraps(method)(wrap(method)))
-    wrapper.__wrapped__ = inspect.getattr_static(holder, name)  # What an undo has to put back.
-    setattr(holder, name, wrapper)
-    return wrapper
 
 
 class EditContext:

@@ -8,20 +8,8 @@ from typing import Any, TypeVar
 
 from kconflict import _validate
 from kconflict._address import Address
-from kconflict._clients.base import (
-    Adapter,
-    BoundClient,
-    ClientLibrary,
-    Decode,
-    EditContext,
-    ErrorAnswer,
-    Method,
-    Reply,
-    Request,
-    httpx_response,
-    reply_of,
-    seconds_in,
-)
+from kconflict._clients import base
+from kconflict._clients.base import Adapter, BoundClient, Decode, ErrorAnswer, Reply, Request
 from kconflict._clients.edit_context import WrapperEditContext, after_assignments
 from kconflict._clients.seams import MOMENTS, Seam, SeenRequest, look, passing_caller_on, seen_in
 
@@ -70,11 +58,11 @@ def _seen(response: Any) -> SeenRequest:
     return seen
 
 
-def _watched(call_api: Method) -> Method:
+def _watched(call_api: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: _WatchedCall(call_api(*args, **kwargs))
 
 
-class Kr8s(ClientLibrary):
+class Kr8s(base.ClientLibrary):
     """Support for the errors, objects and requests of kr8s."""
 
     packages = ("kr8s",)
@@ -102,15 +90,13 @@ class Kr8s(ClientLibrary):
     def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode | None:
         if not self.is_a(item, "APIObject"):
             return json.loads
+        if not self.is_a(client, "Api"):
+            return None
         cls = type(item)
-        return (
-            (lambda content: cls(json.loads(content), api=client))
-            if self.is_a(client, "Api")
-            else None
-        )
+        return lambda content: cls(json.loads(content), api=client)
 
-    def edit_context(self, item: Any) -> EditContext:
-        return _edit_context(item) if self.is_a(item, "APIObject") else EditContext()
+    def edit_context(self, item: Any) -> base.EditContext:
+        return _edit_context(item) if self.is_a(item, "APIObject") else base.EditContext()
 
     def client_of(self, item: Any) -> object:
         return getattr(item, "api", None) if self.is_a(item, "APIObject") else None
@@ -139,9 +125,8 @@ def _bind(
         await adapter.connect(timeout)
         group, _, version = cls.version.rpartition("/")
         scope = (namespace or adapter.api.namespace) if cls.namespaced else None
-        return Address(
-            adapter.server, group, version, cls.endpoint, scope, name, kind=cls.kind
-        ).checked()
+        address = Address(adapter.server, group, version, cls.endpoint, scope, name, kind=cls.kind)
+        return address.checked()
 
     return BoundClient(adapter, lambda content: cls(json.loads(content), api=adapter.api), locate)
 
@@ -156,7 +141,7 @@ class Kr8sAdapter(Adapter):
 
     @property
     def own_timeout(self) -> float | None:
-        return seconds_in(self.api.timeout)
+        return base.seconds_in(self.api.timeout)
 
     @property
     def server(self) -> str:
@@ -179,9 +164,8 @@ class Kr8sAdapter(Adapter):
         sent = importlib.import_module("httpx").Request(request.method, url)
         _, status, text = ErrorAnswer.of(reply.status, reply.content, f"HTTP {reply.status}")
         message = status.get("message", text)
-        error: Exception = self._kr8s.ServerError(
-            message, status or text, httpx_response(sent, reply)
-        )
+        response = base.httpx_response(sent, reply)
+        error: Exception = self._kr8s.ServerError(message, status or text, response)
         if reply.status == 404 and request.method != "POST":
             error, cause = self._kr8s.NotFoundError(message), error
             error.__cause__ = cause
@@ -207,14 +191,14 @@ class Kr8sAdapter(Adapter):
                 response = await self._call(request, raise_for_status=True)
             except self._kr8s.ServerError as error:
                 response = error.response
-        return reply_of(response)
+        return base.reply_of(response)
 
     async def _call(self, request: Request, *, raise_for_status: bool) -> Any:
-        base, _, url = request.path[1:].partition("/")
+        root, _, url = request.path[1:].partition("/")
         async with self.api.call_api(
             request.method,
             version="",
-            base=f"/{base}",
+            base=f"/{root}",
             url=url,
             params=dict(request.query),
             content=request.content,
@@ -226,7 +210,7 @@ class Kr8sAdapter(Adapter):
             return response
 
 
-def _edit_context(item: Any) -> EditContext:
+def _edit_context(item: Any) -> base.EditContext:
     _box_contents(item, "raw", item.raw)
     after_assignments(item.__class__, _box_contents)
     return WrapperEditContext(item, "raw", (*_WRITES, *(f"async_{name}" for name in _WRITES)))

@@ -1,6 +1,5 @@
 """Support for lightkube's `Client` and `AsyncClient`."""
 
-import functools
 import importlib
 import json
 from collections.abc import Mapping
@@ -8,30 +7,16 @@ from functools import partial
 from typing import Any
 
 from kconflict._address import Address
-from kconflict._clients.base import (
-    Adapter,
-    BoundClient,
-    ClientLibrary,
-    Decode,
-    EditContext,
-    ErrorAnswer,
-    Method,
-    Reply,
-    Request,
-    httpx_response,
-    known,
-    lineage,
-    reply_of,
-    seconds_in,
-)
+from kconflict._clients import base
+from kconflict._clients.base import Adapter, BoundClient, Decode, ErrorAnswer, Reply, Request
 from kconflict._clients.lightkube_generic import GenericEditContext
-from kconflict._clients.seams import Seam, seen_in, watching, watching_async
+from kconflict._clients.seams import Method, Seam, seen_in, watching, watching_async
 
 _GENERIC = "lightkube.core.generic_client"
 _DEFAULT_TIMEOUT = 10  # lightkube's default, which cannot be told from a 10 that the user set.
 
 
-class Lightkube(ClientLibrary):
+class Lightkube(base.ClientLibrary):
     """Support for the errors, objects and requests of lightkube."""
 
     packages = ("lightkube",)
@@ -65,8 +50,8 @@ class Lightkube(ClientLibrary):
     def decoder(self, item: Any, client: Any, adapter: Adapter) -> Decode:
         return _decoder(type(item)) if self.is_a(item, "Resource", "DictMixin") else json.loads
 
-    def edit_context(self, item: Any) -> EditContext:
-        return GenericEditContext(item) if self.is_a(item, "Generic") else EditContext()
+    def edit_context(self, item: Any) -> base.EditContext:
+        return GenericEditContext(item) if self.is_a(item, "Generic") else base.EditContext()
 
     def adapter_for(self, client: Any) -> Adapter | None:
         return LightkubeAdapter(client) if self.is_a(client, "Client", "AsyncClient") else None
@@ -80,7 +65,7 @@ class Lightkube(ClientLibrary):
 
     def lease_read(self, client: Any) -> Method:
         resources = importlib.import_module("lightkube.resources.coordination_v1")
-        return functools.partial(client.get, resources.Lease)
+        return partial(client.get, resources.Lease)
 
 
 def _decoder(resource: Any) -> Decode:
@@ -94,17 +79,10 @@ def _bind(client: Any, res: Any, name: str, *, namespace: str | None = None) -> 
     adapter, info = LightkubeAdapter(client), resources.api_info(res)
     owner = info.parent or info.resource
     scoped = issubclass(res, resources.NamespacedResource | resources.NamespacedSubResource)
-    address = Address(
-        adapter.server,
-        owner.group,
-        owner.version,
-        info.plural,
-        (namespace or client.namespace) if scoped else None,
-        name,
-        info.action or "",
-        info.resource.kind,
-    )
-    return BoundClient(adapter, _decoder(res), known(address.checked()))
+    where = owner.group, owner.version, info.plural
+    scope = (namespace or client.namespace) if scoped else None
+    address = Address(adapter.server, *where, scope, name, info.action or "", info.resource.kind)
+    return BoundClient(adapter, _decoder(res), base.known(address.checked()))
 
 
 class LightkubeAdapter(Adapter):
@@ -113,13 +91,13 @@ class LightkubeAdapter(Adapter):
     def __init__(self, client: Any) -> None:
         self._generic = client._client
         self._http = self._generic._client
-        self.is_async = ("lightkube", "AsyncClient") in lineage(client)
+        self.is_async = ("lightkube", "AsyncClient") in base.lineage(client)
         self.dry_run = bool(self._generic._dry_run)
 
     @property
     def own_timeout(self) -> float | None:
         timeout = self._http.timeout
-        return None if timeout == type(timeout)(_DEFAULT_TIMEOUT) else seconds_in(timeout)
+        return None if timeout == type(timeout)(_DEFAULT_TIMEOUT) else base.seconds_in(timeout)
 
     @property
     def server(self) -> str:
@@ -144,12 +122,12 @@ class LightkubeAdapter(Adapter):
         else:
             # Go through the seam, so that the follow-up sees a NotFound.
             sent = self._generic.send(built)
-        return reply_of(await sent if self.is_async else sent)
+        return base.reply_of(await sent if self.is_async else sent)
 
     def error(self, request: Request, reply: Reply) -> Exception:
-        response = httpx_response(self._http.build_request(request.method, request.path), reply)
+        sent = self._http.build_request(request.method, request.path)
         try:
-            self._generic.raise_for_status(response)
+            self._generic.raise_for_status(base.httpx_response(sent, reply))
         except Exception as error:
             error.__cause__ = error.__context__ = None  # Drop httpx's error for the same reply.
             return error.with_traceback(None)

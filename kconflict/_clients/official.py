@@ -19,20 +19,8 @@ from urllib.parse import unquote
 
 from kconflict import _stack
 from kconflict._address import Address
-from kconflict._clients import resends
-from kconflict._clients.base import (
-    Adapter,
-    BoundClient,
-    ClientLibrary,
-    Decode,
-    ErrorAnswer,
-    Reply,
-    Request,
-    complaint,
-    known,
-    seconds_in,
-    stand_in,
-)
+from kconflict._clients import base, resends
+from kconflict._clients.base import Adapter, BoundClient, Decode, ErrorAnswer, Reply, Request
 from kconflict._clients.seams import Method, Seam, SeenRequest, watching, watching_async
 from kconflict._concurrency import BoundedMap
 
@@ -82,14 +70,13 @@ def _was_resent(answer: Any) -> bool:
     if isinstance(answer, Exception):
         variables = _stack.variables_at_raise(answer)
         response = variables.get("http_resp") or variables.get("r")  # By the client's generation.
-    raw: Any = getattr(response, "response", None) or getattr(
-        response, "urllib3_response", response
-    )
+    older = getattr(response, "urllib3_response", response)
+    raw: Any = getattr(response, "response", None) or older
     headers = getattr(answer, "headers", None)
     return resends.is_known(headers) or (resends.by_urllib3(raw) and raw.headers is headers)
 
 
-class Official(ClientLibrary):
+class Official(base.ClientLibrary):
     """Support for the errors, objects and requests of the official clients."""
 
     packages = _PACKAGES
@@ -223,7 +210,7 @@ class OpenApiAdapter(Adapter):
 
     @property
     def own_timeout(self) -> float | None:
-        return seconds_in(self._timeout)
+        return base.seconds_in(self._timeout)
 
     @property
     def server(self) -> str:
@@ -273,10 +260,10 @@ class OpenApiAdapter(Adapter):
         # Turn off the client's own retries, which would resend a write or sleep past the deadline.
         changes: dict[str, object] = {"_effective_retry_options": None}
         if getattr(client.configuration, "client_go_retries", False):
-            changes["configuration"] = stand_in(client.configuration, client_go_retries=False)
-        return stand_in(
+            changes["configuration"] = base.stand_in(client.configuration, client_go_retries=False)
+        return base.stand_in(
             client,
-            rest_client=stand_in(rest, pool_manager=pool, **changes),
+            rest_client=base.stand_in(rest, pool_manager=pool, **changes),
             default_headers=request.over(client.default_headers),
         )
 
@@ -329,17 +316,11 @@ def _bind_dynamic(
     if resource.namespaced and not namespace:
         raise TypeError(f"{resource.kind} is namespaced, so it needs namespace=.")
     plural, _, subresource = resource.name.partition("/")
-    address = Address(
-        client.client.configuration.host,
-        resource.group or "",
-        resource.api_version,
-        plural,
-        namespace if resource.namespaced else None,
-        name,
-        subresource,
-        resource.kind,
-    )
-    return BoundClient(DynamicAdapter(client.client, options), json.loads, known(address.checked()))
+    adapter = DynamicAdapter(client.client, options)
+    where = resource.group or "", resource.api_version, plural
+    scope = namespace if resource.namespaced else None
+    address = Address(adapter.server, *where, scope, name, subresource, resource.kind)
+    return BoundClient(adapter, json.loads, base.known(address.checked()))
 
 
 def _bind_generated(
@@ -363,7 +344,8 @@ def _bind_generated(
         if key:
             _known_calls.put(key, found)
     address, model = found
-    return BoundClient(adapter, adapter.decoder(model) if model else json.loads, known(address))
+    decode = adapter.decoder(model) if model else json.loads
+    return BoundClient(adapter, decode, base.known(address))
 
 
 def _generated(api_class: type, name: str) -> Any:
@@ -395,10 +377,8 @@ def _address_in(template: str, values: dict[str, Any], server: str, kind: str | 
     steps = [values[s[1:-1]] if s.startswith("{") else unquote(s) for s in head.split("/")[1:]]
     group, version = ("", steps[1]) if steps[0] == "api" else steps[1:3]
     namespace = values["namespace"] if "{namespace}" in head else None
-    name = values["name"]
-    return Address(
-        server, group, version, steps[-1], namespace, name, subresource[1:], kind
-    ).checked()
+    plural, name = steps[-1], values["name"]
+    return Address(server, group, version, plural, namespace, name, subresource[1:], kind).checked()
 
 
 def _probe(method: Any, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -414,7 +394,7 @@ def _probe(method: Any, api: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     except _Intercepted as intercepted:
         return intercepted.args
     except ValueError as error:  # pydantic raises this for a missing or mistyped argument.
-        raise TypeError(f"Its arguments do not fit: {complaint(error)}") from None
+        raise TypeError(f"Its arguments do not fit: {base.complaint(error)}") from None
     raise TypeError("This version of the client is not understood.")
 
 

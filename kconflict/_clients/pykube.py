@@ -6,23 +6,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from kconflict._clients.base import (
-    Adapter,
-    ClientLibrary,
-    Decode,
-    EditContext,
-    ErrorAnswer,
-    Reply,
-    Request,
-    reply_of,
-    seconds_in,
-    stand_in,
-)
+from kconflict._clients import base
+from kconflict._clients.base import Adapter, Decode, ErrorAnswer, Reply, Request, stand_in
 from kconflict._clients.edit_context import WrapperEditContext
 from kconflict._clients.seams import Seam, seen_in, watching
 
 
-class Pykube(ClientLibrary):
+class Pykube(base.ClientLibrary):
     """Support for the errors, objects and requests of pykube-ng."""
 
     packages = ("pykube",)
@@ -54,7 +44,7 @@ class Pykube(ClientLibrary):
         cls = type(item)
         return lambda content: cls(client, json.loads(content))
 
-    def edit_context(self, item: Any) -> EditContext:
+    def edit_context(self, item: Any) -> base.EditContext:
         return WrapperEditContext(item, "obj", ("patch", "delete"))
 
     def client_of(self, item: Any) -> object:
@@ -75,7 +65,7 @@ class PykubeAdapter(Adapter):
     def own_timeout(self) -> float | None:
         # Compare by identity, as nothing else shows whether the user has set the timeout.
         default = importlib.import_module("pykube.http").DEFAULT_HTTP_TIMEOUT
-        return None if self._api.timeout is default else seconds_in(self._api.timeout)
+        return None if self._api.timeout is default else base.seconds_in(self._api.timeout)
 
     @property
     def server(self) -> str:
@@ -99,7 +89,7 @@ class PykubeAdapter(Adapter):
             timeout=request.timeout,
             allow_redirects=request.is_read,
         )
-        return reply_of(response)
+        return base.reply_of(response)
 
     def error(self, request: Request, reply: Reply) -> Exception:
         _, status, text = ErrorAnswer.of(reply.status, reply.content, f"HTTP {reply.status}")

@@ -6,23 +6,16 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from kconflict._clients.base import BoundClient, ClientLibrary, ErrorAnswer, Method, cached_by_class
+from kconflict._clients.base import BoundClient, ClientLibrary, ErrorAnswer, cached_by_class
 from kconflict._clients.kopf import KopfClient
 from kconflict._clients.kr8s import Kr8s
 from kconflict._clients.lightkube import Lightkube
 from kconflict._clients.official import Official
 from kconflict._clients.plain_http import PlainHttp
 from kconflict._clients.pykube import Pykube
+from kconflict._clients.seams import Method
 
-# One row for each client.
-LIBRARIES = (
-    Official(),
-    Lightkube(),
-    Kr8s(),
-    Pykube(),
-    KopfClient(),
-    PlainHttp(),
-)
+LIBRARIES = (Official(), Lightkube(), Kr8s(), Pykube(), KopfClient(), PlainHttp())
 
 _NO_CLIENT = ClientLibrary()
 _MAX_WRAPPERS = 50

@@ -1,10 +1,13 @@
 """A client's seam is the one method that all of its requests pass through. Describe each."""
 
+import functools
+import inspect
 import itertools
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from kconflict import _stack
 from kconflict._clients.resends import by_urllib3
@@ -55,6 +58,26 @@ class Seam(NamedTuple):
     method: str
     wrap: Callable[[Method], Method]  # Returns the wrapper.
     sees_resends: bool = False  # Whether only the wrapper can tell that a write was sent twice.
+
+
+def wrap_once(
+    holder: object, name: str, wrap: Callable[[Method], Method], wrappers: WeakSet[Method]
+) -> Method | None:
+    """Replace a method of a class or a module with `wrap(method)`, and return what is in place.
+
+    The new wrapper is added to `wrappers`. A method that has one of those already is left as it is,
+    even if another library has wrapped it in turn. Returns None for a mock or a missing method.
+    """
+    method: Method | None = getattr(holder, name, None)
+    # With `autospec`, a mock is a function too.
+    if not inspect.isfunction(method) or hasattr(method, "assert_called_with"):
+        return None
+    if inspect.unwrap(method, stop=wrappers.__contains__) in wrappers:
+        return method
+    wrappers.add(wrapper := functools.wraps(method)(wrap(method)))
+    wrapper.__wrapped__ = inspect.getattr_static(holder, name)  # What an undo has to put back.
+    setattr(holder, name, wrapper)
+    return wrapper
 
 
 # Describes a request, given its response or exception and the arguments of the seam's method.

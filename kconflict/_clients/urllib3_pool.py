@@ -68,9 +68,8 @@ class BoundedPool:
         return self.response
 
     def _read_retries(self) -> urllib3.Retry:
+        users = urllib3.Retry.from_int(self._pool.connection_pool_kw.get("retries"))
         retries = _RetryUntil()
-        vars(retries).update(
-            vars(urllib3.Retry.from_int(self._pool.connection_pool_kw.get("retries")))
-        )
+        vars(retries).update(vars(users))
         retries.deadline, retries.raise_on_status = self._deadline, False
         return retries

@@ -18,9 +18,8 @@ SERVER_SET = (
 
 def without_server_fields(metadata: Json) -> Json:
     """Return `metadata` without what it gained from being stored, so that it can be created."""
-    return {
-        key: value for key, value in metadata.items() if key not in (*SERVER_SET, "managedFields")
-    }
+    gained = (*SERVER_SET, "managedFields")
+    return {key: value for key, value in metadata.items() if key not in gained}
 
 
 def with_string_data_as_data(secret: Json) -> Json:

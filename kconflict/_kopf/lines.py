@@ -95,11 +95,9 @@ def read(
     if ("kopf", "TemporaryError") not in lineage(error):
         return RetryLine(explain(error), rerun)
     found = _behind_temporary_error(error, match_text)
-    return (
-        RetryLine(found, rerun, error.streak)
-        if isinstance(error, CountedRequeue)
-        else RetryLine(found, rerun)
-    )
+    if isinstance(error, CountedRequeue):
+        return RetryLine(found, rerun, error.streak)
+    return RetryLine(found, rerun)
 
 
 def _is_being_stopped(error: BaseException) -> bool:
@@ -128,8 +126,5 @@ def _behind_temporary_error(error: BaseException, match_text: bool) -> list[Foun
 def _in_text(text: str, match_text: bool) -> list[FoundConflict]:
     """Return the conflicts that make up all of `text`, if they are all stale."""
     conflicts = conflicts_in(text) if match_text else []
-    return (
-        [FoundConflict(one, None) for one in conflicts if one.message]
-        if all_stale(conflicts)
-        else []
-    )
+    found = [FoundConflict(one, None) for one in conflicts if one.message]
+    return found if all_stale(conflicts) else []

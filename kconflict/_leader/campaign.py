@@ -132,9 +132,8 @@ class Campaign:
             self._report(failure)
             # A leader has a deadline to meet, so it tries again sooner.
             soonest = began + (period / 10 if self._time_left else period)
-            self._next_round = max(
-                soonest, time.monotonic() + self._affordable(failure.retry_after)
-            )
+            after_pause = time.monotonic() + self._affordable(failure.retry_after)
+            self._next_round = max(soonest, after_pause)
             return
         self._failing_since = math.inf
         if sent is None:
@@ -239,10 +238,8 @@ class Campaign:
         now = time.monotonic()
         self._failing_since = min(self._failing_since, now)
         if failure.is_lasting:
-            level, message = (
-                self._sparingly(logging.ERROR, failure.status),
-                "The server refuses the lease",
-            )
+            level = self._sparingly(logging.ERROR, failure.status)
+            message = "The server refuses the lease"
         elif now - self._failing_since >= self.timings.renew_deadline:
             level, message = self._sparingly(logging.WARNING, 0), "Cannot reach the lease"
         else:
@@ -260,6 +257,6 @@ class Campaign:
 
 def _as_failure(error: Exception) -> LeaseRequestFailed:
     """Turn any error into a failed request, so that a malformed answer cannot end the campaign."""
-    return (
-        error if isinstance(error, LeaseRequestFailed) else LeaseRequestFailed(type(error).__name__)
-    )
+    if isinstance(error, LeaseRequestFailed):
+        return error
+    return LeaseRequestFailed(type(error).__name__)

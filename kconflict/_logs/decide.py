@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kconflict import _telemetry, _validate, _wrappers
+from kconflict import _streaks, _telemetry, _validate, _wrappers
 from kconflict._follow_up.callers import RUNNING
 from kconflict._follow_up.locate import locate
 from kconflict._follow_up.refusals import Refusal, Rerun
@@ -20,15 +20,7 @@ from kconflict._logs.entry import LogEntry, exception_in
 from kconflict._logs.harmless import harmless_conflicts
 from kconflict._recognise.chains import FoundConflict
 from kconflict._recognise.kinds import ConflictInfo
-from kconflict._streaks import (
-    DEFAULT_ESCALATION,
-    NOT_ESCALATED,
-    Escalation,
-    StreakCount,
-    add_to_streak,
-    check_escalation,
-    streak_key,
-)
+from kconflict._streaks import DEFAULT_ESCALATION, NOT_ESCALATED, Escalation, StreakCount
 
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
 
@@ -86,7 +78,7 @@ class DowngradePolicy:
             raise TypeError(f"match_text must be True or False, not {type(match_text).__name__}.")
         if isinstance(escalation, Mapping):  # From a dictConfig, which may be YAML or JSON.
             escalation = Escalation(**{k: v for k, v in escalation.items() if k != "()"})
-        check_escalation(escalation)
+        _streaks.check_escalation(escalation)
         if retry_within is not None:
             _validate.seconds("retry_within", retry_within)
         self.level_name = name.lower()
@@ -154,11 +146,12 @@ class DowngradePolicy:
             elif refusal and refusal.is_logged:  # A 409 counts once, however many lines it gets.
                 streak = NOT_ESCALATED
             else:
-                key: Hashable = refusal and streak_key(refusal.address)
+                key: Hashable = refusal and _streaks.streak_key(refusal.address)
                 key = key or (origin().site, *_whereabouts(fields))
                 if key in counts and not (refusal and refusal.path):
                     continue  # A text can name one conflict twice.
-                streak = counts[key] = counts.get(key) or add_to_streak(self.escalation, key)
+                streak = counts.get(key) or _streaks.add_to_streak(self.escalation, key)
+                counts[key] = streak
             if (verdict := self._follow(refusal, streak, origin, run)) is None:
                 return None
             if chosen is None or (verdict.escalated and chosen.downgrade):

@@ -178,9 +178,7 @@ class Evidence:
         `cluster=conflict, db="disk full"`, the exception's key does not label it as the error, so
         any other field of several words could be a result too.
         """
-        texts = [
-            (key, value) for key, value in self.other_fields if value and isinstance(value, str)
-        ]
+        texts = [(key, text) for key, text in self.other_fields if text and isinstance(text, str)]
         self.possible_errors += [text for key, text in texts if key in self._holders]
         unlabelled = (fields.get(key) for key in self._holders if not _is_label(key))
         if any(isinstance(value, BaseException) for value in unlabelled):

@@ -66,12 +66,8 @@ def harmless_conflicts(entry: LogEntry, *, match_text: bool) -> list[FoundConfli
         found += conflicts
     if len(found) > 1:  # One conflict can be both an argument and the exc_info.
         found = list({id(one.error): one for one in found}.values())
-    if (
-        record.error_texts
-        or record.statuses
-        or record.possible_errors
-        or not is_plain(record.message)
-    ):
+    has_texts = record.error_texts or record.statuses or record.possible_errors
+    if has_texts or not is_plain(record.message):
         found += _only_in_text(record, found, match_text)
     for rule in _RULES if found else ():
         if rule(record, found):

@@ -68,9 +68,8 @@ def _explain(error: BaseException, known: _Known) -> list[FoundConflict]:
         found = [] if is_final(error) else _conflicts_of(error, known)
         notes = getattr(error, "__notes__", None)
         adds_nothing = not notes or all(map(reports_nothing_else, notes))
-        known[id(error)] = (
-            found if found and adds_nothing and _follows_no_failure(error, known) else []
-        )
+        is_harmless = found and adds_nothing and _follows_no_failure(error, known)
+        known[id(error)] = found if is_harmless else []
     return known[id(error)]
 
 

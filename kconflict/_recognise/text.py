@@ -3,14 +3,9 @@
 import functools
 import re
 
+from kconflict._recognise import wording
 from kconflict._recognise.kinds import ConflictInfo, all_stale
 from kconflict._recognise.quotes import MAX_TEXT, Quotes, find_quotes
-from kconflict._recognise.wording import (
-    adds_failure,
-    is_phrase,
-    says_gave_up_or_failed,
-    shows_another,
-)
 
 TRACEBACK = "Traceback (most recent call last):"
 
@@ -55,7 +50,7 @@ def reports_nothing_else(text: str, *names: str | None) -> bool:
     first, *later = quotes.gaps
     if _opens_list(first) or _ends_with_an_error(first):
         return False
-    return not any(adds_failure(gap, *names) or _begins_an_error(gap) for gap in later)
+    return not any(wording.adds_failure(gap, *names) or _begins_an_error(gap) for gap in later)
 
 
 def reports_nothing_around(gaps: list[str], name: str | None, *, after_body: bool) -> bool:
@@ -63,11 +58,12 @@ def reports_nothing_around(gaps: list[str], name: str | None, *, after_body: boo
     first, *later = gaps
     if not later:
         return True
-    if _ends_with_an_error(first) or (after_body and adds_failure(later[-1], name)):
+    if _ends_with_an_error(first) or (after_body and wording.adds_failure(later[-1], name)):
         return False
     # Between two parts, a comma or a new line only leads to the next one's label.
     between = [_LABEL.sub("", gap) if len(gap) < 200 else gap for gap in later[:-1]]
-    goes_on = _JOINS_OR_OTHER_CODE.search(" ".join(gaps)) or is_phrase(later[-1].partition(":")[2])
+    after_colon = later[-1].partition(":")[2]
+    goes_on = _JOINS_OR_OTHER_CODE.search(" ".join(gaps)) or wording.is_phrase(after_colon)
     if goes_on and not _WILL_RETRY.search(later[-1]):
         return False
     return not any(map(_begins_an_error, [*between, later[-1]]))
@@ -86,8 +82,8 @@ def _is_plain(text: str) -> bool:
     return (
         "409" not in text  # In the text of a requests error, only the code shows the conflict.
         and find_quotes(text) == ([], [text])
-        and not says_gave_up_or_failed(text)
-        and not shows_another([text], 1, ())
+        and not wording.says_gave_up_or_failed(text)
+        and not wording.shows_another([text], 1, ())
     )
 
 
@@ -96,7 +92,7 @@ def _says_gave_up_or_failed(quotes: Quotes, *names: str | None) -> bool:
     # Each gap is checked with the name next to it: all names in all gaps would be quadratic.
     own = [conflict.name for conflict in quotes.conflicts] + [None]
     return any(
-        says_gave_up_or_failed(gap, name, *names)
+        wording.says_gave_up_or_failed(gap, name, *names)
         for gap, name in zip(quotes.gaps, own, strict=True)
     )
 

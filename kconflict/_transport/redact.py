@@ -179,9 +179,8 @@ class _Redactor:
         It has to be short and flat, and hold nothing of the object.
         """
         listed = text[start:end]
-        if not _FLAT_LIST.fullmatch(listed) or _ANNOUNCES_A_VALUE.search(
-            text, max(start - 50, 0), start
-        ):
+        is_announced = _ANNOUNCES_A_VALUE.search(text, max(start - 50, 0), start)
+        if is_announced or not _FLAT_LIST.fullmatch(listed):
             return False
         words = set(re.split(r"""[\s,"']+""", listed[1:-1]))
         return not any(

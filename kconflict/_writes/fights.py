@@ -71,10 +71,8 @@ def note(address: Address, change: Change, written: Json) -> None:
 
 def _changed_leaves(change: Change) -> Iterator[tuple[Field, _Leaf | None, _Leaf | None]]:
     for path in change.paths:
-        old, new = (
-            dict(_leaves(value_at(side, path), path, path))
-            for side in (change.before, change.after)
-        )
+        old = dict(_leaves(value_at(change.before, path), path, path))
+        new = dict(_leaves(value_at(change.after, path), path, path))
         for field in old | new:
             if field not in old or field not in new or old[field].value != new[field].value:
                 yield field, old.get(field), new.get(field)

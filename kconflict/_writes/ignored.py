@@ -20,9 +20,8 @@ def sections(patch: list[Json]) -> set[str]:
 
 
 def refuse_outside(subresource: str, patch: list[Json], address: Address) -> None:
-    if others := sections(
-        [op for op in patch if not re.match(SUBRESOURCES[subresource], op["path"])]
-    ):
+    outside = [op for op in patch if not re.match(SUBRESOURCES[subresource], op["path"])]
+    if others := sections(outside):
         # Do not say "ignores" of metadata, as some kinds, such as Pods, do take labels that way.
         verb = "is not meant for" if "metadata" in others else "ignores"
         raise BadEdit(

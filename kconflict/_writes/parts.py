@@ -104,9 +104,8 @@ class Parts:
     def _is_part(self, value: object) -> bool:
         """Return whether `value` is in the object, or equals a part that it has or had."""
         held = _parts_of(self._given)
-        if id(value) in held or any(
-            part is value and id(copy) in held for part, _, copy in self._copied
-        ):
+        copies = [copy for part, _, copy in self._copied if part is value]
+        if any(id(one) in held for one in (value, *copies)):
             return True
         try:
             wanted = to_json(value)

@@ -68,17 +68,13 @@ class QueueTicket(Generic[Writer]):
 
     @property
     def _is_working(self) -> bool:
-        return inspect.getcoroutinestate(self.work) in (
-            inspect.CORO_RUNNING,
-            inspect.CORO_SUSPENDED,
-        )
+        state = inspect.getcoroutinestate(self.work)
+        return state in (inspect.CORO_RUNNING, inspect.CORO_SUSPENDED)
 
     def join(self) -> None:
         if self._is_queued:
             return
-        enclosing = [
-            ticket for callback in _inside.get() for ticket in callback if ticket._is_working
-        ]
+        enclosing = [one for callback in _inside.get() for one in callback if one._is_working]
         if any(ticket._key == self._key for ticket in enclosing):
             raise Reentry(
                 "A write began inside the mutate or only_if of a write to the same object, and "

@@ -1,7 +1,7 @@
 """Guard a patch by the values that its edit depends on, in place of the resourceVersion."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from kconflict._address import Address
@@ -19,9 +19,7 @@ _UID = ("metadata", "uid")
 
 def parse_scope(scope: object) -> Scope:
     pointers = [scope] if isinstance(scope, str) else scope
-    if not isinstance(pointers, Sequence | set | frozenset) or not all(
-        isinstance(p, str) for p in pointers
-    ):
+    if not isinstance(pointers, Sequence | Set) or not all(isinstance(p, str) for p in pointers):
         raise TypeError('scope must be a JSON pointer such as "/spec", or a list of them.')
     if not pointers or not all(_POINTER.fullmatch(pointer) for pointer in pointers):
         raise ValueError(
@@ -40,11 +38,8 @@ def refuse_outside_scope(scope: Scope, change: Change, address: Address) -> None
         # Allow that if nothing else under the parent changes.
         below = {inside[len(path) :] for inside in scope if inside[: len(path)] == path}
         old, new = value_at(change.before, path), operation.get("value", ABSENT)
-        if (
-            not below
-            or change.field_of(operation) != path
-            or not same(_rest(old, below), _rest(new, below))
-        ):
+        is_parent = below and change.field_of(operation) == path
+        if not (is_parent and same(_rest(old, below), _rest(new, below))):
             raise BadEdit(
                 f"The edit of {address} changed {path[0]} outside its scope. Widen scope to all "
                 "that it reads and edits. Nothing was written."

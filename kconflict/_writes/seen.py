@@ -54,10 +54,8 @@ def as_stored(seen: object, address: Address) -> ServerObject | None:
     """Convert `seen` to a marked `ServerObject`, or return None if it cannot replace a read."""
     item = to_json(seen)
     metadata = item["metadata"]
-    is_same_version = address.subresource or names_in(seen).api_version in (
-        None,
-        address.api_version,
-    )
+    api_version = names_in(seen).api_version
+    is_same_version = address.subresource or api_version in (None, address.api_version)
     if not (metadata.get("uid") and metadata.get("resourceVersion") and is_same_version):
         return None
     stored = ServerObject(go_json(item), _marked(item, itertools.count()), is_seen=True)

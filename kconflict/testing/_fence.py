@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from kconflict._clients.base import Method, wrap_once
+from kconflict._clients.seams import Method, wrap_once
 from kconflict.testing._clients import SENDERS, Sender
 
 _MODULES = {sender.module for sender in SENDERS}

@@ -140,12 +140,8 @@ def _attach(logger: logging.Logger) -> None:
 
 def policy_of(logger: logging.Logger) -> DowngradePolicy:
     """Return the policy of the user's own filter on `logger`, else the default one."""
-    own = (
-        one
-        for one in logger.filters
-        if isinstance(one, ConflictFilter) and one is not _default_filter
-    )
-    return next(own, _default_filter)._policy
+    ours = (one for one in logger.filters if isinstance(one, ConflictFilter))
+    return next((one for one in ours if one is not _default_filter), _default_filter)._policy
 
 
 def pin_filter(logger: logging.Logger) -> None:

@@ -92,12 +92,9 @@ class StructlogCall:
         if isinstance(self.logger, logging.Logger):
             return self.logger.isEnabledFor(level)
         # Ask the class: a generic BoundLogger takes any other attribute for a log method.
-        asks = getattr(type(self._bound), "is_enabled_for", None)
-        return (
-            asks is None
-            or isinstance(self._bound, structlog.stdlib.BoundLogger)
-            or asks(self._bound, level)
-        )
+        can_ask = hasattr(type(self._bound), "is_enabled_for")
+        cannot_tell = not can_ask or isinstance(self._bound, structlog.stdlib.BoundLogger)
+        return cannot_tell or self._bound.is_enabled_for(level)
 
     def repeat(self, method: str, extra: Mapping[str, object]) -> None:
         """Log the event again through `method`, such as "debug", with `extra` fields."""

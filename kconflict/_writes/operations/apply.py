@@ -61,9 +61,8 @@ class Apply(CreatingOperation):
         # Send the version in the first attempt only. It shows for certain whether our write changed
         # anything, but a busy rival would win every race. After a hand-over it is always needed, or
         # a key that is added just now could be removed with the map around it.
-        by_version = call.retries.attempts == 1 or take_over.awaits_apply(
-            self._manager, stored.owners
-        )
+        is_handed_over = take_over.awaits_apply(self._manager, stored.owners)
+        by_version = call.retries.attempts == 1 or is_handed_over
         version = {"resourceVersion": stored.version} if by_version else {}
         done = await self._send({"uid": stored.uid, **version, **placeholder})
         if done.meaning is Meaning.READ_AGAIN:
@@ -109,11 +108,9 @@ class Apply(CreatingOperation):
         return await self.call.requester.write(address, "PATCH", address.path(), patch)
 
     async def _send(self, metadata: Json) -> Exchange:
-        address = self.call.address
+        requester, address = self.call.requester, self.call.address
         body = {**self._body, "metadata": self._body["metadata"] | metadata}
-        return await self.call.requester.write(
-            address, "PATCH", address.path(), body, **self._query
-        )
+        return await requester.write(address, "PATCH", address.path(), body, **self._query)
 
 
 def _note_changes(call: Call, manager: str, stored: ServerObject, written: ServerObject) -> bool:

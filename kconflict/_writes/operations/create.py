@@ -133,18 +133,16 @@ async def _rival_has_created(call: Call, done: Exchange) -> bool:
         return False
 
     async def exists() -> bool:
-        return (
-            await call.requester.read(call.address, call.address.path())
-        ).meaning is Meaning.DONE
+        answer = await call.requester.read(call.address, call.address.path())
+        return answer.meaning is Meaning.DONE
 
     with suppress(Exception):  # If the read fails too, report the original refusal.
         if await exists():
             return True
         # A rival's object is charged to the quota a moment before it is stored.
         if "exceeded quota" in str(done.body.get("message")):
-            await sleep(
-                call.deadline.allow_wait(0.2, 0) or 0, is_async=call.client.adapter.is_async
-            )
+            seconds = call.deadline.allow_wait(0.2, 0) or 0
+            await sleep(seconds, is_async=call.client.adapter.is_async)
             return await exists()
     return False
 

@@ -39,9 +39,8 @@ class Delete(Operation):
             current = call.client.decode(stored.content)
             if not await call_back(call, "only_if", self._only_if, current):
                 return Finished(Outcome.UNCHANGED, stored)
-        body = self._options | {
-            "preconditions": {"uid": stored.uid, "resourceVersion": stored.version}
-        }
+        as_read = {"uid": stored.uid, "resourceVersion": stored.version}
+        body = self._options | {"preconditions": as_read}
         done = await call.requester.write(call.address, "DELETE", call.address.path(), body)
         if done.meaning is Meaning.READ_AGAIN:
             return RetryNeeded(done.error())

@@ -77,9 +77,8 @@ def _serve(store: FakeStore, request: HttpRequest) -> Json:
     if at is None:
         raise _statuses.not_modelled("the list of API groups, or another path without a resource")
     body = _decode(request)
-    options = request.query | (
-        body if request.method == "DELETE" and isinstance(body, dict) else {}
-    )
+    has_options = request.method == "DELETE" and isinstance(body, dict)
+    options = request.query | (body if has_options else {})
     _refuse_unmodelled(options)
     if at.subresource:
         _check_subresource(store, request, at)
