@@ -29,6 +29,8 @@ hypothesis.settings.load_profile("seeded")
 os.environ["KUBECONFIG"] = os.devnull
 os.environ.pop("KUBERNETES_SERVICE_HOST", None)
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
+# The suite keeps every core busy. On one thread, a server spends a third less on each request.
+os.environ.setdefault("GOMAXPROCS", "1")
 
 
 def pytest_collection_finish():

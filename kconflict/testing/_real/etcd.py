@@ -27,6 +27,7 @@ _SERVERS_OWN = re.compile(
 _FIRST_SERVICE = b"/registry/services/specs/default/kubernetes"
 _MADE_FOR_A_GROUP = b"kube-aggregator.kubernetes.io/automanaged"
 _CRDS = b"/registry/apiextensions.k8s.io/customresourcedefinitions/"
+_EVERY_KEY = {"key": b"/registry/", "range_end": b"/registry0"}
 _LONGEST_SOCKET_PATH = 100
 
 
@@ -38,33 +39,53 @@ class Undone(NamedTuple):
     resources: set[str]  # The plurals of the built-in resources, without their groups.
 
 
-def save(socket_file: Path) -> Contents:
-    with closing(_connect(socket_file)) as etcd:
-        return _read(etcd)
+class Checkpoint:
+    """What etcd holds now, to which it can be put back any number of times."""
 
+    def __init__(self, socket_file: Path) -> None:
+        self._socket_file = socket_file
+        with closing(_connect(socket_file)) as etcd:
+            self._current, self._revision, _ = _read(etcd)
+        self._saved = _without_the_servers_own(self._current)
 
-def restore(socket_file: Path, saved: Contents) -> Undone:
-    """Undo every change since `saved`."""
-    with closing(_connect(socket_file)) as etcd:
-        current = _read(etcd)
-        added = current.keys() - saved.keys() - {_FIRST_SERVICE}
-        for key in added:
-            _call(etcd, "deleterange", key=key)
-        changed = [key for key, value in saved.items() if current.get(key) != value]
-        for key in changed:
-            _call(etcd, "put", key=key, value=saved[key])
-    resources = {key.split(b"/")[2].decode() for key in (*added, *changed)}
-    return Undone(_crd_names(added), _crd_names(changed), resources)
+    def restore(self) -> Undone:
+        """Undo every change since the checkpoint was made."""
+        with closing(_connect(self._socket_file)) as etcd:
+            saved, current = self._saved, _without_the_servers_own(self._caught_up(etcd))
+            added = current.keys() - saved.keys() - {_FIRST_SERVICE}
+            for key in added:
+                _call(etcd, "deleterange", key=key)
+                del self._current[key]
+            changed = [key for key, value in saved.items() if current.get(key) != value]
+            for key in changed:
+                _call(etcd, "put", key=key, value=saved[key])
+        resources = {key.split(b"/")[2].decode() for key in (*added, *changed)}
+        return Undone(_crd_names(added), _crd_names(changed), resources)
+
+    def _caught_up(self, etcd: http.client.HTTPConnection) -> Contents:
+        """Return what etcd holds. Read only the new writes, unless the count shows a deletion."""
+        written, revision, count = _read(etcd, since=self._revision)
+        self._current |= written
+        if len(self._current) != count:
+            self._current, revision, _ = _read(etcd)
+        self._revision = revision
+        return self._current
 
 
 def _crd_names(keys: Iterable[bytes]) -> list[str]:
     return [key.removeprefix(_CRDS).decode() for key in keys if key.startswith(_CRDS)]
 
 
-def _read(etcd: http.client.HTTPConnection) -> Contents:
-    rows = _call(etcd, "range", key=b"/registry/", range_end=b"/registry0")["kvs"]
-    pairs = ((base64.b64decode(row["key"]), base64.b64decode(row["value"])) for row in rows)
-    return {key: value for key, value in pairs if not _is_the_servers_own(key, value)}
+def _read(etcd: http.client.HTTPConnection, since: int = 0) -> tuple[Contents, int, int]:
+    """Return what was written after a revision, the present revision, and the count of all keys."""
+    answer = _call(etcd, "range", **_EVERY_KEY, min_mod_revision=since + 1)
+    rows = answer.get("kvs", ())
+    written = {base64.b64decode(row["key"]): base64.b64decode(row["value"]) for row in rows}
+    return written, int(answer["header"]["revision"]), int(answer["count"])
+
+
+def _without_the_servers_own(contents: Contents) -> Contents:
+    return {key: value for key, value in contents.items() if not _is_the_servers_own(key, value)}
 
 
 def _is_the_servers_own(key: bytes, value: bytes) -> bool:
@@ -72,9 +93,9 @@ def _is_the_servers_own(key: bytes, value: bytes) -> bool:
     return _MADE_FOR_A_GROUP in value if is_api_service else bool(_SERVERS_OWN.fullmatch(key))
 
 
-def _call(etcd: http.client.HTTPConnection, method: str, **fields: bytes) -> Any:
-    body = {name: base64.b64encode(value).decode() for name, value in fields.items()}
-    etcd.request("POST", f"/v3/kv/{method}", json.dumps(body))
+def _call(etcd: http.client.HTTPConnection, method: str, **fields: bytes | int) -> Any:
+    body = json.dumps(fields, default=lambda value: base64.b64encode(value).decode())
+    etcd.request("POST", f"/v3/kv/{method}", body)
     answer = etcd.getresponse()
     content = answer.read()
     if answer.status != 200:

@@ -126,10 +126,10 @@ class RealApiServer(ApiServer):
         rival.put(at.path(), item)
 
     def _checkpoint(self) -> Callable[[], None]:
-        saved = etcd.save(self._etcd_socket)
+        checkpoint = etcd.Checkpoint(self._etcd_socket)
 
         def restore() -> None:
-            undone = etcd.restore(self._etcd_socket, saved)
+            undone = checkpoint.restore()
             for name in undone.removed_crds:
                 crds.wait_until_gone(self._backdoor, name)
             for name in undone.written_crds:

@@ -109,6 +109,20 @@ def test_the_server_is_put_back_exactly_also_after_an_error(server, api):
     assert everything() == before
 
 
+def test_a_deletion_is_undone_though_a_create_leaves_as_many_objects(server, api):
+    def names():
+        return {item["metadata"]["name"] for item in api.get(MAPS)["items"]}
+
+    def scenario():
+        assert names() == before
+        api.delete(f"{MAPS}/a")
+        api.create(MAPS, {"metadata": {"name": "in-its-place"}})
+
+    before = names()
+    assert len(server.check_conflicts(scenario)) == 2
+    assert names() == before
+
+
 @pytest.mark.parametrize("in_a_loop", [False, True])
 def test_a_scenario_may_be_async(fake, fake_api, in_a_loop):
     async def scenario():
