@@ -50,7 +50,8 @@ def make_edits(rival: Rival, at: Address, edits: tuple[Edit, ...]) -> MadeEdits 
             taken += [edit for edit in group if _is_taken(rival, at, [edit])]
     if not (taken if edits else _is_taken(rival, at, [])):
         return None
-    return MadeEdits(tuple(taken), before, rival.read(at) or before)
+    # Every run keeps both versions, so let them share the parts that the edits have left alone.
+    return MadeEdits(tuple(taken), before, rebase(before, before, rival.read(at) or before))
 
 
 def has_effect(edit: Edit, item: Json) -> bool:
