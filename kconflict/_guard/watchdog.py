@@ -72,6 +72,9 @@ class Watchdog:
         self._inherited = False
         self._worker = Worker[_LogCall | None]("kconflict-guard", self._watch)
         _watchdogs.add(self)
+        # From Python 3.15, the first stack to be formatted imports modules. If our thread did that
+        # during a fork, the child would get them half loaded, and could log no traceback.
+        traceback.format_stack(limit=1)
 
     def open(self) -> None:
         """Make a closed watchdog usable again."""

@@ -120,6 +120,22 @@ def test_worker_process_is_watched_only_if_it_uses_the_guard():
     assert [name for name in names if name != "MainProcess"] == ["busy"]
 
 
+def test_logging_a_stall_imports_nothing():
+    """A fork in the middle of that import would leave the child with half a module."""
+    code = """
+        stalled = threading.Event()
+        logging.getLogger("kconflict").addFilter(lambda record: stalled.set())
+        with kconflict.ReconcileGuard(0.01) as guard:
+            before = set(sys.modules)
+            guard.heartbeat()
+            stalled.wait()
+            print("imported:", sorted(sys.modules.keys() - before))
+    """
+    with program(code) as process:
+        assert process.popen.wait() == 0
+    assert process.lines == ["imported: []"]
+
+
 def test_thread_that_does_not_start_is_one_error_and_is_tried_again(logged):
     with ReconcileGuard(0.05) as guard:
         with failing_threads(lambda number: True), guard.reconciling("default/web") as outcome:
