@@ -168,16 +168,21 @@ class Requester:
             pass
         return done
 
-    async def write(self, at: Address, verb: str, path: str, body: Body, **query: str) -> Exchange:
-        while await self.waited_out(done := await self.write_once(at, verb, path, body, **query)):
-            pass
-        return done
+    async def write(
+        self, address: Address, method: str, path: str, body: Body, **query: str
+    ) -> Exchange:
+        while True:
+            done = await self.write_once(address, method, path, body, **query)
+            if not await self.waited_out(done):
+                return done
 
     async def write_once(
-        self, at: Address, verb: str, path: str, body: Body, **query: str
+        self, address: Address, method: str, path: str, body: Body, **query: str
     ) -> Exchange:
-        timeout, seen = self.write_timeout, self.last_seen
-        return await exchange(self.adapter, at, verb, path, timeout, body, query, last_seen=seen)
+        timeout = self.write_timeout
+        return await exchange(
+            self.adapter, address, method, path, timeout, body, query, last_seen=self.last_seen
+        )
 
     async def waited_out(self, done: Exchange) -> bool:
         """Wait as long as a busy server asks. Return False if it is not busy, or time is short."""

@@ -119,7 +119,10 @@ def _complaint(host: str) -> str:
 
 
 class _WrapOnImport:
-    """An import hook, for a client that is first imported while a fence is up."""
+    """An import hook, for a client that is first imported while a fence is up.
+
+    The one in `_wrappers` acts only at the next import, by when a request may have gone out.
+    """
 
     @staticmethod
     def find_spec(

@@ -102,7 +102,8 @@ class Failure(Disturbance):
     def _what(self, step: Step) -> tuple[Hashable, ...]:
         """Return what a request asks for. A name that is made up is another one in a retry."""
         kinds = {(s.key.manner, s.at.resource, s.has_generated_name) for s in (step, self.write)}
-        return None if len(kinds) == 1 and not self.has_fixed_name else step.target, step.key.manner
+        is_alike = len(kinds) == 1
+        return None if is_alike and not self.has_fixed_name else step.target, step.key.manner
 
 
 def _are_unrelated(one: Step, other: Step) -> bool:
