@@ -22,9 +22,9 @@ Json = dict[str, Any]
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 _NOT_FIELDS = ("discriminator", "local_vars_configuration")
-# A limit on nesting. Python's recursion limit usually comes first, but 3.13.0 stops checking it
-# once a function is hot, and recurses until the memory is gone.
-_MAX_DEPTH = 1000
+# A write takes up to three frames for each level of nesting, so this stays well inside Python's
+# limit of 1,000. Near that limit, any finalizer that the garbage collector runs would fail.
+_MAX_DEPTH = 200
 # Characters that YAML accepts only as escapes, though Go does not escape them. The server parses an
 # apply as YAML.
 _NOT_IN_YAML = r"\x7f-\x9f\ufeff\ufffe\uffff"
@@ -77,11 +77,11 @@ class Encoder:
         try:
             return self._encode(value, "", 0)
         except RecursionError:
-            # Drop this error: its traceback has a thousand frames that hold the object's contents.
+            # Drop this error: its traceback has hundreds of frames that hold the object's contents.
             pass
         raise BadEdit(
-            "An object cannot contain itself, or be nested hundreds of levels deep. Nothing was "
-            "written."
+            f"An object cannot contain itself, or be nested over {_MAX_DEPTH} levels deep. Nothing "
+            "was written."
         )
 
     def _encode(self, value: Any, section: str, depth: int, name: str = "") -> Any:

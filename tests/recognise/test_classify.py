@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -156,6 +157,7 @@ def test_never_raises():
     looped = RuntimeError()
     looped.__cause__ = looped
     deep = '{"kind":"Status","a":' + "[" * 50_000
+    gc.collect()  # Or other tests' garbage could be finalized where the parser has no stack left.
     for value in (
         Broken(),
         looped,

@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import functools
 import sys
+import weakref
 from unittest import mock
 
 import kr8s
@@ -286,8 +287,25 @@ def test_object_that_contains_itself_is_refused_without_pythons_limit(ref, fake,
             write(ref, loop)
     finally:
         sys.setrecursionlimit(limit)
-    assert loop.visits <= 1000
+    assert loop.visits <= 200
     assert {request.method for request in fake.requests} <= {"GET"}
+
+
+def test_finalizers_have_stack_left_while_an_object_that_contains_itself_is_refused(ref):
+    made, finalized = [], []
+
+    def finalizer(calls=100):
+        return finalizer(calls - 1) if calls else finalized.append(True)
+
+    class Loop(dict):
+        def items(self):
+            # As if a garbage collection had come at this depth.
+            made.append(weakref.finalize(set(), finalizer))
+            return [("again", self)]
+
+    with pytest.raises(ValueError, match="contain itself"):
+        ref.update(lambda obj: obj.update(spec=Loop()))
+    assert len(finalized) == len(made) > 0
 
 
 def test_models_and_times_can_go_into_a_custom_object(ref, widget):

@@ -212,6 +212,25 @@ def test_falsy_values_and_nulls_reach_the_server(thing, api):
     assert repr(sorted(widget.get()["spec"]["free"].items())) == repr(sorted(wanted.items()))
 
 
+@pytest.mark.parametrize("scope", [None, "/spec/free"])
+def test_object_may_be_nested_200_levels_deep(thing, api, scope):
+    def nested(levels, value):
+        for _ in range(levels - 2):  # The object and its spec are the first two.
+            value = {"a": value}
+        return value
+
+    def write(free):
+        widget_ref(api, widget).update(lambda obj: obj["spec"].update(free=free), scope=scope)
+
+    widget = thing(WIDGET).create()
+    write(nested(200, "first"))
+    write(nested(200, "second"))
+    for levels in (201, 400, 700):
+        with pytest.raises(ValueError, match="over 200 levels"):
+            write(nested(levels, "third"))
+    assert widget.get()["spec"]["free"] == nested(200, "second")
+
+
 def test_edit_of_more_keys_than_the_server_takes_operations(counter, ref_to):
     data = {f"k{n}": "" for n in range(10_001)}
     ref_to(counter).update(lambda config_map: config_map.data.update(data))
