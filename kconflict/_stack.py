@@ -114,7 +114,7 @@ def call_path(frame: Frame, skipped_packages: Container[str]) -> CallPath:
     while raw is not None:
         if raw.f_globals.get("__name__") == "asyncio.events":
             path.append(TASK_START)
-        elif _top_package(raw) not in skipped_packages:
+        elif top_package(raw) not in skipped_packages:
             path.append((raw.f_code.co_filename, raw.f_lineno, raw.f_code.co_qualname))
         raw = raw.f_back
     return *path, TASK_START
@@ -136,7 +136,7 @@ def path_to_catcher(
             if function == code.co_qualname and file == code.co_filename:
                 return path[:depth]
         # A generator is a @contextmanager, which catches on behalf of the next frame.
-        if _top_package(raw) not in skipped_packages and not code.co_flags & _GENERATOR:
+        if top_package(raw) not in skipped_packages and not code.co_flags & _GENERATOR:
             return path[: path.index(TASK_START) + 1]
     return ()
 
@@ -144,12 +144,13 @@ def path_to_catcher(
 def innermost_line(error: BaseException, skipped_packages: Container[str]) -> CallPath:
     """Return the last line of the traceback that is not in a skipped package, as a path."""
     for raw, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if _top_package(raw) not in skipped_packages:
+        if top_package(raw) not in skipped_packages:
             return ((raw.f_code.co_filename, line, raw.f_code.co_qualname),)
     return ()
 
 
-def _top_package(raw: FrameType) -> str:
+def top_package(raw: FrameType) -> str:
+    """Return the top-level package of the module that a frame runs in."""
     return str(raw.f_globals.get("__name__")).partition(".")[0]
 
 

@@ -217,7 +217,7 @@ def _edit_context(item: Any) -> base.EditContext:
 
 
 def _box_contents(item: Any, name: str, contents: object) -> None:
-    """Keep the contents of `item` in a `EditedBox`, also after `mutate` has replaced them."""
+    """Keep the contents of `item` in an `EditedBox`, also after `mutate` has replaced them."""
     from kconflict._clients.kr8s_box import EditedBox
 
     if name == "raw":

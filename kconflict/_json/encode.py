@@ -91,8 +91,10 @@ class Encoder:
         if (depth := depth + 1) > _MAX_DEPTH:
             raise RecursionError
         self.parts.append(value)
-        if name == "fieldsV1" and value in self._owned:
-            return self._owned[self._owned.index(value)]
+        if name == "fieldsV1":
+            for owned in self._owned:
+                if owned == value:
+                    return owned
         if cls is not dict and cls is not list and (names := json_names(cls)) is not None:
             return self._model(value, names, section, depth)
         if isinstance(value, (list, tuple)):

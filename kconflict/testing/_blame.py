@@ -6,6 +6,8 @@ from collections.abc import Container
 from pathlib import Path
 from types import FrameType
 
+from kconflict._stack import top_package
+
 _NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parents[1]}/")
 
 
@@ -16,7 +18,7 @@ def is_users(file: str) -> bool:
 
 def is_own(frame: FrameType, packages: Container[str]) -> bool:
     """Tell whether a frame is the user's own. That of one of `packages` is, even if installed."""
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    package = top_package(frame)
     return is_users(frame.f_code.co_filename) or (bool(package) and package in packages)
 
 

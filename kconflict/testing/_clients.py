@@ -55,11 +55,10 @@ def _official(package: str, websocket_class: str, websocket_function: str) -> _C
     return _Client(senders, redirect, modules)
 
 
-def _hide_service_account(undo: ExitStack, _: Cluster, client: Any) -> None:
+def _hide_service_account(undo: ExitStack, client: Any, absent: type[Exception]) -> None:
     """Keep a client from a pod's ServiceAccount, which it takes before it looks at KUBECONFIG."""
 
     def from_service_account(*args: Any, **kwargs: Any) -> NoReturn:
-        absent = client.ConfigError if client.__name__ == "lightkube" else FileNotFoundError
         raise absent("A test has no ServiceAccount. KUBECONFIG names its server.")
 
     replace(undo, client.KubeConfig, "from_service_account", staticmethod(from_service_account))
@@ -75,7 +74,11 @@ def _lightkube() -> _Client:
     # A ref goes past lightkube's `send` if the client follows redirects.
     adapter = ("kconflict._clients.lightkube", "LightkubeAdapter", "send")
     senders.append(Sender(*adapter, lambda call: call["self"].server))
-    return _Client(senders, _hide_service_account, ("lightkube",))
+    return _Client(
+        senders,
+        lambda undo, _, module: _hide_service_account(undo, module, module.ConfigError),
+        ("lightkube",),
+    )
 
 
 def _pykube() -> _Client:
@@ -84,7 +87,11 @@ def _pykube() -> _Client:
         # A client can be given an adapter of the user's own.
         Sender("pykube.http", "HTTPClient", "get_kwargs", lambda call: call["self"].url),
     ]
-    return _Client(senders, _hide_service_account, ("pykube",))
+    return _Client(
+        senders,
+        lambda undo, _, module: _hide_service_account(undo, module, FileNotFoundError),
+        ("pykube",),
+    )
 
 
 def _kr8s() -> _Client:

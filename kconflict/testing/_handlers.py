@@ -8,6 +8,11 @@ from typing import Any
 from kconflict._stack import CallPath
 
 
+def package_of_handler(handler: Any) -> str:
+    """Return the top-level package of a handler's function, or "" if it names no module."""
+    return (getattr(handler.fn, "__module__", None) or "").partition(".")[0]
+
+
 @dataclasses.dataclass
 class HandlerLog:
     """The record of one run. Handlers go by their ids."""
@@ -25,7 +30,7 @@ class HandlerLog:
 
     def note_start(self, handler: Any, retries: int) -> None:
         self.ran.add(handler.id)
-        self.packages.add((getattr(handler.fn, "__module__", "") or "").partition(".")[0])
+        self.packages.add(package_of_handler(handler))
         self.packages -= {"kopf", "kconflict"}
         self.reruns[handler.id] += retries > 0
 

@@ -64,10 +64,12 @@ class ConflictCheck:
         except Exception:
             self._console.attach("log of the last run", "\n".join(self.runner.last_output))
             raise
+        if not failure:
+            return None
         logs = {f"finding {n}": one.output for n, one in enumerate(self._findings[:_MOST_LOGS], 1)}
         for name, lines in (logs or {"the last run": self.runner.last_output}).items():
             text = "\n".join(cut_short(lines, MOST_OUTPUT // (len(logs) or 1)))
-            self._console.attach(f"log of {name}", text if failure else "")
+            self._console.attach(f"log of {name}", text)
         return failure
 
     def _execute(self) -> str | None:
@@ -165,9 +167,10 @@ class ConflictCheck:
             self._note(head, trial.write)
         if not is_digested:
             # Go on with less of an edit that the program fails on even with no race.
-            for simpler in trial.simpler():
+            simpler_trials = trial.simpler()
+            for simpler in simpler_trials:
                 self._investigate(simpler, self._try(simpler))
-            if not trial.simpler():
+            if not simpler_trials:
                 head = "a trial was discarded, as the program fails on its rival even with no race"
                 self._note(head, trial.write)
         elif self._is_confirmed(trial, case):

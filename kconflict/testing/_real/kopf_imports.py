@@ -10,6 +10,7 @@ import kopf
 
 from kconflict._kopf.handlers import handlers_in
 from kconflict.testing._client_config import replace
+from kconflict.testing._handlers import package_of_handler
 from kconflict.testing._real.mocks import Mocks
 
 _NEVER_IMPORTED_ANEW = {"__main__", "kconflict", "kopf", *sys.stdlib_module_names}
@@ -63,8 +64,7 @@ def _is_in(name: str, folder: Path) -> bool:
 
 
 def _packages_with_handlers(registry: kopf.OperatorRegistry) -> set[str]:
-    modules = (getattr(one.fn, "__module__", None) or "__main__" for one in handlers_in(registry))
-    return set(map(package_of, modules)) - _NEVER_IMPORTED_ANEW
+    return set(filter(None, map(package_of_handler, handlers_in(registry)))) - _NEVER_IMPORTED_ANEW
 
 
 def package_of(module: str) -> str:

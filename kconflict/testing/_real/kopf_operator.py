@@ -35,6 +35,7 @@ from kconflict.testing._blame import describe_error
 from kconflict.testing._check.bookkeeping import KOPF_FINALIZERS, noting_fields
 from kconflict.testing._check.edits import MARK
 from kconflict.testing._client_config import replace
+from kconflict.testing._handlers import package_of_handler
 from kconflict.testing._http import HttpRequest, Send
 from kconflict.testing._real.kopf_imports import import_anew, package_of
 from kconflict.testing._real.kopf_loop import BACKOFF, KopfLoop
@@ -276,7 +277,7 @@ class KopfOperator:
             if retries >= _QUICK_RETRIES:
                 return outcome
         elif retries + 1 >= _MOST_FAILURES:
-            package = package_of(getattr(handler.fn, "__module__", None) or "")
+            package = package_of_handler(handler)
             why = f"has failed {retries + 1} times in a row, with {describe_error(error, package)}"
             self._activity.stuck[key] = f"The handler {handler.id} {why}."
             return outcome

@@ -40,7 +40,7 @@ def _last_of_several_reads(write: Step, earlier: list[Step]) -> Step | None:
     unchanged = set(write.fields)
     for step in reversed(earlier):
         is_read = step.is_read_of(write.target) and step.status == 200
-        is_own = step.target == write.target and step.is_write and step.status < 300
+        is_own = step.is_write_to(write.target) and step.status < 300
         if last_read and (is_read or (is_own and step.is_create)):
             return last_read
         if is_read:
