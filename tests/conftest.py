@@ -133,7 +133,9 @@ def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(time, "monotonic", lambda: clock.now)
     monkeypatch.setattr(time, "sleep", clock.sleep)
-    return clock
+    yield clock
+    # By the real clock, open conflicts are overdue, and a report could land in the next test.
+    table.forget()
 
 
 @pytest.fixture
